@@ -1,0 +1,61 @@
+import pytest
+
+from t.harness.brokers import RabbitMQ, Redis, Sqs
+from t.harness.cluster import Cluster
+
+
+def _serve(broker):
+    try:
+        yield broker.start()
+    finally:
+        broker.teardown()
+
+
+@pytest.fixture(scope="session")
+def redis(tmp_path_factory):
+    yield from _serve(Redis(tmp_path_factory.mktemp("redis")))
+
+
+@pytest.fixture(scope="session")
+def valkey(tmp_path_factory):
+    yield from _serve(Redis(tmp_path_factory.mktemp("valkey"), "valkey-server"))
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(tmp_path_factory):
+    yield from _serve(RabbitMQ(tmp_path_factory.mktemp("rabbitmq")))
+
+
+@pytest.fixture(scope="session")
+def sqs(tmp_path_factory):
+    yield from _serve(Sqs(tmp_path_factory.mktemp("sqs")))
+
+
+@pytest.fixture(scope="session")
+def _backend(tmp_path_factory):
+    yield from _serve(Redis(tmp_path_factory.mktemp("backend")))
+
+
+@pytest.fixture
+def backend(_backend, cluster):
+    """A Redis of its own, set as the cluster's result backend."""
+    _backend.reset()
+    cluster.configure(result_backend=_backend.url)
+    return _backend
+
+
+@pytest.fixture
+def broker():
+    """The broker's name. Tests parametrize it with ``t.harness.marks.on``."""
+    return "redis"
+
+
+@pytest.fixture
+def cluster(request, broker, tmp_path):
+    server = request.getfixturevalue("rabbitmq" if broker == "quorum" else broker)
+    server.reset()
+    cluster = Cluster(server, tmp_path, quorum=broker == "quorum")
+    yield cluster
+    cluster.close()
+    for worker in cluster.workers:
+        print(f"--- {worker.name()}\n{worker.logs()[-6000:]}")

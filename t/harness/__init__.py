@@ -1,0 +1,1 @@
+"""Real brokers and workers as local processes, for the tests and the benchmarks."""

@@ -1,0 +1,22 @@
+"""celery-batches 0.11, installed out of the way, to run beside this package."""
+
+import fcntl
+import subprocess
+import sys
+
+from .programs import HOME
+
+
+def environment():
+    """Return the variables with which a worker imports 0.11.
+
+    It declares ``celery<5.7`` but runs on 5.7, hence ``--no-deps``.
+    """
+    target = HOME / "celery-batches-0.11"
+    HOME.mkdir(exist_ok=True)
+    with open(HOME / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
+            subprocess.run([*install, "--target", target, "celery-batches==0.11"], check=True)
+    return {"PYTHONPATH": str(target)}

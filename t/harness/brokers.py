@@ -1,0 +1,193 @@
+"""Private brokers on loopback ports. Each keeps its messages through a restart."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import kombu
+import psutil
+import redis
+from pytest_celery import CeleryTestBroker
+
+from . import programs
+from .process import LocalProcess, free_port, listening, wait_for
+
+
+class Broker(CeleryTestBroker):
+    """What the tests ask of any broker."""
+
+    url: str
+    options = {}  # broker_transport_options
+
+    def start(self):
+        self.container.celeryconfig = {"url": self.url, "host_url": self.url}
+        self.container.start().ready()
+        return self
+
+    def stop(self):
+        self.container.kill("SIGTERM")
+        self.container.wait()
+
+    def reset(self):
+        """Make the broker fit for the next test."""
+        if self.container.status != "running":
+            self.start()
+        self.container.kill("SIGCONT")
+
+    def connect(self):
+        return kombu.Connection(self.url, transport_options=dict(self.options))
+
+    def depth(self, queue):
+        """Count the messages that wait in a queue."""
+        with self.connect() as connection:
+            try:
+                return connection.default_channel.queue_declare(queue, passive=True).message_count
+            except connection.channel_errors:
+                return 0
+
+    def held(self, queue):
+        """Count the delivered, unacknowledged messages."""
+        raise NotImplementedError
+
+
+class Redis(Broker):
+    def __init__(self, folder, program="redis-server", *, durable=True, arguments=()):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis(connection_pool=redis.ConnectionPool.from_url(self.url))
+        command = [programs.find(program), "--bind", "127.0.0.1", "--port", self.port]
+        command += ["--dir", folder, "--save", "", "--appendonly", "yes" if durable else "no"]
+        # Redis writes its log before it replies, so killing the process loses nothing.
+        command += ["--appendfsync", "no", *arguments]
+        super().__init__(LocalProcess(program, command, folder, ready=self.answers))
+
+    def answers(self):
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+    def reset(self):
+        super().reset()
+        self.client.flushall()
+
+    def depth(self, queue):
+        lists = self.client.scan_iter(f"*{queue}*", _type="list")
+        return sum(self.client.llen(key) for key in lists)
+
+    def held(self, queue=None):
+        return sum(self.client.hlen(key) for key in self.client.keys("*unacked") if self._hash(key))
+
+    def _hash(self, key):
+        return self.client.type(key) == b"hash"
+
+
+class RabbitMQ(Broker):
+    def __init__(self, folder, config=""):
+        folder = Path(folder)
+        self.scripts, prefix = programs.rabbitmq()
+        self.port, epmd_port = free_port(), free_port()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
+        (folder / "plugins").write_text("[].")
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            "distribution.listener.interface = 127.0.0.1\n"
+            f"log.console = true\nlog.file = false\n{config}"
+        )
+        env = {
+            "HOME": folder,
+            "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "ERL_EPMD_PORT": epmd_port,
+            "RABBITMQ_NODENAME": f"rabbit{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_MNESIA_BASE": folder / "data",
+            "RABBITMQ_LOG_BASE": folder / "log",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
+            "RABBITMQ_CONFIG_FILE": folder / "rabbitmq.conf",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+        # Left to itself RabbitMQ starts an epmd that outlives it.
+        self.epmd = LocalProcess(
+            "epmd",
+            ["env", "epmd", "-address", "127.0.0.1", "-port", epmd_port],
+            folder,
+            env=env,
+            ready=lambda: listening(epmd_port),
+        )
+        command = [self.scripts / "rabbitmq-server"]
+        super().__init__(
+            LocalProcess("rabbitmq", command, folder, env=env, ready=self.answers, cwd=folder)
+        )
+
+    def answers(self):
+        return listening(self.port)
+
+    def start(self):
+        if self.epmd.status != "running":
+            self.epmd.start().ready()
+        return super().start()
+
+    def stop(self):
+        # The script is a shell that may end before the Erlang machine does.
+        children = self.container.children()
+        super().stop()
+        wait_for(lambda: not any(map(_alive, children)), "RabbitMQ to stop")
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def ctl(self, *arguments):
+        command = [self.scripts / "rabbitmqctl", "-q", *arguments]
+        done = subprocess.run(command, env=self.container.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def held(self, queue):
+        rows = self.ctl("list_queues", "name", "messages_unacknowledged").splitlines()
+        return sum(int(row.split()[1]) for row in rows if row.split()[0] == queue)
+
+    def teardown(self):
+        super().teardown()
+        self.epmd.teardown()
+
+
+def _alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Sqs(Broker):
+    """moto's server. It keeps nothing through a restart."""
+
+    options = {"is_secure": False, "region": "us-east-1", "wait_time_seconds": 1}
+
+    def __init__(self, folder):
+        import boto3
+
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        self.port = free_port()
+        self.url = f"sqs://testing:testing@127.0.0.1:{self.port}"
+        self.client = boto3.client(
+            "sqs",
+            endpoint_url=f"http://127.0.0.1:{self.port}",
+            region_name="us-east-1",
+            aws_access_key_id="testing",
+            aws_secret_access_key="testing",
+        )
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", self.port]
+        super().__init__(LocalProcess("moto", command, folder, ready=lambda: listening(self.port)))
+
+    def _count(self, queue, attribute):
+        url = self.client.get_queue_url(QueueName=queue)["QueueUrl"]
+        reply = self.client.get_queue_attributes(QueueUrl=url, AttributeNames=[attribute])
+        return int(reply["Attributes"][attribute])
+
+    def depth(self, queue):
+        return self._count(queue, "ApproximateNumberOfMessages")
+
+    def held(self, queue):
+        return self._count(queue, "ApproximateNumberOfMessagesNotVisible")

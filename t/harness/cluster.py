@@ -1,0 +1,146 @@
+"""One test's workers, producer and ledger, on queues of their own."""
+
+import json
+import sys
+import uuid
+from pathlib import Path
+
+from pytest_celery import CeleryTestWorker
+
+from .brokers import RabbitMQ, Redis
+from .ledger import Ledger
+from .process import LocalProcess, wait_for
+from .settings import make_app
+
+
+class Worker(CeleryTestWorker):
+    def hostname(self):
+        return f"{self.name()}@test"
+
+    def wait_for_log(self, text, count=1):
+        wait_for(lambda: self.logs().count(text) >= count, f"{self.name()} to log {text!r}")
+
+    def wait(self, timeout=60):
+        return self.container.wait(timeout)
+
+    def ask(self, command, **arguments):
+        """Send a remote control command and return the reply."""
+        replies = self.app.control.broadcast(
+            command, arguments, destination=[self.hostname()], reply=True, timeout=30
+        )
+        assert replies, f"{self.name()} did not answer {command}"
+        return replies[0][self.hostname()]
+
+    def holds(self, count):
+        """Wait until the worker's registry has this many deliveries."""
+        wait_for(lambda: len(self.ask("inflight")) == count, f"{count} deliveries in flight")
+
+
+class Cluster:
+    def __init__(self, broker, folder, *, quorum=False):
+        self.broker = broker
+        self.folder = Path(folder)
+        self.ledger = Ledger(folder)
+        self.workers = []
+        self.queue = f"q{uuid.uuid4().hex[:8]}"
+        self.queue_arguments = {"x-queue-type": "quorum"} if quorum else {}
+        self.queues = {self.queue: dict(self.queue_arguments)}
+        self.conf = {
+            "broker_url": broker.url,
+            "broker_transport_options": dict(broker.options),
+            "task_default_queue": self.queue,
+            "control_exchange": f"control-{self.queue}",
+            "event_exchange": f"events-{self.queue}",
+        }
+        if isinstance(broker, RabbitMQ):
+            self.conf["broker_transport_options"]["confirm_publish"] = True
+        self._app = None
+
+    def configure(self, transport=None, **conf):
+        """Change settings, before the app is first used."""
+        self.conf.update(conf)
+        self.conf["broker_transport_options"].update(transport or {})
+
+    def add_queue(self, suffix, **arguments):
+        name = f"{suffix}-{self.queue[1:]}"
+        self.queues[name] = {**self.queue_arguments, **arguments}
+        return name
+
+    @property
+    def app(self):
+        """The producer: stock Celery, which knows no task."""
+        if self._app is None:
+            self._app = make_app(self.conf, self.queues)
+        return self._app
+
+    def worker(
+        self, *arguments, pool="prefork", concurrency=1, module="t.harness.tasks",
+        conf=None, env=None, wait=True, **tasks,
+    ):  # fmt: skip
+        """Start a worker. Other keywords name a task of the module and give its options."""
+        name = f"w{len(self.workers) + 1}"
+        setup = {
+            "conf": {**self.conf, **(conf or {})},
+            "queues": self.queues,
+            "folder": str(self.folder),
+            "tasks": tasks,
+        }
+        command = [sys.executable, Path(__file__).with_name("launch.py"), "-A", module, "worker"]
+        command += ["-n", f"{name}@test", "-P", pool, "-c", concurrency, "-l", "INFO"]
+        command += ["--without-mingle", "--without-gossip", "--without-heartbeat", *arguments]
+        env = {"T_SETUP": json.dumps(setup), "T_WORKER": name, "C_FORCE_ROOT": 1, **(env or {})}
+        process = LocalProcess(name, command, self.folder, env=env, cwd=self.folder)
+        process.is_ready = lambda: f"{name}@test ready." in process.logs()
+        worker = Worker(process.start(), self.app)
+        self.workers.append(worker)
+        if wait:
+            worker.ready()
+            if pool in ("gevent", "eventlet") and not self.broker.url.startswith("sqs"):
+                # These pools start to listen for commands in the background.
+                wait_for(lambda: self.app.control.ping([worker.hostname()], timeout=0.3), "a pong")
+        return worker
+
+    def send(self, task, numbers, options=None, **kwargs):
+        """Publish one request for each number, and return their results."""
+        with self.app.producer_or_acquire() as producer:
+            return [
+                self.app.send_task(task, (n,), kwargs, producer=producer, **(options or {}))
+                for n in numbers
+            ]
+
+    def batches(self, event="end", **match):
+        """Return the numbers in each run that has ended (or, with "start", begun)."""
+        return [entry["numbers"] for entry in self.ledger.read(event, **match)]
+
+    def numbers(self, event="end", **match):
+        return sorted(n for batch in self.batches(event, **match) for n in batch)
+
+    def wait(self, count, event="end", timeout=60, **match):
+        """Wait until this many requests have ended, and return their sorted numbers."""
+        wait_for(
+            lambda: len(self.numbers(event, **match)) >= count,
+            f"{count} requests to {event} {match or ''}",
+            timeout,
+        )
+        return self.numbers(event, **match)
+
+    def assert_nothing_left(self):
+        """Check that the broker has no message, waiting or held, once the workers are gone."""
+        if isinstance(self.broker, RabbitMQ):
+            # Asking RabbitMQ what is held is slow. A closed connection returns it to the queue.
+            for worker in self.workers:
+                worker.kill("SIGTERM")
+            for worker in self.workers:
+                worker.wait()
+        else:
+            for queue in self.queues:
+                wait_for(lambda q=queue: not self.broker.held(q), f"nothing to be held of {queue}")
+        assert {q: self.broker.depth(q) for q in self.queues} == dict.fromkeys(self.queues, 0)
+        if isinstance(self.broker, Redis):
+            assert self.broker.client.keys("*celery-batches:v1:leases*") == []
+
+    def close(self):
+        for worker in self.workers:
+            worker.teardown()
+        if self._app is not None:
+            self._app.close()

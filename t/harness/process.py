@@ -1,0 +1,121 @@
+"""A local process with the interface that pytest-celery's nodes expect of a container."""
+
+import os
+import signal as signals
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .programs import ROOT
+
+_handed_out = set()
+
+
+def free_port():
+    """Return a free loopback port below the range that outgoing connections draw from.
+
+    A broker that is down for a restart would otherwise lose its port to a client. Each
+    pytest-xdist process draws from a block of its own.
+    """
+    block = 10_000 + os.getpid() % 220 * 100
+    for port in range(block, 32_000):
+        if port not in _handed_out:
+            with socket.socket() as probe, suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                _handed_out.add(port)
+                return port
+    raise RuntimeError("no free port")
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_for(condition, what="", timeout=60):
+    """Return the condition's first true value, or fail at the deadline."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {timeout} s for {what or condition}")
+        time.sleep(0.03)
+    return value
+
+
+class LocalProcess:
+    """A command in a process group of its own, with its output in a file."""
+
+    def __init__(self, name, command, folder, *, env=None, ready=lambda: True, cwd=ROOT):
+        self.name = self.id = name
+        self.command = [str(part) for part in command]
+        self.env = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        self.log = Path(folder) / f"{name}.log"
+        self.cwd = cwd
+        self.celeryconfig = {}
+        self.is_ready = ready
+        self.popen = None
+
+    @property
+    def pid(self):
+        return self.popen.pid
+
+    @property
+    def status(self):
+        return "running" if self.popen and self.popen.poll() is None else "exited"
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.popen = subprocess.Popen(
+                self.command,
+                env=self.env,
+                cwd=self.cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return self
+
+    def ready(self):
+        def up():
+            assert self.status == "running", f"{self.name} exited:\n{self.logs()}"
+            return self.is_ready()
+
+        return wait_for(up, f"{self.name} to start", timeout=120)
+
+    def logs(self):
+        return self.log.read_text(errors="replace")
+
+    def children(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def kill(self, signal="SIGKILL"):
+        """Signal the main process, or with SIGKILL, SIGSTOP and SIGCONT the whole group."""
+        whole = signal in ("SIGKILL", "SIGSTOP", "SIGCONT")
+        with suppress(ProcessLookupError):
+            (os.killpg if whole else os.kill)(self.pid, signals.Signals[signal])
+
+    def wait(self, timeout=60):
+        return self.popen.wait(timeout)
+
+    def reload(self):
+        self.popen.poll()
+
+    def restart(self, timeout=60):
+        if self.status == "running":
+            self.kill("SIGTERM")
+            self.wait(timeout)
+        self.start().ready()
+
+    def teardown(self):
+        if self.status == "running":
+            children = self.children()
+            self.kill()
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+            self.wait()

@@ -1,0 +1,54 @@
+"""Find the broker programs, installing those that are missing.
+
+``python -m t.harness.programs`` gets them all. ``BROKER_PROGRAMS`` names the folder that
+conda-forge's builds go to, ``.brokers`` by default.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HOME = Path(os.environ.get("BROKER_PROGRAMS", ROOT / ".brokers"))
+PROGRAMS = ("redis-server", "valkey-server", "rabbitmq-server")
+
+
+def find(name):
+    """Return the program's path: from PATH, else from conda-forge, else from Debian."""
+    if found := shutil.which(name):
+        return Path(found)
+    HOME.mkdir(exist_ok=True)
+    with open(HOME / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # A prefix each: Valkey's package also ships a redis-server.
+        program = HOME / name / "bin" / name
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if conda and not program.exists():
+            create = [conda, "create", "-qy", "--override-channels", "-c", "conda-forge"]
+            subprocess.run([*create, "-p", HOME / name, name], check=True)
+        if program.exists():
+            return program
+        if not shutil.which("apt-get"):
+            raise RuntimeError(f"{name} is not on PATH, and neither micromamba nor apt-get is")
+        apt = ["apt-get"] if os.geteuid() == 0 else ["sudo", "apt-get"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", "-y", name], check=True)
+    return Path(shutil.which(name) or f"/usr/sbin/{name}")
+
+
+def rabbitmq():
+    """Return the folder of RabbitMQ's real scripts, and the prefix that holds Erlang.
+
+    What is on PATH is often a wrapper that switches to the system's user and data.
+    """
+    program = find("rabbitmq-server")
+    prefix = program.parent.parent
+    folders = (prefix / "lib/rabbitmq/sbin", prefix / "lib/rabbitmq/bin", program.resolve().parent)
+    return next(f for f in folders if (f / "rabbitmq-env").exists()), prefix
+
+
+if __name__ == "__main__":
+    for program in PROGRAMS:
+        print(find(program))

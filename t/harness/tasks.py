@@ -1,0 +1,127 @@
+"""The workers' app: ordinary and batch tasks that do what each request's keywords say.
+
+``gate`` names a gate to wait at, ``sleep`` and ``spin`` take time, and ``do`` is how it ends.
+The batch tasks use only what 0.11 has, unless a request asks for an outcome.
+"""
+
+import os
+import signal
+import sys
+import time
+
+import celery_batches
+from celery import Task
+from celery.exceptions import Ignore, Reject
+
+from .settings import from_environment
+
+app, ledger, options = from_environment()
+
+
+def take_time(kwargs):
+    if "gate" in kwargs:
+        ledger.wait_at_gate(kwargs["gate"])
+    if "sleep" in kwargs:
+        time.sleep(kwargs["sleep"])
+    end = time.monotonic() + kwargs.get("spin", 0)
+    while time.monotonic() < end:
+        pass
+
+
+def misbehave(task, do, number, retries):
+    """End the whole run, as the same statement would in any task."""
+    if do == "kill-once":
+        do = "kill" if len(ledger.read("start")) == 1 else None
+    if do == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif do == "exit":
+        sys.exit(3)
+    elif do == "raise":
+        raise ValueError(f"bad {number}")
+    elif do == "flaky" and retries < 2:
+        raise ConnectionError("flaky")
+    elif do == "self-retry":
+        raise task.retry(exc=ValueError(f"bad {number}"), countdown=0)
+    elif do == "Ignore":
+        raise Ignore
+    elif do == "Reject":
+        raise Reject("no", requeue=False)
+
+
+def run_batch(self, requests):
+    numbers = [r.args[0] for r in requests]
+    seen = [r.request_dict for r in requests if r.kwargs.get("show")]
+    ledger.write("start", task=self.name, numbers=numbers, id=self.request.id, seen=seen)
+    take_time({key: value for r in requests for key, value in r.kwargs.items()})
+    for request, number in zip(requests, numbers, strict=True):
+        do = request.kwargs.get("do")
+        if do == "store":
+            self.backend.mark_as_done(request.id, number * 2, request=request)
+        elif do == "fail":
+            request.fail(ValueError(f"bad {number}"))
+        elif do == "retry":
+            request.retry(ValueError(f"bad {number}"), countdown=0)
+        elif do == "reject":
+            request.reject()
+        elif do == "requeue" and not request.redelivered:
+            request.reject(requeue=True)
+        elif do == "unserializable":
+            request.succeed(lambda: None)
+        elif do:
+            misbehave(self, do, number, request.request_dict["retries"])
+            request.succeed(number * 2 if isinstance(number, int) else sum(number))
+    ledger.write("end", task=self.name, numbers=numbers)
+    return lambda: "cannot be pickled"
+
+
+def run_one(self, number, do=None, show=False, **kwargs):
+    seen = [vars(self.request)] if show else []
+    ledger.write("start", task=self.name, numbers=[number], id=self.request.id, seen=seen)
+    take_time(kwargs)
+    if do == "requeue" and not self.request.delivery_info["redelivered"]:
+        raise Reject("again", requeue=True)
+    same = {"fail": "raise", "retry": "self-retry", "reject": "Reject"}
+    misbehave(self, same.get(do, do), number, self.request.retries)
+    ledger.write("end", task=self.name, numbers=[number])
+    if do == "unserializable":
+        return lambda: None
+    return number * 2 if isinstance(number, int) else sum(number)
+
+
+NAMED = {
+    "flush_key": lambda request: request.kwargs["key"],
+    "weigh": lambda request: request.kwargs["weight"],
+    "autoretry_for": (ConnectionError,),
+}
+
+
+def define(name, base, body):
+    """Options that JSON cannot carry are given as true, and taken from NAMED."""
+    given = {key: NAMED.get(key, value) for key, value in options.get(name, {}).items()}
+    return app.task(name=name, base=base, bind=True, shared=False, **given)(body)
+
+
+define("batch", celery_batches.Batches, run_batch)
+define("other", celery_batches.Batches, run_batch)
+define("plain", Task, run_one)
+
+if hasattr(celery_batches, "LeaseMixin"):
+    from celery_batches.signals import lease_lost, task_rescheduled
+
+    class Resilient(celery_batches.RescheduleMixin, celery_batches.LeaseMixin, Task):
+        pass
+
+    define("single", Resilient, run_one)
+
+    @task_rescheduled.connect
+    def note_hand_back(request, **_):
+        ledger.write("rescheduled", numbers=request.args[:1], started=request.started)
+
+    @lease_lost.connect
+    def note_lost_lease(request, **_):
+        ledger.write("lost", numbers=request.args[:1])
+
+
+@app.task(name="errback")
+def errback(request, exc, traceback):
+    ledger.write("errback", numbers=request.args[:1], error=type(exc).__name__)
