@@ -1,0 +1,95 @@
+"""Once the faults are over: let the workers finish, then find where every request is."""
+
+import json
+import time
+from contextlib import suppress
+
+from .control import ask
+from .history import read_runs
+from .publisher import CHUNK, number_of, task_id
+from .settings import LEASE
+
+QUIET = 5 * LEASE  # seconds without a new result, after which what is left is stranded
+LIMIT = 75  # seconds in all, however the work goes
+
+
+def settle(fleet, publisher, backend, history):
+    """Wait until all is done, nothing is held, and every worker has shown that it takes work."""
+    cluster, calm = fleet.cluster, time.time()
+    progress = calm
+    while True:
+        busy = {run.worker for run in read_runs(cluster.ledger) if run.start > calm}
+        idle = [seat.worker for seat in fleet.seats.values() if seat.worker.name() not in busy]
+        if note_results(backend, history):
+            progress = time.time()
+        if time.time() > min(progress + QUIET, calm + LIMIT):
+            break
+        if idle and time.time() < calm + QUIET:
+            publisher.send(CHUNK)
+        elif history.stored >= history.sent.keys() and _is_empty(cluster):
+            break
+        time.sleep(0.3)
+    for worker in idle:
+        fleet.blame("wedged", worker, "took no work once the faults were over")
+
+
+def _is_empty(cluster):
+    return not (cluster.broker.depth(cluster.queue) or cluster.broker.held(cluster.queue))
+
+
+def note_results(backend, history):
+    """Add the results that have come since the last call, and return whether there were any."""
+    before = len(history.stored)
+    pending = list((history.sent.keys() | history.uncertain) - history.stored)
+    for first in range(0, len(pending), 5000):
+        numbers = pending[first : first + 5000]
+        values = backend.client.mget(f"celery-task-meta-{task_id(n)}" for n in numbers)
+        for number, value in zip(numbers, values, strict=True):
+            if value and json.loads(value)["result"] == number * 2:
+                history.stored.add(number)
+    return len(history.stored) > before
+
+
+def check_registries(fleet):
+    """Ask each worker what it believes that it still holds."""
+    for seat in fleet.seats.values():
+        # A duplicate may still be running after the broker has let go of its message.
+        deadline = time.monotonic() + LEASE + 3
+        while (held := ask(fleet.cluster, seat.worker, "inflight", 6)) and (
+            time.monotonic() < deadline
+        ):
+            time.sleep(0.3)
+        if held is None:
+            fleet.blame("wedged", seat.worker, "did not answer `inspect inflight`")
+        elif held:
+            fleet.blame("left held", seat.worker, f"has {len(held)} in flight: {held!s:.600}")
+
+
+def search_redis(cluster):
+    """Return where each message in the broker is."""
+    client, left = cluster.broker.client, {}
+    for key in client.scan_iter(f"{cluster.queue}*", _type="list"):
+        for raw in client.lrange(key, 0, -1):
+            left[number_of(json.loads(raw)["headers"]["id"])] = "in the queue"
+    for raw in client.hvals("unacked"):
+        left[number_of(json.loads(raw)[0]["headers"]["id"])] = "in the unacked hash"
+    return left
+
+
+def search_rabbitmq(cluster):
+    """Return where each message in the broker is. This ends the workers and empties the queue."""
+    left = dict.fromkeys(_drain(cluster), "in the queue")
+    # RabbitMQ shows what a worker held only by giving it back.
+    for worker in cluster.workers:
+        worker.teardown()
+    return left | dict.fromkeys(_drain(cluster), "unacked")
+
+
+def _drain(cluster):
+    messages = []
+    with cluster.broker.connect() as connection, suppress(TimeoutError):
+        channel = connection.default_channel
+        channel.basic_consume(cluster.queue, no_ack=True, callback=messages.append)
+        while True:
+            connection.drain_events(timeout=0.7)
+    return [number_of(message.headers["id"]) for message in messages]

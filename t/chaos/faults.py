@@ -1,0 +1,108 @@
+"""Carry out the steps of a schedule, and note when each really began and ended."""
+
+import random
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from t.harness.brokers import Redis
+
+from .control import ask
+from .history import Fault
+
+PATIENCE = 25  # seconds for a worker to start or to exit
+
+
+class Injector:
+    """Has a method for each kind of fault, which returns when the fault is over."""
+
+    def __init__(self, fleet, backend, history, stop):
+        self.fleet, self.backend, self.history, self.stop = fleet, backend, history, stop
+        self.turn = threading.Lock()  # held for a fault of the broker or the backend
+
+    def inject(self, step):
+        seat = self.fleet.seats.get(step.pool)
+        with (seat or self).turn:
+            if self.stop.is_set() or (seat and not self._await_worker(seat)):
+                return
+            now = time.time()
+            fault = Fault(step.kind, now, now, seat and seat.worker.name())
+            getattr(self, step.kind.replace("-", "_"))(step, seat, fault)
+            fault.end = time.time()
+            self.history.faults.append(fault)
+
+    def _await_worker(self, seat):
+        deadline = time.monotonic() + PATIENCE
+        while not seat.is_ready():
+            if self.turn.locked():
+                deadline = time.monotonic() + PATIENCE
+            if time.monotonic() > deadline:
+                self.fleet.blame("wedged", seat.worker, f"was not ready in {PATIENCE} s")
+                return False
+            if self.stop.wait(0.1):
+                return False
+        return True
+
+    def sigterm(self, step, seat, fault):
+        worker = seat.dismissed = seat.worker
+        worker.container.kill("SIGTERM")
+        try:
+            fault.note = f"status {worker.wait(PATIENCE)}"
+        except subprocess.TimeoutExpired:
+            self.fleet.blame("wedged", worker, f"still ran {PATIENCE} s after SIGTERM")
+            worker.container.kill()
+
+    def sigkill(self, step, seat, fault):
+        worker = seat.dismissed = seat.worker
+        worker.container.kill()
+        worker.wait()
+
+    def sigstop(self, step, seat, fault):
+        process = seat.worker.container
+        process.kill("SIGSTOP")
+        self.stop.wait(step.seconds)
+        process.kill("SIGCONT")
+
+    def child_kill(self, step, seat, fault):
+        with suppress(psutil.NoSuchProcess, IndexError):
+            child = random.Random(step.at).choice(seat.worker.container.children())
+            child.kill()
+            fault.pid = child.pid
+        fault.note = f"pid {fault.pid}"
+
+    def cut(self, step, seat, fault):
+        seat.proxy.cut()
+
+    def half_open(self, step, seat, fault):
+        seat.proxy.half_open()
+        self.stop.wait(step.seconds)
+        seat.proxy.heal()
+
+    def black_hole(self, step, seat, fault):
+        seat.proxy.black_hole()
+        self.stop.wait(step.seconds)
+        seat.proxy.heal()
+
+    def pool_restart(self, step, seat, fault):
+        if ask(self.fleet.cluster, seat.worker, "pool_restart", 5) is None:
+            fault.note = "unanswered"
+
+    def backend_outage(self, step, seat, fault):
+        self._crash(self.backend, step.seconds)
+
+    def broker_restart(self, step, seat, fault):
+        broker = self.fleet.cluster.broker
+        if isinstance(broker, Redis):
+            self._crash(broker, step.seconds)
+        else:
+            # Killed, RabbitMQ would forget recent acks and itself cause duplicates.
+            broker.restart()
+
+    def _crash(self, redis, seconds):
+        redis.container.kill()
+        redis.container.wait()
+        self.stop.wait(seconds)
+        redis.start()

@@ -1,0 +1,86 @@
+"""One worker of each pool, each behind a proxy of its own, watched and replaced when it dies."""
+
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from t.harness.proxy import Proxy
+
+from .history import Incident, Sample
+from .schedule import POOLS
+
+
+class Seat:
+    """The place of one worker, and of those that replace it."""
+
+    def __init__(self, pool, proxy):
+        self.pool, self.proxy = pool, proxy
+        self.turn = threading.Lock()  # held for a fault, so that a worker has one at a time
+        self.worker = None
+        self.dismissed = None  # the last worker that was told to exit
+
+    def is_ready(self):
+        worker = self.worker
+        alive = worker is not self.dismissed and worker.container.status == "running"
+        return alive and worker.container.is_ready()
+
+
+class Fleet:
+    def __init__(self, cluster, history, conf, **launch):
+        self.cluster, self.history, self.conf, self.launch = cluster, history, conf, launch
+        self.seats = {pool: Seat(pool, Proxy(cluster.broker.port)) for pool in POOLS}
+
+    def start(self):
+        for seat in self.seats.values():
+            self._fill(seat)
+        for seat in self.seats.values():
+            seat.worker.container.ready()
+
+    def watch(self, stop):
+        sampled = 0
+        while not stop.wait(0.1):
+            for seat in self.seats.values():
+                if (code := seat.worker.container.popen.poll()) is not None:
+                    self._replace(seat, code)
+            if time.monotonic() - sampled >= 1:
+                sampled = time.monotonic()
+                self._sample()
+
+    def blame(self, category, worker, text):
+        self.history.incidents.append(Incident(category, worker.name(), time.time(), text))
+
+    def _fill(self, seat):
+        seat.worker = self.cluster.worker(
+            pool=seat.pool,
+            concurrency=POOLS[seat.pool],
+            module="t.chaos.tasks",
+            conf={**self.conf, "broker_url": seat.proxy.reroute(self.cluster.broker.url)},
+            wait=False,
+            **self.launch,
+        )
+        self.history.pools[seat.worker.name()] = seat.pool
+
+    def _replace(self, seat, code):
+        if seat.worker is not seat.dismissed:
+            self.blame("unexpected exits", seat.worker, f"exited with status {code}")
+        seat.worker.container.kill()  # its pool may have outlived it
+        self._fill(seat)
+
+    def _sample(self):
+        for seat in self.seats.values():
+            worker = seat.worker
+            if worker.name() in self.history.samples or seat.is_ready():
+                with suppress(psutil.Error):
+                    main = psutil.Process(worker.container.pid)
+                    sample = Sample(
+                        main.num_threads(), main.num_fds(), main.memory_info().rss / 1e6
+                    )
+                    self.history.samples.setdefault(worker.name(), []).append(sample)
+
+    def close(self):
+        for seat in self.seats.values():
+            if seat.worker:
+                seat.worker.container.kill()
+            seat.proxy.close()

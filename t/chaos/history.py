@@ -1,0 +1,78 @@
+"""All that was seen in one experiment, as plain data. Times are those of ``time.time``."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass
+class Fault:
+    kind: str
+    begin: float
+    end: float
+    worker: str | None = None  # None for one that all workers feel
+    pid: int | None = None  # of a killed child
+    note: str = ""
+
+
+@dataclass
+class Run:
+    numbers: list
+    worker: str
+    pid: int
+    start: float
+    end: float  # of a run that never finished, when it should have
+    finished: bool = True
+
+
+class Incident(NamedTuple):
+    """Something that a worker did wrong."""
+
+    category: str
+    worker: str
+    at: float
+    text: str
+
+
+class Sample(NamedTuple):
+    threads: int
+    descriptors: int
+    megabytes: float
+
+
+@dataclass
+class History:
+    broker: str
+    seconds: float = 0
+    shortfall: str = ""  # set if time ran out before all was published and injected
+    sent: dict = field(default_factory=dict)  # number -> when its confirmed publish began
+    uncertain: set = field(default_factory=set)  # published, but never confirmed
+    stored: set = field(default_factory=set)  # with the right result in the backend
+    left: dict = field(default_factory=dict)  # number -> where in the broker it was at the end
+    runs: list = field(default_factory=list)
+    faults: list = field(default_factory=list)
+    incidents: list = field(default_factory=list)
+    samples: dict = field(default_factory=dict)  # worker -> one of its main process each second
+    pools: dict = field(default_factory=dict)  # worker -> its pool
+
+    def runs_by_number(self):
+        found = defaultdict(list)
+        for run in sorted(self.runs, key=lambda run: run.start):
+            for number in run.numbers:
+                found[number].append(run)
+        return dict(found)
+
+
+def read_runs(ledger):
+    """Pair the ledger's starts with their ends."""
+    runs, unfinished = [], defaultdict(list)
+    for entry in sorted(ledger.read("start") + ledger.read("end"), key=lambda entry: entry["at"]):
+        worker, pid, at = entry["worker"], entry["pid"], entry["at"]
+        same = unfinished[worker, pid, entry["id"]]
+        if entry["event"] == "start":
+            runs.append(Run(entry["numbers"], worker, pid, at, at + entry["seconds"], False))
+            same.append(runs[-1])
+        elif same:
+            run = same.pop(0)
+            run.end, run.finished = at, True
+    return runs

@@ -1,0 +1,61 @@
+"""Which fault comes when. The same seed gives the same plan, whatever the package."""
+
+import random
+from typing import NamedTuple
+
+POOLS = {"prefork": 2, "threads": 4, "gevent": 8}  # with their concurrency
+WEIGHTS = {
+    "sigterm": 12,
+    "sigkill": 12,
+    "sigstop": 10,
+    "child-kill": 12,
+    "cut": 16,
+    "half-open": 9,
+    "black-hole": 7,
+    "pool-restart": 12,
+    "backend-outage": 5,
+    "broker-restart": 3,
+}
+SHARED = ("backend-outage", "broker-restart")
+# Some are shorter than a lease or a heartbeat timeout, and some longer.
+SECONDS = {
+    "sigstop": (0.5, 7),
+    "half-open": (1, 6),
+    "black-hole": (1, 7),
+    "backend-outage": (0.5, 3),
+    "broker-restart": (0.2, 4),
+}
+
+
+class Step(NamedTuple):
+    at: float
+    kind: str
+    pool: str | None
+    seconds: float
+
+
+def plan(seed, count):
+    """Return steps about 1.7 s apart: every kind once, if there is room, and the rest by weight."""
+    rng = random.Random(seed)
+    kinds = rng.sample(list(WEIGHTS), min(count, len(WEIGHTS)))
+    kinds += rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count - len(kinds))
+    rng.shuffle(kinds)
+    # A leak shows only in a worker that lives long, so one is not ended until near the close.
+    spared = list(POOLS)[seed % len(POOLS)]
+    free_at = dict.fromkeys(POOLS, 0)
+    steps, at = [], 0
+    for index, kind in enumerate(kinds):
+        at += rng.uniform(1.4, 2)
+        seconds = rng.uniform(*SECONDS.get(kind, (0, 0)))
+        if kind in SHARED:
+            steps.append(Step(at, kind, None, seconds))
+            at += seconds
+            continue
+        fatal = kind in ("sigterm", "sigkill")
+        pools = ["prefork"] if kind == "child-kill" else list(POOLS)
+        if fatal and index < 0.8 * count:
+            pools.remove(spared)
+        pool = rng.choice([p for p in pools if free_at[p] <= at] or [min(pools, key=free_at.get)])
+        free_at[pool] = max(at, free_at[pool]) + (3 if fatal else seconds)
+        steps.append(Step(at, kind, pool, seconds))
+    return steps

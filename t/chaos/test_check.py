@@ -1,0 +1,128 @@
+"""The check must fail the histories that break a guarantee, and only those."""
+
+import pytest
+
+from . import report
+from .check import ACK, POP_GAP, check
+from .history import Fault, History, Incident, Run, Sample
+from .schedule import WEIGHTS, plan
+
+
+def history(*faults, broker="redis"):
+    """Ten requests, run by w1 from 100 to 101 and stored."""
+    return History(
+        broker,
+        sent=dict.fromkeys(range(10), 99),
+        stored=set(range(10)),
+        runs=[Run(list(range(10)), "w1", 11, 100, 101)],
+        faults=list(faults),
+    )
+
+
+def without(numbers, seen):
+    seen.stored -= set(numbers)
+    seen.runs[0].numbers = sorted(seen.stored)
+    return seen
+
+
+def repeated(seen):
+    seen.runs.append(Run([3], "w2", 22, 110, 111))
+    return seen
+
+
+def test_a_clean_history_passes():
+    assert not check(history()).violations
+
+
+def test_a_request_that_is_nowhere_is_lost():
+    seen = without([3], history())
+    verdict = check(seen)
+    assert verdict.requests == {"lost": [3]}
+    assert verdict.violations == {"lost"}
+    assert "chaos-3" in report.describe(seen, verdict)
+
+
+def test_an_unconfirmed_request_is_owed_only_if_it_ran():
+    seen = history()
+    seen.uncertain = {10, 11}
+    seen.runs[0].numbers.append(11)
+    assert check(seen).requests == {"no result": [11]}
+
+
+def test_what_is_still_in_the_broker_is_stranded_or_left_held():
+    seen = without([3], history())
+    seen.left = {3: "in the unacked hash", 4: "in the unacked hash"}
+    assert check(seen).requests == {"stranded": [3], "left held": [4]}
+
+
+def test_the_pop_gap_accounts_for_one_request_a_fault():
+    kill = Fault("sigkill", 99.5, 99.5, "w2")
+    assert not check(without([3], history(kill))).violations
+    assert check(without([3, 4], history(kill))).requests == {POP_GAP: [3], "lost": [4]}
+
+
+@pytest.mark.parametrize(
+    ("broker", "kind", "at"),
+    [
+        ("rabbitmq", "cut", 99.5),
+        ("redis", "sigterm", 99.5),
+        ("redis", "cut", 90),
+        ("redis", "cut", 120),
+    ],
+)
+def test_the_pop_gap_hides_no_other_loss(broker, kind, at):
+    seen = without([3], history(Fault(kind, at, at, "w2"), broker=broker))
+    assert check(seen).violations == {"lost"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fault("sigkill", 100.5, 100.5, "w1"),
+        Fault("cut", 101 + ACK / 2, 101 + ACK / 2, "w1"),
+        Fault("child-kill", 100.5, 100.5, "w1", pid=11),
+        Fault("broker-restart", 98, 103),
+        Fault("sigstop", 95, 109.9, "w2"),
+    ],
+    ids=lambda fault: fault.kind,
+)
+def test_a_fault_that_overlaps_a_run_explains_its_duplicate(fault):
+    verdict = check(repeated(history(fault)))
+    assert (verdict.duplicates, verdict.violations) == (1, set())
+
+
+UNRELATED = {
+    "another worker": Fault("sigkill", 100.5, 100.5, "w3"),
+    "another child": Fault("child-kill", 100.5, 100.5, "w1", pid=12),
+    "before the run": Fault("cut", 98, 98, "w1"),
+    "after the ack": Fault("cut", 101.1 + ACK, 101.1 + ACK, "w1"),
+    "shutdown after the run": Fault("sigterm", 101.1, 102, "w1"),
+    "harmless": Fault("pool-restart", 100.5, 100.6, "w1"),
+    "only the second run": Fault("cut", 110.5, 110.5, "w2"),
+}
+
+
+@pytest.mark.parametrize("case", UNRELATED)
+def test_any_other_duplicate_is_unexplained(case):
+    seen = repeated(history(UNRELATED[case]))
+    verdict = check(seen)
+    assert verdict.requests == {"unexplained": [3]}
+    assert "FAILED (unexplained)" in report.describe(seen, verdict)
+
+
+def test_an_unexpected_exit_fails():
+    seen = history()
+    seen.incidents.append(Incident("unexpected exits", "w1", 102, "exited with status 1"))
+    assert check(seen).violations == {"unexpected exits"}
+
+
+def test_steady_growth_is_a_leak_and_a_spike_is_not():
+    seen = history()
+    seen.samples["w1"] = [Sample(4, 20 + second // 4, 60) for second in range(60)]
+    seen.samples["w2"] = [Sample(4, 20, 60)] * 58 + [Sample(40, 200, 600)] * 2
+    assert check(seen).leaks == ["w1"]
+
+
+def test_a_seed_fixes_the_plan_and_every_kind_is_in_it():
+    assert plan(1, 100) == plan(1, 100) != plan(2, 100)
+    assert sorted(step.kind for step in plan(1, len(WEIGHTS))) == sorted(WEIGHTS)
