@@ -1,0 +1,178 @@
+"""Every case, and the table in which it is reported."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from .lab import BASELINE, CONTENDERS, OURS
+from .publishing import publish
+from .recovery import renewal, takeover
+from .throughput import backlog, trickle
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One row of a table."""
+
+    label: str
+    contender: str
+    measure: Callable  # (lab, contender) -> figures
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    trials: list
+    once: bool = False  # It mostly waits, and a second round would show nothing new.
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    columns: tuple
+    cases: list
+    gain: str | None = None  # The figure by which to divide 0.11's.
+    growth: tuple = ()  # The figures to divide by those of the case's first row.
+
+
+def ours(label, measure, **arguments):
+    return Trial(label, OURS, partial(measure, **arguments))
+
+
+def beside(measure, counts, **arguments):
+    """Take a count for each contender. Slower ones get fewer, so that runs last about as long."""
+    return [
+        Trial(contender, contender, partial(measure, count=count, **arguments))
+        for contender, count in zip(CONTENDERS, counts, strict=False)
+    ]
+
+
+def pair(measure, **arguments):
+    return [Trial(c, c, partial(measure, **arguments)) for c in (OURS, BASELINE)]
+
+
+REDIS = (20_000, 2_500, 1_000)
+AMQP = (15_000, 6_000, 1_500)
+
+BACKLOG = Table(
+    "A backlog",
+    "Batches of 500 from a full queue. The last two cases send only ordinary tasks, to a worker "
+    "that also has a batch task.",
+    ("count", "cpu", "broker", "rate", "memory"),
+    gain="cpu",
+    cases=[
+        Case("redis", "Redis", beside(backlog, REDIS)),
+        Case("classic", "RabbitMQ classic", beside(backlog, AMQP, broker="classic")),
+        Case("quorum", "RabbitMQ quorum", beside(backlog, AMQP, broker="quorum")),
+        Case("results", "Redis, results", beside(backlog, (10_000, 1_500, 750), results=True)),
+        Case("lease", "Redis, lease=30", beside(backlog, REDIS[:2], lease=30)),
+        Case("large-redis", "Redis, 10 kB", beside(backlog, (5_000, 1_500, 750), padding=10_000)),
+        Case(
+            "large-classic",
+            "RabbitMQ, 10 kB",
+            beside(backlog, (5_000, 3_000, 1_000), broker="classic", padding=10_000),
+        ),
+        Case("plain-redis", "Redis, other tasks", beside(backlog, (1_000,) * 3, task="plain")),
+        Case(
+            "plain-classic",
+            "RabbitMQ, other tasks",
+            beside(backlog, (1_500,) * 3, broker="classic", task="plain"),
+        ),
+    ],
+)
+
+TRICKLE = Table(
+    "A trickle",
+    "200 messages a second, with ``flush_interval=0.1``. Latency runs from the publish to the "
+    "start of the body. The broker's CPU includes taking the publish.",
+    ("count", "cpu", "broker", "p50", "p99", "memory"),
+    gain="cpu",
+    cases=[
+        Case("trickle-redis", "Redis", beside(trickle, (400,) * 3)),
+        Case("trickle-classic", "RabbitMQ classic", beside(trickle, (400,) * 3, broker="classic")),
+    ],
+)
+
+GROWTH = Table(
+    "Growth",
+    "This package on Redis. The ratios are to the first row of each case.",
+    ("count", "cpu", "broker", "memory"),
+    growth=("cpu", "memory"),
+    cases=[
+        Case("memory", "Backlog", [ours(f"{n}x", backlog, count=n * 5_000) for n in (1, 10)]),
+        Case(
+            "eta",
+            "Waiting ETA requests",
+            [ours(f"{n:,}", backlog, count=10_000, waiting=n) for n in (1_000, 100_000)],
+        ),
+        Case(
+            "batch-size",
+            "Batch size",
+            [ours(f"{n:,}", backlog, count=20_000, size=n) for n in (500, 10_000)],
+        ),
+    ],
+)
+
+SCRIPTS = Table(
+    "Redis scripts",
+    "The longest that one script blocked Redis while a backlog drained, from ``SLOWLOG``. That is "
+    "wall time, so it grows on a busy machine.",
+    ("count", "script"),
+    cases=[
+        Case(
+            "scripts",
+            "Redis, lease=30",
+            [
+                ours("small", backlog, count=10_000, lease=30),
+                ours("100 kB", backlog, count=1_000, padding=100_000, lease=30),
+            ],
+        )
+    ],
+)
+
+PUBLISHING = Table(
+    "Publishing",
+    "One producer, with no result backend. The ratio is to the loop.",
+    ("count", "producer", "broker", "rate"),
+    growth=("producer",),
+    cases=[
+        Case(
+            "delay-many",
+            "Redis",
+            [
+                ours("delay() loop", publish, count=2_000, many=False),
+                ours("delay_many()", publish, count=2_000, many=True),
+            ],
+        )
+    ],
+)
+
+TAKEOVER = Table(
+    "Hand-back and crash recovery",
+    "A worker on Redis holds 1,000 requests, half of them running, at ``visibility_timeout=3600``. "
+    "Times run from the signal until a second worker starts them. The wait ends 5 s after SIGTERM "
+    "or 12 s after SIGKILL, and a run that reaches that limit is not repeated.",
+    ("returned", "first", "all", "leases", "script"),
+    cases=[
+        Case(
+            "hand-back",
+            "SIGTERM",
+            pair(takeover, signal="SIGTERM", deadline=5, reschedule_on_shutdown=True),
+        ),
+        Case("crash", "SIGKILL, lease=4", pair(takeover, signal="SIGKILL", deadline=12, lease=4)),
+    ],
+)
+
+RENEWAL = Table(
+    "Lease renewal",
+    "All the CPU of a worker that only holds messages, over one lease, in one run.",
+    ("count", "share", "broker_share", "script"),
+    cases=[
+        Case("renewal", "Redis, lease=30", [ours(OURS, renewal, count=10_000, lease=30)], once=True)
+    ],
+)
+
+TABLES = (BACKLOG, TRICKLE, GROWTH, SCRIPTS, PUBLISHING, TAKEOVER, RENEWAL)
+CASES = {case.name: case for table in TABLES for case in table.cases}

@@ -1,0 +1,53 @@
+"""The workers' app. ``work`` is the contender's task, and ``plain`` an ordinary one."""
+
+import os
+import time
+
+from celery.signals import worker_ready
+
+from t.harness.settings import from_environment
+
+from .tally import Tally
+
+app, ledger, options = from_environment()
+tally = Tally(ledger.folder, os.environ["T_WORKER"])
+contender = os.environ["BENCHMARK_CONTENDER"]
+blocks = options["body"]["blocks"]
+stores = bool(app.conf.result_backend)
+
+
+def record(arguments):
+    tally.add(arguments)
+    if blocks:
+        time.sleep(3600)
+
+
+def run_one(number, padding):
+    record([(number, padding)])
+    return number
+
+
+def run_batch(requests):
+    if stores and contender == "ours":
+        for request in requests:
+            request.succeed(request.args[0])
+    elif stores:
+        for request in requests:
+            app.backend.mark_as_done(request.id, request.args[0], request=request)
+    record([request.args for request in requests])
+
+
+app.task(name="plain", acks_late=True)(run_one)
+if contender == "ordinary":
+    app.task(name="work", acks_late=True)(run_one)
+else:
+    import celery_batches
+
+    is_ours = hasattr(celery_batches, "LeaseMixin")
+    assert is_ours == (contender == "ours"), f"{celery_batches} is not {contender}"
+    app.task(name="work", base=celery_batches.Batches, acks_late=True, **options["work"])(run_batch)
+
+
+@worker_ready.connect
+def announce(**_):
+    ledger.write("ready")

@@ -1,0 +1,82 @@
+"""What a message costs to consume. Each function makes one run and returns its figures."""
+
+import statistics
+import time
+
+import redis
+
+from .lab import ORDINARY
+from .usage import Usage
+
+
+def backlog(
+    lab, contender, count, broker="redis", *, size=500, padding=0, task="work", results=False,
+    waiting=0, **options,
+):  # fmt: skip
+    """Drain a full queue, beside ``waiting`` requests whose ETA is far off."""
+    # Whole batches only, so that the last does not wait for its interval.
+    batched = contender != ORDINARY and task == "work"
+    count = lab.scaled(count, size if batched else 1)
+    with lab.run(contender, broker) as run:
+        feed = run.feed(task=task, padding="x" * padding)
+        if waiting:
+            waiting = lab.scaled(waiting, size)
+            run.feed(countdown=1800).fill(waiting)
+        backend = run.broker.url.removesuffix("/0") + "/1" if results else None
+        worker = run.worker(
+            {"result_backend": backend}, flush_every=size, flush_interval=60, **options
+        )
+        if waiting:
+            run.wait_until_held(waiting)
+            worker.usage.wait_until_idle(timeout=30)
+
+        # Paused, the worker meets the whole backlog at once, with its start-up behind it.
+        worker.process.kill("SIGSTOP")
+        feed.fill(count)
+        server = Usage(run.broker)
+        server.wait_until_idle()
+        server.restart()
+        worker.usage.restart()
+        start = time.monotonic()
+        worker.process.kill("SIGCONT")
+
+        figures = _finish(run, worker, server, count, feed.padding, waiting)
+        if results:
+            with redis.Redis.from_url(backend) as client:
+                assert client.dbsize() == count, f"{client.dbsize()} results, of {count}"
+        rate = count / (max(worker.tally.times(count)) - start)
+        return {**figures, "rate": rate, "script": run.longest_script()}
+
+
+def trickle(lab, contender, count, broker="redis", *, rate=200):
+    """Publish at a steady rate, far below what the worker can take."""
+    count = max(2, lab.scaled(count))
+    with lab.run(contender, broker) as run:
+        feed = run.feed()
+        worker = run.worker(flush_every=500, flush_interval=0.1)
+        server = Usage(run.broker)
+        worker.usage.restart()
+        start, sent = time.monotonic(), []
+        for number in range(count):
+            time.sleep(max(0, start + number / rate - time.monotonic()))
+            sent.append(time.monotonic())
+            feed.send(number)
+
+        figures = _finish(run, worker, server, count)
+        waits = [1000 * (b - a) for a, b in zip(sent, worker.tally.times(count), strict=True)]
+        percentiles = statistics.quantiles(waits, n=100, method="inclusive")
+        return {**figures, "p50": percentiles[49], "p99": percentiles[98]}
+
+
+def _finish(run, worker, server, count, padding="", waiting=0):
+    worker.wait_until_run(count)
+    worker.usage.wait_until_idle(timeout=30)
+    figures = {
+        "count": count,
+        "cpu": 1e6 * worker.usage.cpu() / count,
+        "broker": 1e6 * server.cpu() / count,
+        "memory": worker.usage.peak_megabytes(),
+    }
+    run.check_acknowledged(worker, waiting)
+    worker.tally.check(count, padding)
+    return figures
