@@ -8,6 +8,10 @@ from .tally import checksum
 from .usage import Usage
 
 
+def work(requests):
+    """No worker runs it."""
+
+
 def publish(lab, contender, count, *, many):
     """Publish from this process, by ``delay_many`` or by a loop of ``delay``."""
     # Imported late, so that the other contenders can run without the package.
@@ -17,7 +21,7 @@ def publish(lab, contender, count, *, many):
     count = len(arguments)
     with lab.run(contender) as run:
         client, queue = run.broker.client, run.cluster.queue
-        task = run.cluster.app.task(name="work", base=Batches, shared=False)(lambda requests: None)
+        task = run.cluster.app.task(name="work", base=Batches, shared=False)(work)
         task.delay()  # Connects, and declares the queue.
         client.delete(queue)
 
