@@ -54,7 +54,10 @@ def check(history):
     for worker, samples in history.samples.items():
         if len(samples) >= LONG_LIVED:
             early, late = verdict.growth[worker] = _early_and_late(samples)
-            if any(b - a > most for a, b, most in zip(early, late, GROWTH, strict=True)):
+            # Each of the pool's slots may come to have a connection to the backend.
+            slots = POOLS.get(history.pools.get(worker), 0)
+            allowed = GROWTH._replace(descriptors=GROWTH.descriptors + slots)
+            if any(b - a > most for a, b, most in zip(early, late, allowed, strict=True)):
                 verdict.leaks.append(worker)
     return verdict
 

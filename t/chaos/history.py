@@ -64,15 +64,14 @@ class History:
 
 
 def read_runs(ledger):
-    """Pair the ledger's starts with their ends."""
-    runs, unfinished = [], defaultdict(list)
+    """Pair the ledger's starts with their ends, by thread, because 0.11 gives a batch no id."""
+    runs, latest = [], {}
     for entry in sorted(ledger.read("start") + ledger.read("end"), key=lambda entry: entry["at"]):
         worker, pid, at = entry["worker"], entry["pid"], entry["at"]
-        same = unfinished[worker, pid, entry["id"]]
+        thread = worker, pid, entry["thread"]
         if entry["event"] == "start":
             runs.append(Run(entry["numbers"], worker, pid, at, at + entry["seconds"], False))
-            same.append(runs[-1])
-        elif same:
-            run = same.pop(0)
+            latest[thread] = runs[-1]
+        elif run := latest.pop(thread, None):
             run.end, run.finished = at, True
     return runs

@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import datetime
 
 from .check import ACK, NOTICE, POP_GAP
+from .history import Sample
 from .publisher import task_id, workload
 
 CATEGORIES = {
@@ -31,6 +32,10 @@ def describe(history, verdict, limit=None):
             lines += _nearby(history, [incident.at], {incident.worker}, seconds=10)
         for numbers in _alike(history, runs, verdict.requests.get(category, []))[:limit]:
             lines += _requests(history, numbers, runs.get(numbers[0], []))
+    for worker in verdict.leaks:
+        lines.append(f"leak in {_who(history, worker)}, sampled about every 5 s:")
+        for name, *values in zip(Sample._fields, *history.samples[worker][::5], strict=True):
+            lines.append(f"  {name} " + " ".join(f"{value:.0f}" for value in values))
     return "\n".join([*lines, *_summary(history, verdict)]) + "\n"
 
 

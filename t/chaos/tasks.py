@@ -1,6 +1,7 @@
 """The workers' app. A request's result is twice its number, and every run goes in the ledger."""
 
 import logging
+import threading
 import time
 
 from celery import Task
@@ -24,20 +25,20 @@ else:
         pass
 
 
-def work(task, numbers, seconds):
-    ledger.write("start", id=task.request.id, numbers=numbers, seconds=seconds)
+def work(numbers, seconds):
+    ledger.write("start", thread=threading.get_ident(), numbers=numbers, seconds=seconds)
     time.sleep(seconds)
 
 
 @task_postrun.connect
-def note_end(task_id, **_):
+def note_end(**_):
     """A run lasts until its results are stored, which may be long after its body."""
-    ledger.write("end", id=task_id)
+    ledger.write("end", thread=threading.get_ident())
 
 
 @app.task(name="batch", base=celery_batches.Batches, bind=True, **options["batch"])
 def batch(self, requests):
-    work(self, [r.args[0] for r in requests], max(r.args[1] for r in requests))
+    work([r.args[0] for r in requests], max(r.args[1] for r in requests))
     for request in requests:
         if BASELINE:
             self.backend.mark_as_done(request.id, request.args[0] * 2, request=request)
@@ -45,7 +46,7 @@ def batch(self, requests):
             request.succeed(request.args[0] * 2)
 
 
-@app.task(name="single", base=Resilient, bind=True, **options["single"])
-def single(self, number, seconds):
-    work(self, [number], seconds)
+@app.task(name="single", base=Resilient, **options["single"])
+def single(number, seconds):
+    work([number], seconds)
     return number * 2

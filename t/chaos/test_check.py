@@ -120,7 +120,9 @@ def test_steady_growth_is_a_leak_and_a_spike_is_not():
     seen = history()
     seen.samples["w1"] = [Sample(4, 20 + second // 4, 60) for second in range(60)]
     seen.samples["w2"] = [Sample(4, 20, 60)] * 58 + [Sample(40, 200, 600)] * 2
-    assert check(seen).leaks == ["w1"]
+    verdict = check(seen)
+    assert verdict.leaks == ["w1"]
+    assert "descriptors 20 21 22" in report.describe(seen, verdict)
 
 
 def test_a_seed_fixes_the_plan_and_every_kind_is_in_it():
