@@ -79,8 +79,11 @@ def search_redis(cluster):
 def search_rabbitmq(cluster):
     """Return where each message in the broker is. This ends the workers and empties the queue."""
     left = dict.fromkeys(_drain(cluster), "in the queue")
-    # RabbitMQ shows what a worker held only by giving it back.
-    for worker in cluster.workers:
+    # RabbitMQ shows what a worker held only by giving it back, and no other may then take it.
+    running = [worker for worker in cluster.workers if worker.container.status == "running"]
+    for worker in running:
+        worker.container.kill("SIGSTOP")
+    for worker in running:
         worker.teardown()
     return left | dict.fromkeys(_drain(cluster), "unacked")
 
