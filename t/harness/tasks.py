@@ -9,9 +9,10 @@ import signal
 import sys
 import time
 
-import celery_batches
 from celery import Task
 from celery.exceptions import Ignore, Reject
+
+import celery_batches
 
 from .settings import from_environment
 

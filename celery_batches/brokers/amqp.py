@@ -1,0 +1,125 @@
+"""RabbitMQ, and other brokers reached through py-amqp."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from celery.utils.log import get_logger
+from kombu.common import PREFETCH_COUNT_MAX
+
+from ..core.inflight import Delivery, State, Verdict
+from .amqp_reader import Reader
+from .amqp_windows import Windows
+from .generic import PATIENCE, Broker, Host, absent, publish_copy
+
+logger = get_logger(__name__)
+
+# A method frame with a delivery tag and one flag. ``multiple=True`` would be no faster, and
+# would ack other tasks' messages.
+_FRAME = struct.Struct(">BHIHHQBB")
+_BASIC, _ACK, _REJECT = 60, 80, 90
+
+
+class AmqpBroker(Broker):
+    has_consumer_timeout = True
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._amqp = self.channel.connection
+        self._connection = host.consumer.connection.clone()
+        self._windows = Windows(host, self.consumer)
+        #: Batch requests that count against the prefetch of Celery's own channel.
+        self._guests: list[Delivery] = []
+        self._reader: Reader | None = None
+        self._may_buffer = host.settings.fast_path
+        if self._may_buffer and (missing := absent(self._amqp, Reader.NEEDS)):
+            logger.warning("py-amqp lacks %s, so reads are not buffered", ", ".join(missing))
+            self._may_buffer = False
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        return absent(consumer.task_consumer, ("_active_tags", "channel.connection.transport"))
+
+    def admit(self, delivery: Delivery) -> None:
+        message = delivery.message
+        tag = message.delivery_info["consumer_tag"]
+        delivery.queue = self._windows.queue_of(tag)
+        delivery.claimed = tag not in message.channel.no_ack_consumers
+        if message.channel is self.channel and delivery.task in self.host.allowance.budgets:
+            self._guests.append(delivery)
+            if self.host.allowance.automatic or message.headers.get("eta"):
+                self.host.wake()
+
+    def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
+        if verdict is Verdict.REPUBLISH:
+            self._publish(deliveries, redelivered=True)
+        elif not self.host.settings.fast_path:
+            super().settle(verdict, deliveries)
+        else:
+            method = _ACK if verdict is Verdict.ACK else _REJECT
+            requeue = verdict in (Verdict.REQUEUE, Verdict.HAND_BACK)
+            frames = (
+                _FRAME.pack(
+                    1, m.channel.channel_id, 13, _BASIC, method, m.delivery_tag, requeue, 206
+                )
+                for m in (delivery.message for delivery in deliveries)
+            )
+            if not self._amqp.connected:
+                raise ConnectionResetError("The connection is closed")
+            self._amqp.transport.write(b"".join(frames))
+
+    def requeue_copies(self, deliveries: Sequence[Delivery]) -> None:
+        self._publish(deliveries, redelivered=False)
+
+    def fetch(self) -> None:
+        if self._may_buffer and self.host.allowance.queues:
+            self._reader = self._reader or Reader(self._amqp, self.host.wake)
+            self._reader.dispatch()
+        if self.host.allowance.automatic and self._qos.value:
+            self._windows.fit()
+        super().fetch()
+
+    def stop_fetching(self) -> None:
+        if self._amqp.connected:
+            self._amqp.sock.settimeout(PATIENCE)
+        super().stop_fetching()
+
+    def _credit_due(self) -> int:
+        self._guests = [delivery for delivery in self._guests if delivery.claimed]
+        if not self._qos.value:
+            return 0
+        if self.host.allowance.automatic:
+            return len(self._guests)
+        return sum(delivery.state is State.SCHEDULED for delivery in self._guests)
+
+    def _limit(self, prefetch: int) -> int:
+        return min(prefetch, int(PREFETCH_COUNT_MAX))
+
+    def _publish(self, deliveries: Sequence[Delivery], redelivered: bool) -> None:
+        """Publish copies and wait for the confirms.
+
+        An alarm blocks a connection that publishes, so this must not be the consumer's.
+        """
+        options = {"confirm_publish": False, "read_timeout": PATIENCE, "write_timeout": PATIENCE}
+        connection = self._connection.clone(heartbeat=0, connect_timeout=PATIENCE)
+        connection.transport_options = {**connection.transport_options, **options}
+        unconfirmed = set(range(1, len(deliveries) + 1))
+
+        def confirmed(tag: int, multiple: bool) -> None:
+            unconfirmed.difference_update(range(1, tag + 1) if multiple else [tag])
+
+        amqp = connection.transport.establish_connection()
+        try:
+            amqp.sock.settimeout(PATIENCE)
+            channel = amqp.channel()
+            channel.events["basic_ack"].add(confirmed)
+            channel.confirm_select()
+            for delivery in deliveries:
+                publish_copy(channel, delivery, redelivered)
+            while unconfirmed:
+                amqp.drain_events(timeout=PATIENCE)
+            amqp.close()
+        finally:
+            amqp.collect()

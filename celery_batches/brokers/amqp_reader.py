@@ -1,0 +1,64 @@
+"""Buffered reads for py-amqp, which otherwise makes three ``recv`` calls for each frame."""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from amqp.exceptions import UnexpectedFrame
+
+_HEADER = struct.Struct(">BHI")
+_FRAME_END = 206
+# More than a TLS record, so that no decrypted bytes stay behind where a poll cannot see them.
+_READ_SIZE = 1 << 18
+
+
+class Reader:
+    """Takes over a connection's ``blocking_read``, through which all its reads go."""
+
+    NEEDS = ("transport._quick_recv", "transport._read_buffer", "on_inbound_frame")
+
+    def __init__(self, connection: Any, wake: Callable[[], None]) -> None:
+        self._connection, self._transport, self._wake = connection, connection.transport, wake
+        self._frames: deque[tuple[int, int, bytes]] = deque()
+        self._rest: bytes = self._transport._read_buffer
+        connection.blocking_read = self._blocking_read
+
+    def dispatch(self) -> None:
+        """Handle the frames that have been read. The socket will not announce them again."""
+        frames, handle = self._frames, self._connection.on_inbound_frame
+        while frames:
+            handle(frames.popleft())
+
+    def _blocking_read(self, timeout: float | None = None) -> Any:
+        # One frame only: whoever waits for a reply must see it before the frames behind it.
+        while not self._frames:
+            with self._connection.transport.having_timeout(timeout):
+                self._read()
+        complete = self._connection.on_inbound_frame(self._frames.popleft())
+        if complete and self._frames:
+            self._wake()
+        return complete
+
+    def _read(self) -> None:
+        try:
+            received = self._transport._quick_recv(_READ_SIZE)
+            if not received:
+                raise ConnectionResetError("Server unexpectedly closed connection")
+        except ConnectionError:
+            self._transport.connected = False
+            raise
+        data, start = self._rest + received, 0
+        append, unpack, length = self._frames.append, _HEADER.unpack_from, len(data)
+        while start + 8 <= length:
+            kind, channel, size = unpack(data, start)
+            end = start + 7 + size
+            if end >= length:
+                break
+            if data[end] != _FRAME_END:
+                raise UnexpectedFrame(f"Received frame_end {data[end]:#04x} while expecting 0xce")
+            append((kind, channel, data[start + 7 : end]))
+            start = end + 1
+        self._rest = data[start:]

@@ -1,0 +1,202 @@
+"""The broker interface, and its implementation on kombu's public API alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from ..core.inflight import Delivery, Verdict
+from ..core.prefetch import Allowance
+from ..options import Settings
+
+T = TypeVar("T")
+
+#: Seconds to wait for a broker that has stopped answering.
+PATIENCE = 5
+
+# Set by the transport or given separately when a message is published.
+_NOT_COPIED = {
+    *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
+    *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
+}
+
+
+@dataclass
+class Host:
+    """What the worker gives to each adapter, which lasts for one connection only."""
+
+    consumer: Any
+    settings: Settings
+    allowance: Allowance
+    #: Asks for a turn of the worker's loop, in which ``fetch`` is called.
+    wake: Callable[[], None]
+    #: Every task of ours, with its lease.
+    leases: dict[str, float | None] = field(default_factory=dict)
+    #: Left by one adapter for the next: messages that the broker holds for nobody.
+    strays: list[Any] = field(default_factory=list)
+
+
+class Leases(Protocol):
+    """A connection on which claims are renewed. It serves one thread."""
+
+    #: Whether a new message's lease begins only with its first renewal.
+    renews_on_arrival: bool
+
+    def period(self, lease: float) -> float:
+        """Return the longest that a claim may go unrenewed."""
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Move ``expires`` on, and return the deliveries that are no longer ours."""
+
+    def sweep(self) -> int:
+        """Return to their queues the messages of workers that have died, and count them."""
+
+    def close(self) -> None: ...
+
+
+class Broker:
+    """Settles messages and steers prefetch, for one connection of the consumer."""
+
+    #: Whether a message stays ours when the connection is lost, to be settled over the next.
+    keeps_claims = False
+    #: Whether the broker ends a claim at ``batches_consumer_timeout``, renewed or not.
+    has_consumer_timeout = False
+    #: Opens a connection for renewing claims, where the broker has such a thing.
+    open_leases: Callable[[], Leases] | None = None
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.consumer = host.consumer.task_consumer
+        self.channel = self.consumer.channel
+        self.stopped = False
+        self._credit = 0
+        self._qos = host.consumer.qos
+        set_prefetch = self._qos.callback
+        self._qos.callback = lambda prefetch_count: set_prefetch(
+            prefetch_count=prefetch_count and self._limit(prefetch_count + self._credit)
+        )
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        """Name the private attributes that this adapter needs and this kombu lacks."""
+        return []
+
+    @staticmethod
+    def prepare(connection: Any) -> None:
+        pass
+
+    def admit(self, delivery: Delivery) -> None:
+        """Take charge of a message as it is delivered: set ``claimed``, and ``queue`` if known."""
+        tag = (delivery.message.delivery_info or {}).get("consumer_tag")
+        delivery.claimed = tag not in (delivery.message.channel.no_ack_consumers or ())
+        self._make_room(delivery)
+
+    def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
+        """Tell the broker. After an error, what is left in the list may be given again."""
+        if verdict is Verdict.REPUBLISH:
+            while deliveries:
+                publish_copy(self.channel, deliveries[0], redelivered=True)
+                del deliveries[0]
+            return
+        for delivery in deliveries:
+            message = delivery.message
+            # The class's methods: the message's own lead back to the registry.
+            if message.acknowledged:
+                continue
+            if verdict is Verdict.ACK:
+                type(message).ack(message)
+            else:
+                type(message).reject(message, requeue=verdict is not Verdict.REJECT)
+
+    def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Return those of these overdue deliveries that another worker may have."""
+        return []
+
+    def requeue_copies(self, deliveries: Sequence[Delivery]) -> None:
+        """Queue a copy of each message. Only a broker with a consumer timeout is asked to."""
+        raise NotImplementedError
+
+    def fetch(self) -> None:
+        """Bring the prefetch up to date, and take in whatever is waiting."""
+        self._set_credit(self._credit_due())
+
+    def limit_wait(self, seconds: float) -> None:
+        """Keep the next ``drain_events`` from blocking much beyond its timeout."""
+
+    def stop_fetching(self) -> None:
+        self.stopped = True
+        self.consumer.cancel()
+
+    @property
+    def fetching(self) -> bool:
+        """Whether, once stopped, a request for messages is still open."""
+        return False
+
+    def lost(self) -> None:
+        """Learn that the connection is gone."""
+        self.stopped = True
+
+    def close(self) -> None:
+        """Close any connection of the adapter's own."""
+
+    def _make_room(self, delivery: Delivery) -> None:
+        # A polling transport looks at the prefetch before the next turn can raise it.
+        if delivery.task in self.host.allowance.budgets:
+            if self.host.allowance.automatic:
+                self._set_credit(self._credit + 1)
+            self.host.wake()
+
+    def _credit_due(self) -> int:
+        return self.host.allowance.credit()
+
+    def _limit(self, prefetch: int) -> int:
+        return prefetch
+
+    def _set_credit(self, credit: int) -> None:
+        if credit != self._credit:
+            self._credit = credit
+            self._qos.callback(prefetch_count=self._qos.value)
+
+
+def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
+    message = delivery.message
+    # The body has been inflated already.
+    headers = {key: value for key, value in message.headers.items() if key != "compression"}
+    if redelivered:
+        headers["redelivered"] = True
+    copy = channel.prepare_message(
+        message.body,
+        message.properties.get("priority"),
+        message.content_type,
+        message.content_encoding,
+        headers,
+        {key: value for key, value in message.properties.items() if key not in _NOT_COPIED},
+    )
+    if delivery.queue:  # its exchange might route it to other queues as well
+        channel.basic_publish(copy, exchange="", routing_key=delivery.queue)
+    else:
+        route = message.delivery_info
+        channel.basic_publish(copy, exchange=route["exchange"], routing_key=route["routing_key"])
+
+
+def open_channel(connection: Any, **options: Any) -> Any:
+    """Open a channel of a virtual transport on a connection of its own, with no retries."""
+    own = connection.clone(transport_options={**connection.transport_options, **options})
+    return own.transport.create_channel(own.transport)
+
+
+def absent(subject: Any, names: Iterable[str]) -> list[str]:
+    """Return those of the dotted attribute names that do not resolve."""
+    missing = []
+    for name in names:
+        try:
+            operator.attrgetter(name)(subject)
+        except AttributeError:
+            missing.append(name)
+    return missing
+
+
+def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

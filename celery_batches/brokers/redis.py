@@ -1,0 +1,241 @@
+"""Redis: our messages are recorded under tags of our own, and kept out of kombu's memory.
+
+So kombu's prefetch counts only other tasks' messages, and a lost connection neither restores
+our running work nor stops us from acking it over the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import uuid
+from collections.abc import Iterator, Sequence
+from queue import Empty
+from typing import Any
+
+import redis
+from celery.utils.log import get_logger
+from kombu.utils.json import loads
+
+from ..core.inflight import Delivery, Verdict
+from .generic import PATIENCE, Broker, Host, absent
+from .redis_gate import Gate
+from .redis_store import CHUNK, RedisStore, leases_key, milliseconds
+
+logger = get_logger(__name__)
+
+#: What a list item that is no kombu envelope makes kombu raise. Stock Celery exits on it.
+_JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+
+_NEEDS = (
+    *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
+    *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
+    "qos.restore_by_tag",
+)
+
+
+class RedisBroker(Broker):
+    keeps_claims = True
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._connection = host.consumer.connection.clone()
+        self.open_leases = functools.partial(RedisStore, self._connection)
+        self._name = uuid.uuid4().hex[:16]
+        self._numbers = itertools.count()
+        self._gate = Gate(host, self.channel, self._name, lambda queue: self.store.interrupt(queue))
+        #: The queue that is delivering, and whether its messages are recorded already.
+        self._source: tuple[str, bool] = "", False
+        self._patch_channel()
+
+    @functools.cached_property
+    def store(self) -> RedisStore:
+        return RedisStore(self._connection)
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        channel = consumer.task_consumer.channel
+        return absent(channel, _NEEDS) if channel.ack_emulation else ["ack_emulation"]
+
+    @staticmethod
+    def prepare(connection: Any) -> None:
+        for channel in connection.transport.channels:
+            if channel.ack_emulation:
+                _spare_leased_messages(channel)
+
+    def admit(self, delivery: Delivery) -> None:
+        delivery.queue, recorded = self._source
+        message = delivery.message
+        if not recorded:
+            if self.consumer._queues[delivery.queue].no_ack:
+                message.delivery_tag = self._tag(None)
+                return
+            # Protocol 1 does not name its task in a header, so kombu has recorded it.
+            stock_tag, message.delivery_tag = message.delivery_tag, self._tag(delivery.lease)
+            self.store.hold([delivery])
+            if self.channel.qos._delivered.pop(stock_tag, None):
+                self.store.remove([stock_tag])
+        delivery.claimed = True
+        if delivery.lease:
+            delivery.expires = delivery.received + delivery.lease
+        if not recorded:
+            self._gate.on_ours(delivery)
+
+    def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
+        tags = [delivery.message.delivery_tag for delivery in deliveries]
+        if verdict in (Verdict.ACK, Verdict.REJECT):
+            self.store.remove(tags)
+            return
+        if verdict is Verdict.REPUBLISH:
+            self.store.hold(deliveries)
+        self.store.restore(tags, front=verdict is not Verdict.REQUEUE)
+
+    def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        return self.store.renew(deliveries)
+
+    def fetch(self) -> None:
+        if self.host.strays:
+            self._return_strays()
+        if limits := self._gate.bulk_limits():
+            self._gate.on_bulk(self._take(limits))
+
+    def stop_fetching(self) -> None:
+        # Cancelling would leave the BRPOP open, and what it then popped would be lost.
+        self._gate.shut()
+        if polling := self.channel._in_poll:
+            if polling.can_read(timeout=PATIENCE):
+                with contextlib.suppress(Empty):
+                    self.channel.handlers["BRPOP"]()
+            else:
+                polling.disconnect()
+        super().stop_fetching()
+
+    def lost(self) -> None:
+        super().lost()
+        self._gate.shut(interrupt=False)
+        self._leave_for_next_connection()
+        self.close()
+
+    def close(self) -> None:
+        if store := vars(self).pop("store", None):
+            store.close()
+
+    def _tag(self, lease: float | None) -> str:
+        return f"{self._next_prefix()}000.{milliseconds(lease)}"
+
+    def _next_prefix(self) -> str:
+        return f"{self._name}.{next(self._numbers):010d}"  # tags sort in order of arrival
+
+    def _take(self, limits: dict[str, int]) -> int:
+        host, prefix = self.host, self._next_prefix()
+        leases = {task: milliseconds(host.leases[task]) for task in host.allowance.budgets}
+        try:
+            queue, tags, envelopes = self.store.take(limits, leases, prefix)
+        except redis.RedisError:
+            # Perhaps only the reply was lost.
+            every = itertools.product(range(CHUNK), set(leases.values()))
+            host.strays += [(f"{prefix}{n:03d}.{lease}", True) for n, lease in every]
+            raise
+        if not tags:
+            return 0
+        self.channel._queue_cycle.rotate(queue)
+        self._source = queue, True
+        pending = zip(tags, envelopes, strict=True)
+        try:
+            self._deliver_taken(queue, pending)
+        finally:
+            host.strays += [(tag, True) for tag, _ in pending]
+        return len(tags)
+
+    def _deliver_taken(self, queue: str, pending: Iterator[tuple[str, bytes]]) -> None:
+        channel, receive = self.channel, self.consumer._receive_callback
+        for tag, envelope in pending:
+            try:
+                message = channel.Message(loads(envelope), channel=channel)
+            except _JUNK as exc:
+                _log_junk(queue, exc)
+                self.store.remove([tag])
+            else:
+                message.delivery_tag = tag
+                receive(message)
+
+    def _return_strays(self) -> None:
+        strays = self.host.strays
+        self.store.restore([tag for tag, ours in strays if ours])
+        strays[:] = [(tag, ours) for tag, ours in strays if not ours]
+        while strays:
+            self.channel.qos.restore_by_tag(strays[-1][0])
+            strays.pop()
+
+    def _leave_for_next_connection(self) -> None:
+        """Take over restoring other tasks' messages, which kombu tries only once."""
+        qos = self.channel.qos
+        self.host.strays += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
+        qos._delivered.clear()
+
+    def _patch_channel(self) -> None:
+        channel, qos, transport = self.channel, self.channel.qos, self.channel.connection
+        deliver, append = transport._deliver, qos.append
+        read, restore_once = channel.handlers["BRPOP"], qos.restore_unacked_once
+
+        def _deliver(payload: Any, queue: str) -> None:
+            self._source = queue, False
+            if queue in self.consumer._queues:
+                try:
+                    channel.Message(payload, channel=channel).headers.get("task")
+                except _JUNK as exc:
+                    _log_junk(queue, exc)
+                    return
+            deliver(payload, queue)
+
+        def _append(message: Any, tag: str) -> None:
+            task = message.headers.get("task")
+            if not (isinstance(task, str) and task in self.host.leases):
+                append(message, tag)
+                self._gate.on_foreign(self._source[0], tag)
+
+        def _read() -> Any:
+            self._source = "", False
+            try:
+                return read()
+            except (ValueError, RecursionError) as exc:
+                if self._source[0]:  # it was read, so the error is its handler's
+                    raise
+                _log_junk("a queue", exc)
+
+        def _restore_once(*args: Any, **kwargs: Any) -> None:
+            # Celery 5.7.0 closes a failed connection twice. The second time the client is gone,
+            # and the AttributeError would end the worker.
+            try:
+                if transport.client is not None:
+                    restore_once(*args, **kwargs)
+            finally:
+                self._leave_for_next_connection()
+
+        transport._deliver, qos.append = _deliver, _append
+        channel.handlers["BRPOP"], qos.restore_unacked_once = _read, _restore_once
+
+        if self.host.settings.fast_path:
+            # kombu builds a client for each command, which is a quarter of a message's cost.
+            client_for = functools.lru_cache(1)(lambda pool: channel._create_client())
+            channel.conn_or_acquire = lambda client=None: contextlib.nullcontext(
+                client or client_for(channel.pool)
+            )
+
+
+def _spare_leased_messages(channel: Any) -> None:
+    """Keep kombu's sweep, which trusts this worker's clock and timeout, off leased messages."""
+    restore = channel.qos.restore_by_tag
+
+    def restore_by_tag(tag: Any, *args: Any, **kwargs: Any) -> None:
+        # A sweep has its tags from Redis, as bytes.
+        client = redis.Redis(connection_pool=channel.pool) if isinstance(tag, bytes) else None
+        if client is None or client.zscore(leases_key(channel), tag) is None:
+            restore(tag, *args, **kwargs)
+
+    channel.qos.restore_by_tag = restore_by_tag
+
+
+def _log_junk(queue: str, exc: Exception) -> None:
+    logger.error("Dropping an item of %s that is no message: %s", queue, type(exc).__name__)

@@ -1,0 +1,292 @@
+"""Our reads and writes in Redis, on a connection of their own.
+
+They keep kombu's books, so that a stock worker can restore what we hold:
+
+``unacked``
+    A hash from delivery tag to ``[message, exchange, routing key]``. We give the queue's name
+    and no exchange, so that a restore reaches that queue alone.
+``unacked_index``
+    The tags, scored by time. Any worker restores those older than its visibility timeout.
+
+kombu reuses the publisher's tag for every delivery, so a late ack deletes the next owner's
+entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are used once.
+
+``celery-batches:v1:leases:unacked``
+    The leased tags, scored by their deadline in milliseconds on Redis's own clock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import redis
+from celery.utils.log import get_logger
+from kombu.utils.json import dumps, loads
+
+from ..core.inflight import Delivery
+from .generic import PATIENCE, chunks, open_channel
+
+logger = get_logger(__name__)
+
+NAMESPACE = "celery-batches:v1"
+
+# A script blocks Redis, so each gets a bounded share of the work.
+CHUNK = 250
+CHUNK_BYTES = 500_000
+
+#: A longer gap between two sweeps, in milliseconds, may have been an outage.
+_GAP = 1500
+
+_PRELUDE = """
+local unacked, index, leases = KEYS[1], KEYS[2], KEYS[3]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Start or extend the claims on tags that have the same lease. kombu's score is set a lease
+-- ahead of both clocks, to keep off a stock worker whose clock is fast or whose timeout is short.
+local function claim(tags, lease, worker_time)
+  local score = lease > 0 and (math.max(worker_time, now / 1000) + lease / 1000) or worker_time
+  local function add(key, value)
+    local members, text = {}, string.format('%.3f', value)
+    for i, tag in ipairs(tags) do members[2 * i - 1], members[2 * i] = text, tag end
+    redis.call('ZADD', key, unpack(members))
+  end
+  if #tags == 0 then return end
+  add(index, score)
+  if lease > 0 then
+    add(leases, now + lease)
+    local keep = 86400000 + lease
+    if redis.call('PTTL', leases) < keep then redis.call('PEXPIRE', leases, keep) end
+  end
+end
+"""
+
+# ARGV: worker's time, tag, lease, entry.
+_HOLD = """
+redis.call('HSET', unacked, ARGV[2], ARGV[4])
+claim({ARGV[2]}, tonumber(ARGV[3]), tonumber(ARGV[1]))
+"""
+
+# Does what one BRPOP over KEYS[4..] would, for many messages, and records them in the same step.
+# It looks at no more than the task's name, so junk cannot abort it; it stops at the first
+# message that is not plainly for a batch task. Returns the list's place, the tags, the messages.
+# ARGV: worker's time, tag prefix, byte limit, leases by task as JSON, then for each list its
+# limit and the end of its entries.
+_TAKE = """
+local wanted = cjson.decode(ARGV[4])
+local marker = '"headers": {"lang": "py", "task": "'
+-- Fail on a key of the wrong type now, while that loses nothing.
+redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
+for place = 1, #KEYS - 3 do
+  local list = KEYS[place + 3]
+  if redis.call('LLEN', list) > 0 then
+    local limit, ending = tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
+    local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
+    while #tags < limit and bytes > 0 do
+      local message = redis.call('RPOP', list)
+      if not message then break end
+      local _, stop = string.find(message, marker, 1, true)
+      local lease = stop and wanted[string.match(message, '^[^"]*', stop + 1)]
+      if not lease then
+        redis.call('RPUSH', list, message)
+        break
+      end
+      local tag = string.format('%s%03d.%s', ARGV[2], #tags, lease)
+      redis.call('HSET', unacked, tag, '[' .. message .. ending)
+      tags[#tags + 1], messages[#tags + 1], bytes = tag, message, bytes - #message
+      by_lease[lease] = by_lease[lease] or {}
+      table.insert(by_lease[lease], tag)
+    end
+    for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
+    return {place, table.concat(tags, ' '), messages}
+  end
+end
+return {0, '', {}}
+"""
+
+# Returns the tags that are gone. ARGV: worker's time, lease, tags.
+_RENEW = """
+local held, gone = {}, {}
+for tag in string.gmatch(ARGV[3], '%S+') do
+  table.insert(redis.call('HEXISTS', unacked, tag) == 1 and held or gone, tag)
+end
+claim(held, tonumber(ARGV[2]), tonumber(ARGV[1]))
+return gone
+"""
+
+# Moves messages back to their lists if they are still held, and counts them.
+# ARGV: the push command, whether only if the lease has expired, then a tag and a message for
+# each of KEYS[4..].
+_RESTORE = """
+local moved = 0
+for place = 1, #KEYS - 3 do
+  local tag, message = ARGV[1 + 2 * place], ARGV[2 + 2 * place]
+  if ARGV[2] == '0' or (tonumber(redis.call('ZSCORE', leases, tag)) or now) < now then
+    if message ~= '' and redis.call('HEXISTS', unacked, tag) == 1 then
+      redis.call(ARGV[1], KEYS[place + 3], message)
+      moved = moved + 1
+    end
+    redis.call('HDEL', unacked, tag)
+    redis.call('ZREM', index, tag)
+    redis.call('ZREM', leases, tag)
+  end
+end
+return moved
+"""
+
+_EXPIRED = """
+return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0, 5000)}
+"""
+
+
+def milliseconds(lease: float | None) -> int:
+    return math.ceil((lease or 0) * 1000)
+
+
+def lease_in(tag: str) -> int:
+    return int(tag.rpartition(".")[2])
+
+
+def leases_key(channel: Any) -> str:
+    return f"{channel.global_keyprefix}{NAMESPACE}:leases:{channel.unacked_key}"
+
+
+class RedisStore:
+    """Serves one thread. kombu's client prefixes only some keys, so here all are done by hand."""
+
+    renews_on_arrival = False
+
+    def __init__(self, connection: Any) -> None:
+        given = connection.transport_options
+        self._channel = channel = open_channel(
+            connection,
+            socket_timeout=given.get("socket_timeout") or PATIENCE,
+            socket_connect_timeout=given.get("socket_connect_timeout") or PATIENCE,
+            retry_on_timeout=False,  # a second take would overwrite the first one's entries
+        )
+        self._client: Any = redis.Redis(connection_pool=channel.pool)
+        self._prefix = channel.global_keyprefix
+        self._keys = [
+            self._prefix + channel.unacked_key,
+            self._prefix + channel.unacked_index_key,
+            leases_key(channel),
+        ]
+        self._hold, self._take, self._renew, self._restore, self._expired = (
+            self._client.register_script(_PRELUDE + script)
+            for script in (_HOLD, _TAKE, _RENEW, _RESTORE, _EXPIRED)
+        )
+        self._watching_since = self._last_sweep = -math.inf
+
+    def hold(self, deliveries: Sequence[Delivery]) -> None:
+        """Record messages as held."""
+        for delivery in deliveries:
+            tag = delivery.message.delivery_tag
+            entry = dumps([delivery.message._raw, "", delivery.queue])
+            self._hold(self._keys, [time.time(), tag, lease_in(tag), entry])
+
+    def take(
+        self, limits: Mapping[str, int], leases: Mapping[str, int], tag_prefix: str
+    ) -> tuple[str, list[str], list[bytes]]:
+        """Take messages from the first queue, by priority and then by order, that has any."""
+        lists = [(queue, step) for step in self._channel.priority_steps for queue in limits]
+        wanted = {json.dumps(task)[1:-1]: str(lease) for task, lease in leases.items()}
+        arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, json.dumps(wanted)]
+        for queue, _ in lists:
+            arguments += [min(limits[queue], CHUNK), f', "", {json.dumps(queue)}]']
+        keys = self._keys + [self._list(queue, step) for queue, step in lists]
+        place, tags, messages = self._take(keys, arguments)
+        return lists[place - 1][0], tags.decode().split(), messages
+
+    def remove(self, tags: Sequence[str]) -> None:
+        unacked, index, leases = self._keys
+        for chunk in chunks(tags, 4 * CHUNK):
+            with self._client.pipeline() as pipe:
+                pipe.hdel(unacked, *chunk).zrem(index, *chunk)
+                if leased := [tag for tag in chunk if not tag.endswith(".0")]:
+                    pipe.zrem(leases, *leased)
+                pipe.execute()
+
+    def restore(self, tags: Sequence[str], front: bool = True, only_expired: bool = False) -> int:
+        """Return held messages to their queues, in this order, and count those that were held."""
+        push = "RPUSH" if front else "LPUSH"
+        with self._client.pipeline(transaction=False) as pipe:
+            for moves in _bounded(self._moves(tags[::-1] if front else tags)):
+                keys = self._keys + [key for key, _, _ in moves]
+                pairs = [part for _, tag, message in moves for part in (tag, message)]
+                self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
+            return sum(pipe.execute())
+
+    def interrupt(self, queue: str) -> None:
+        """End a BRPOP that includes this private queue."""
+        key = self._prefix + queue
+        self._client.pipeline().lpush(key, "{}").expire(key, PATIENCE).execute()
+
+    def period(self, lease: float) -> float:
+        return float(min(lease, self._channel.visibility_timeout))
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        by_lease: dict[int, dict[str, Delivery]] = {}
+        for delivery in deliveries:
+            tag = delivery.message.delivery_tag
+            by_lease.setdefault(lease_in(tag), {})[tag] = delivery
+        lost = []
+        for lease, by_tag in by_lease.items():
+            for chunk in chunks(list(by_tag), 2 * CHUNK):
+                expires = time.monotonic() + lease / 1000
+                gone = self._renew(self._keys, [time.time(), lease, " ".join(chunk)])
+                lost += [by_tag.pop(tag.decode()) for tag in gone]
+                for tag in by_tag.keys() & chunk:
+                    by_tag[tag].expires = expires
+        return lost
+
+    def sweep(self) -> int:
+        now, expired = self._expired(self._keys)
+        # After an outage every lease has run out. Their owners get one lease to say they live.
+        if not 0 <= now - self._last_sweep <= _GAP:
+            self._watching_since = now
+        watched = now - self._watching_since
+        tags = sorted(tag for tag in map(bytes.decode, expired) if lease_in(tag) <= watched)
+        moved = self.restore(tags, only_expired=True) if tags else 0
+        self._last_sweep = now
+        return moved
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self._channel.close()
+
+    def _list(self, queue: str, priority: int) -> str:
+        return f"{self._prefix}{self._channel._q_for_pri(queue, priority)}"
+
+    def _moves(self, tags: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        """Yield each tag with its list and its message, which is empty if there is none."""
+        for chunk in chunks(tags, CHUNK):
+            for tag, entry in zip(chunk, self._client.hmget(self._keys[0], chunk), strict=True):
+                key, message = self._keys[0], ""
+                try:
+                    if entry:
+                        payload, _, queue = loads(entry)
+                        payload["headers"]["redelivered"] = True
+                        payload["properties"]["delivery_info"]["redelivered"] = True
+                        key = self._list(queue, self._channel._get_message_priority(payload))
+                        message = dumps(payload)
+                except (ValueError, KeyError, TypeError) as exc:
+                    logger.error("Dropping the unreadable message held as %s: %r", tag, exc)
+                yield key, tag, message
+
+
+def _bounded(moves: Iterable[tuple[str, str, str]]) -> Iterator[list[tuple[str, str, str]]]:
+    chunk: list[tuple[str, str, str]] = []
+    size = 0
+    for move in moves:
+        chunk.append(move)
+        size += len(move[2])
+        if len(chunk) == CHUNK or size > CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

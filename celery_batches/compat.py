@@ -1,0 +1,169 @@
+"""The differences between Celery versions, and the private Celery names that we rely on.
+
+kombu's are in ``brokers``. Only instances are patched, never classes or modules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import celery
+from celery import states
+from celery._state import _task_stack
+from celery.app import trace as celery_trace
+from celery.worker import state
+from celery.worker.request import Request
+
+VERSION = tuple(celery.version_info[:2])
+
+#: ``Reject(requeue=False)`` stores FAILURE and calls the errbacks.
+REJECT_IS_A_FAILURE = VERSION >= (5, 7)
+#: A timed-out task that may not be acked is requeued, where before it was rejected.
+TIMEOUT_REQUEUES = VERSION >= (5, 5)
+
+REDIS_BACKEND_STORE_METHODS = ("mark_as_done", "store_result", "_store_result", "set", "_set")
+
+
+def payload(request: Any) -> Any:
+    """Return a ``Request``'s args, kwargs and canvas."""
+    return request._payload
+
+
+def announce_terminated(request: Any) -> None:
+    request._announce_revoked("terminated", True, signal.SIGKILL, False)
+
+
+def acks_on(task: Any, what: str) -> bool:
+    """5.7 splits ``acks_on_failure_or_timeout`` into "failure" and "timeout"."""
+    return bool(getattr(task, f"acks_on_{what}", task.acks_on_failure_or_timeout))
+
+
+def ignores_result(task: Any, request: Any) -> bool:
+    """In newer versions a message's ``ignore_result=False`` overrides the task's option."""
+    overrides = hasattr(celery_trace, "get_actual_ignore_result")
+    return bool(request.ignore_result or (task.ignore_result and not overrides))
+
+
+def success_extras(runtime: float) -> dict[str, Any]:
+    """Return what ``task_success`` carries beside the result."""
+    return {"runtime": runtime} if VERSION >= (5, 7) else {}
+
+
+def success_meta(backend: Any, request: Any, value: Any) -> dict[str, Any]:
+    """Return what a key-value backend stores for a success."""
+    result = backend.encode_result(value, states.SUCCESS)
+    meta = backend._get_result_meta(result, states.SUCCESS, None, request)
+    return {**meta, "task_id": request.id}
+
+
+def wants_pydantic(task_class: type) -> bool:
+    """From 5.5 the decorator swallows the option, and only its wrapper shows that it was given."""
+    run = vars(task_class).get("run")
+    code = getattr(getattr(run, "__func__", run), "__code__", None)
+    wrapped = code is not None and "task_fun" in code.co_freevars and "celery" in code.co_filename
+    return bool(wrapped or getattr(task_class, "pydantic", False))
+
+
+@contextlib.contextmanager
+def as_current_task(task: Any, context: Any) -> Iterator[None]:
+    _task_stack.push(task)
+    task.request_stack.push(context)
+    try:
+        yield
+    finally:
+        task.request_stack.pop()
+        _task_stack.pop()
+
+
+def stopping() -> bool:
+    """Say whether a signal has asked the worker to stop. The flags hold an exit code, maybe 0."""
+    return terminating() or (state.should_stop is not None and state.should_stop is not False)
+
+
+def terminating() -> bool:
+    return state.should_terminate is not None and state.should_terminate is not False
+
+
+def keep_signals_from_raising() -> None:
+    """5.2 raises from inside the signal handler, at any line, unless there is a second thread."""
+    if VERSION < (5, 3):
+        threading.Thread(target=threading.Event().wait, name="batches-idle", daemon=True).start()
+
+
+def keep_hub_at_shutdown(hub: Any) -> None:
+    """Up to 5.5 the event loop forgets the pool's pipes on the way out, even when all is well."""
+    reset = hub.reset
+    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else reset()
+
+
+def forget_waiting_tasks(semaphore: Any) -> None:
+    semaphore._waiting.clear()
+
+
+def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
+    """Cancel Celery's timers for these requests, and take back the prefetch it added for them."""
+    for waiting in list(consumer.timer.schedule.queue):
+        entry = waiting.entry
+        request = entry.args[0] if entry.args else None
+        if isinstance(request, Request) and not entry.canceled and gone(request):
+            entry.cancel()
+            entry.fun, entry.args = lambda: None, ()  # green timers fire cancelled entries
+            state.task_ready(request)
+            consumer.qos.decrement_eventually()
+
+
+def is_billiard_job(handle: Any) -> bool:
+    return hasattr(handle, "_cache") and hasattr(handle, "_job")
+
+
+def is_dropped(handle: Any) -> bool:
+    """Say whether the prefork pool has forgotten a job, which then gets no callback."""
+    return is_billiard_job(handle) and not handle.ready() and handle._job not in handle._cache
+
+
+def recover_after_flush(pool: Any, handle: Any) -> bool:
+    """Make the prefork pool remember a job that it has begun, and say whether it had.
+
+    A reconnect flushes the pool. That forgets every job on 5.3 to 5.5, and on all versions those
+    that a process has been sent but has not yet accepted, which it will still run.
+    """
+    if not is_billiard_job(handle) or handle.ready() or not pool._pool:
+        return True
+    if not getattr(pool._pool, "threads", False):
+        process = handle._write_to
+        if not (process and (handle.accepted() or process._is_alive())):
+            handle.discard()
+            return False
+    handle._cache[handle._job] = handle
+    return True
+
+
+def kill_job(pool: Any, handle: Any, pid: int | None) -> None:
+    """End a job where the pool can, with no chance for it to store anything."""
+    if is_billiard_job(handle):
+        if handle.ready():
+            return
+        handle.discard()
+        with contextlib.suppress(AttributeError, ValueError):
+            pool._pool.outbound_buffer.remove(handle)
+        pid = handle._worker_pid or getattr(handle._write_to, "pid", None)
+        if pid and not any(other._worker_pid == pid for other in list(handle._cache.values())):
+            pool.terminate_job(pid, signal.SIGKILL)
+    elif hasattr(handle, "kill"):  # a greenlet; gevent's pool has terminate_job only from 5.5
+        handle.kill(block=False)
+    elif pid and pool.is_green:
+        pool.terminate_job(pid)
+
+
+def native(module: str, name: str) -> Any:
+    """Return a standard library function as it was before gevent or eventlet patched it."""
+    if "gevent.monkey" in sys.modules:
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    if "eventlet.patcher" in sys.modules:
+        return getattr(sys.modules["eventlet.patcher"].original(module), name)
+    return getattr(sys.modules[module], name)

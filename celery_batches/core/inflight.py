@@ -1,0 +1,156 @@
+"""The registry: every delivery that the worker holds, and what it owes the broker for each.
+
+Invariants:
+
+* A delivery's state changes only through ``TRANSITIONS``.
+* Its claim on the broker's message is given up once, so it is owed at most one verdict.
+  The exception is by design: work that was acked early can still be published again.
+* A delivery that is ``DONE`` has left the registry and ignores whatever arrives late.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+
+class State(str, Enum):
+    SCHEDULED = "scheduled"  # waits for its ETA
+    READY = "ready"  # waits for a batch and a pool slot
+    HELD = "held"  # in neither the buffer nor the pool; lasts only if user code keeps it
+    DISPATCHED = "dispatched"  # given to the pool
+    RUNNING = "running"  # accepted by the pool
+    DONE = "done"
+
+
+class Event(str, Enum):
+    DEFER = "defer"
+    DUE = "due"
+    TAKE = "take"
+    DISPATCH = "dispatch"
+    START = "start"
+    END = "end"
+    SPLIT = "split"
+    SETTLE = "settle"
+    LET_GO = "let go"
+
+
+class Verdict(str, Enum):
+    ACK = "ack"
+    REJECT = "reject"
+    REQUEUE = "requeue"  # as Celery's reject(requeue=True) does
+    HAND_BACK = "hand back"  # to the front of its queue
+    REPUBLISH = "republish"  # a hand-back of what is already acked
+
+
+TRANSITIONS: dict[Event, dict[State, State]] = {
+    Event.DEFER: {State.READY: State.SCHEDULED},
+    Event.DUE: {State.SCHEDULED: State.READY},
+    Event.TAKE: {State.READY: State.HELD},
+    Event.DISPATCH: {State.HELD: State.DISPATCHED},
+    Event.START: {State.DISPATCHED: State.RUNNING},
+    Event.END: {State.DISPATCHED: State.HELD, State.RUNNING: State.HELD},
+    Event.SPLIT: {State.HELD: State.READY},
+    Event.SETTLE: {
+        State.SCHEDULED: State.DONE,
+        State.READY: State.DONE,
+        State.HELD: State.DONE,
+        # An early ack ends the claim, not the run.
+        State.DISPATCHED: State.DISPATCHED,
+        State.RUNNING: State.RUNNING,
+    },
+    Event.LET_GO: dict.fromkeys(State, State.DONE),
+}
+
+IN_POOL = frozenset({State.DISPATCHED, State.RUNNING})
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """One message as delivered once. The same task id may be held many times."""
+
+    task: str
+    id: str
+    message: Any
+    received: float
+    state: State = State.READY
+    #: The broker still waits to hear what became of the message.
+    claimed: bool = False
+    #: The queue that it came from, where the transport tells.
+    queue: str | None = None
+    #: Celery's ``Request``, built only when something needs one.
+    request: Any = None
+    #: Seconds, while the claim is to be renewed.
+    lease: float | None = None
+    #: When the claim may have passed to another worker.
+    expires: float = math.inf
+    renewed: bool = False
+    started: float | None = None
+    #: Its place in the order of arrival.
+    serial: int = 0
+
+
+class Registry:
+    """The deliveries of one consumer, in order of arrival."""
+
+    def __init__(self) -> None:
+        self._deliveries: dict[Delivery, None] = {}
+        self._arrivals = 0
+        self.counts: defaultdict[str, Counter[State]] = defaultdict(Counter)
+        self.claims: Counter[str] = Counter()
+        self.owed: defaultdict[Verdict, list[Delivery]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._deliveries)
+
+    def snapshot(self) -> list[Delivery]:
+        """List the deliveries. This alone may be called from any thread."""
+        return list(self._deliveries)
+
+    def add(self, delivery: Delivery) -> None:
+        self._arrivals = delivery.serial = self._arrivals + 1
+        self._deliveries[delivery] = None
+        self.counts[delivery.task][delivery.state] += 1
+        self.claims[delivery.task] += delivery.claimed
+
+    def move(self, deliveries: Iterable[Delivery], event: Event) -> list[Delivery]:
+        """Apply an event, and return the deliveries that were still there to take it."""
+        table, done = TRANSITIONS[event], State.DONE
+        moved = [delivery for delivery in deliveries if delivery.state is not done]
+        for delivery in moved:
+            before = delivery.state
+            after = delivery.state = table[before]
+            counts = self.counts[delivery.task]
+            counts[before] -= 1
+            if after is done:
+                del self._deliveries[delivery]
+            else:
+                counts[after] += 1
+        return moved
+
+    def settle(self, deliveries: Iterable[Delivery], verdict: Verdict) -> None:
+        """Ack, reject or requeue. The first verdict on a delivery is the one that counts."""
+        self._release(self.move(deliveries, Event.SETTLE), verdict)
+
+    def hand_back(self, deliveries: Iterable[Delivery]) -> None:
+        """Return work to its queue, whether or not it has been acked."""
+        moved = self.move(deliveries, Event.LET_GO)
+        if acked := [delivery for delivery in moved if not delivery.claimed]:
+            self.owed[Verdict.REPUBLISH] += acked
+        self._release(moved, Verdict.HAND_BACK)
+
+    def forget(self, deliveries: Iterable[Delivery]) -> None:
+        """Drop deliveries that are no longer this worker's to settle."""
+        self._release(self.move(deliveries, Event.LET_GO), None)
+
+    def _release(self, deliveries: list[Delivery], verdict: Verdict | None) -> None:
+        claimed = [delivery for delivery in deliveries if delivery.claimed]
+        for delivery in claimed:
+            delivery.claimed = False
+            self.claims[delivery.task] -= 1
+        if claimed and verdict:
+            self.owed[verdict] += claimed

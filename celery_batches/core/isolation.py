@@ -1,0 +1,46 @@
+"""The search for the requests that make a batch fail."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Search(Generic[T]):
+    """The parts of one failed batch that are still to run. One part runs at a time.
+
+    Halving ``n`` requests that all fail, as in an outage, would take ``2n - 2`` runs. So the
+    search stops splitting after ``patience`` failures in a row.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._depth = size.bit_length()
+        self.patience = 4 * self._depth + 8
+        self._failures = 0
+        self._parts: deque[list[T]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether the next part, if it fails, is split rather than failed."""
+        return self._failures < self.patience
+
+    def take(self) -> list[T]:
+        # Parts run in order of arrival. But a long streak may only mean that the bad requests
+        # lie together, so then every other run tries the far end.
+        if self._failures > self._depth and self._failures % 2:
+            return self._parts.pop()
+        return self._parts.popleft()
+
+    def passed(self) -> None:
+        self._failures = 0
+
+    def failed(self, suspects: list[T]) -> None:
+        """Count a failed run, and queue the halves of what it left without an outcome."""
+        self._failures += 1
+        middle = len(suspects) // 2
+        self._parts.extendleft(part for part in (suspects[middle:], suspects[:middle]) if part)

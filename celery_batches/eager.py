@@ -1,0 +1,57 @@
+"""``Batches.apply``: a batch of one, run in the caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from celery import states, uuid
+from celery.result import EagerResult
+from celery.utils.functional import maybe_list
+from celery.utils.nodenames import gethostname
+
+from .outcomes import Mode
+from .request import SimpleRequest
+from .trace import local_batch, trace
+from .wire import Fate
+
+STATES = {
+    Fate.SUCCEEDED: states.SUCCESS,
+    Fate.FAILED: states.FAILURE,
+    Fate.UNRECORDED: states.FAILURE,
+    Fate.RETRIED: states.RETRY,
+    Fate.REJECTED: states.REJECTED,
+    Fate.REQUEUED: states.REJECTED,
+    Fate.IGNORED: states.IGNORED,
+}
+
+
+def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+    id = options.get("task_id") or uuid()
+    parent = task.app.current_task.request if task.app.current_task else None
+    headers = options.get("headers") or {}
+    retries = options.get("retries") or 0
+    route = {key: options.get(key) for key in ("exchange", "routing_key", "priority")}
+    request = SimpleRequest(
+        id,
+        task.name,
+        args,
+        dict(kwargs),
+        {"is_eager": True, **route},
+        gethostname(),
+        options.get("ignore_result", task.ignore_result),
+        request_dict={**headers, "id": id, "task": task.name, "retries": retries, "kwargs": kwargs},
+        retries=retries,
+        callbacks=maybe_list(options.get("link")),
+        errbacks=maybe_list(options.get("link_error")),
+        parent_id=parent and parent.id,
+        root_id=(parent and parent.root_id) or id,
+    )
+    fate, value, traceback = trace(task, local_batch(id), [request], Mode.EAGER).endings[0]
+    throw = options.get("throw")
+    if fate is Fate.RETRIED:
+        return value.sig.apply(retries=retries + 1, throw=throw)
+    if throw is None:
+        throw = task.app.conf.task_eager_propagates
+    if throw and STATES[fate] == states.FAILURE:
+        raise value
+    return EagerResult(id, value, STATES[fate], traceback=traceback)

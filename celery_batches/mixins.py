@@ -1,0 +1,74 @@
+"""Hand-back at shutdown and leases, for any task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from celery.exceptions import Ignore
+
+from .options import app_default
+from .request import SimpleRequest
+from .worker.bootstep import runtime_of
+from .worker.singles import WITHDRAWN_KEY
+
+Duration = float | str | timedelta
+
+
+class _Tracked:
+    """A task whose messages are kept in the worker's registry. It goes before ``Task``."""
+
+    @property
+    def _task(self) -> Any:
+        """The rest of the task's classes, which the type checker cannot know."""
+        return super()
+
+    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Callable[..., Any]:
+        handler = self._task.start_strategy(app, consumer, **kwargs)
+        return runtime_of(consumer).track(self, handler)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._task.__call__(*args, **kwargs)
+        finally:
+            self._stop_if_withdrawn()
+
+    def retry(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_withdrawn()
+        return self._task.retry(*args, **kwargs)
+
+    def push_request(self, *args: Any, **kwargs: Any) -> None:
+        # A task with its own __call__ goes through Task.__call__, which on older versions of
+        # Celery hides the running request behind an empty one.
+        self._task.push_request(*args, **{**vars(self._task.request), **kwargs})
+
+    def _stop_if_withdrawn(self) -> None:
+        if (self._task.request.delivery_info or {}).get(WITHDRAWN_KEY):
+            raise Ignore("The request has gone to another worker")
+
+
+class RescheduleMixin(_Tracked):
+    """Return a task's unstarted work, and by option its running work, when the worker shuts down.
+
+    ::
+
+        class Resilient(RescheduleMixin, LeaseMixin, Task): ...
+    """
+
+    reschedule_on_shutdown: bool = app_default()
+    shutdown_grace: Duration = app_default()
+
+    def on_reschedule(self, request: SimpleRequest) -> None:
+        """Called in the main process just before a shutdown returns a request to its queue.
+
+        If ``request.started``, the run has been ended where the pool allows, without the chance
+        to clean up: release its locks here. An error is logged and changes nothing.
+        """
+
+
+class LeaseMixin(_Tracked):
+    """Renew the claim on a task's messages while the worker lives, given the ``lease`` option."""
+
+    lease: Duration | None = app_default()
+    lease_max: Duration | None = app_default()

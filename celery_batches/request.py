@@ -1,0 +1,196 @@
+"""One request in a batch, and the outcome that the body gives it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal
+
+from celery.app.task import Context
+from celery.exceptions import Reject
+
+from . import compat
+
+# What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
+_RESERVED = frozenset(vars(Context)) | {
+    *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
+    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count"),
+}
+
+
+@dataclass(slots=True)
+class Outcome:
+    kind: Literal["succeed", "fail", "retry", "reject", "ignore"]
+    #: The result, or the exception.
+    value: Any = None
+    #: The keywords for ``Task.retry``.
+    options: dict[str, Any] | None = None
+
+
+class SimpleRequest:
+    """One call of a batch task.
+
+    The attributes mean what they do on an ordinary task's ``self.request``, and any that is not
+    listed here, such as ``origin`` or ``stamps``, is looked up in ``request_dict``.
+
+    The body may give a request one outcome. Outcomes take effect together when the body ends,
+    even if it ends by raising.
+    """
+
+    # These stand in for what an instance pickled by 0.11 lacks.
+    request_dict: dict[str, Any] = {}
+    _outcome: Outcome | None = None
+
+    #: Whether the work had begun. Set on the requests that the hand-back and lease hooks get.
+    started = False
+
+    def __init__(
+        self,
+        id: str = "",
+        name: str = "",
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
+        delivery_info: dict[str, Any] | None = None,
+        hostname: str | None = None,
+        ignore_result: bool = False,
+        reply_to: str | None = None,
+        correlation_id: str | None = None,
+        request_dict: dict[str, Any] | None = None,
+        *,
+        task: str | None = None,
+        retries: int = 0,
+        headers: dict[str, Any] | None = None,
+        eta: str | None = None,
+        expires: str | None = None,
+        redelivered: bool = False,
+        callbacks: list[Any] | None = None,
+        errbacks: list[Any] | None = None,
+        chain: list[Any] | None = None,
+        chord: Any = None,
+        group: str | None = None,
+        group_index: int | None = None,
+        parent_id: str | None = None,
+        root_id: str | None = None,
+    ) -> None:
+        self.id = id
+        self.name = name
+        self.args = args
+        self.kwargs = {} if kwargs is None else kwargs
+        self.delivery_info = {} if delivery_info is None else delivery_info
+        self.hostname = hostname
+        self.ignore_result = ignore_result
+        self.reply_to = reply_to
+        self.correlation_id = correlation_id
+        self.request_dict = {} if request_dict is None else request_dict
+        self.task = task or name
+        self.retries = retries
+        self.eta = eta
+        self.expires = expires
+        self.redelivered = redelivered
+        self.callbacks = callbacks
+        self.errbacks = errbacks
+        self.chain = chain
+        self.chord = chord
+        self.group = group
+        self.group_index = group_index
+        self.parent_id = parent_id
+        self.root_id = root_id
+        if headers is not None:
+            self.headers = headers
+
+    @classmethod
+    def from_request(cls, request: Any) -> SimpleRequest:
+        """Copy a ``celery.worker.request.Request`` into a form that pickles."""
+        simple = cls._from_dict(
+            request.request_dict, compat.payload(request), request.ignore_result
+        )
+        simple.id, simple.name = request.id, request.name
+        return simple
+
+    @classmethod
+    def _from_dict(cls, fields: dict[str, Any], payload: Any, ignore_result: bool) -> SimpleRequest:
+        args, kwargs, embed = payload
+        get, embed = fields.get, embed or {}
+        delivery_info = fields["delivery_info"]
+        return cls(
+            fields["id"],
+            get("shadow") or fields["task"],
+            args,
+            dict(kwargs),  # as for an ordinary task, popping a keyword does not change a retry
+            delivery_info,
+            get("hostname"),
+            ignore_result,
+            get("reply_to"),
+            get("correlation_id"),
+            fields,
+            task=fields["task"],
+            retries=get("retries") or 0,
+            eta=get("eta"),
+            expires=get("expires"),
+            redelivered=bool(delivery_info.get("redelivered") or get("redelivered")),
+            callbacks=embed.get("callbacks"),
+            errbacks=embed.get("errbacks"),
+            chain=embed.get("chain"),
+            chord=embed.get("chord"),
+            group=get("group"),
+            group_index=get("group_index"),
+            parent_id=get("parent_id"),
+            root_id=get("root_id"),
+        )
+
+    @cached_property
+    def headers(self) -> dict[str, Any]:
+        """The sender's own headers."""
+        # Protocol 1 keeps them apart; protocol 2 mixes them with Celery's.
+        fields = self.request_dict
+        found = fields["headers"] if isinstance(fields.get("headers"), dict) else fields
+        return {key: value for key, value in found.items() if key not in _RESERVED}
+
+    def succeed(self, value: Any = None) -> None:
+        """Store ``value`` as the result, and continue the chain, chord or links."""
+        self._decide(Outcome("succeed", value))
+
+    def fail(self, exc: BaseException) -> None:
+        """Store ``exc`` as the failure, and call the errbacks."""
+        if not isinstance(exc, BaseException):
+            raise TypeError(f"fail() takes an exception instance, not {type(exc).__name__}")
+        self._decide(Outcome("fail", exc))
+
+    def retry(
+        self,
+        exc: BaseException | None = None,
+        countdown: float | None = None,
+        eta: datetime | None = None,
+    ) -> None:
+        """Send the request again, or fail it if it has used up the task's ``max_retries``."""
+        self._decide(Outcome("retry", exc, {"countdown": countdown, "eta": eta}))
+
+    def reject(self, requeue: bool = False) -> None:
+        """Reject the message. As in Celery, the broker hears of it only with ``acks_late``."""
+        self._decide(Outcome("reject", Reject("rejected by the task", requeue=requeue)))
+
+    def _decide(self, outcome: Outcome) -> None:
+        if self._outcome is not None:
+            raise RuntimeError(
+                f"Cannot {outcome.kind} {self.name}[{self.id}]: "
+                f"it already has the outcome {self._outcome.kind!r}"
+            )
+        self._outcome = outcome
+
+    def _context(self, **overrides: Any) -> Any:
+        """Build what ``self.request`` would be, were this an ordinary task."""
+        own = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        fields = {**self.request_dict, **own, "headers": self.headers, "called_directly": False}
+        fields["kwargs"] = self.request_dict.get("kwargs", self.kwargs)
+        return Context({**fields, **overrides})
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self.request_dict:
+            return self.request_dict[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        shown = (self.request_dict.get(key) for key in ("argsrepr", "kwargsrepr"))
+        words = [f"{self.name}[{self.id}]", *map(str, filter(None, shown))]
+        return f"<{type(self).__name__}: {' '.join(words)}>"

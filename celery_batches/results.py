@@ -1,0 +1,86 @@
+"""Two things that a batch needs of a result backend and Celery does not offer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery import states
+from celery.backends.redis import RedisBackend
+from kombu.exceptions import EncodeError
+
+from . import compat
+from .request import SimpleRequest
+
+
+@dataclass
+class Stored:
+    """The final results that a body stored itself: state and value by task id."""
+
+    results: dict[str, tuple[str, Any]] = field(default_factory=dict)
+    #: Note them, but keep them from the backend.
+    dry: bool = False
+
+
+_watcher: ContextVar[Stored | None] = ContextVar("celery_batches_stored", default=None)
+
+
+@contextlib.contextmanager
+def watching(backend: Any, stored: Stored) -> Iterator[None]:
+    """Note what is stored meanwhile. Asking afterwards would be slow, and ``rpc://`` cannot say."""
+    if not vars(backend).get("_batches_watched"):
+        store = backend.store_result
+
+        def store_result(task_id: str, result: Any, state: str, *args: Any, **kwargs: Any) -> Any:
+            seen = _watcher.get()
+            encoded = (
+                result if seen and seen.dry else store(task_id, result, state, *args, **kwargs)
+            )
+            if seen and state in states.READY_STATES:
+                seen.results[task_id] = state, result
+            return encoded
+
+        backend.store_result, backend._batches_watched = store_result, True
+    token = _watcher.set(stored)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def can_pipeline(backend: Any) -> bool:
+    """Say whether this is the Redis backend, storing results as Celery wrote it."""
+    return isinstance(backend, RedisBackend) and all(
+        getattr(type(backend), name, None) is getattr(RedisBackend, name, False)
+        for name in compat.REDIS_BACKEND_STORE_METHODS
+    )
+
+
+def store_successes(
+    backend: Any, successes: Sequence[tuple[SimpleRequest, Any]]
+) -> set[SimpleRequest]:
+    """Store results in two round trips, and return the requests that this took care of.
+
+    A value that does not encode and an id that has succeeded before are left for
+    ``mark_as_done``.
+    """
+    keys = [backend.get_key_for_task(request.id) for request, _ in successes]
+    writes: dict[Any, Any] = {}
+    done = set()
+    for (request, value), key, old in zip(successes, keys, backend.mget(keys), strict=True):
+        if key in writes or (old and backend.decode(old)["status"] == states.SUCCESS):
+            continue
+        with contextlib.suppress(EncodeError):
+            writes[key] = backend.encode(compat.success_meta(backend, request, value))
+            done.add(request)
+
+    with backend.client.pipeline(transaction=False) as pipe:
+        expiry = ("EX", backend.expires) if backend.expires else ()
+        for key, encoded in writes.items():
+            pipe.execute_command("SET", key, encoded, *expiry)
+            pipe.execute_command("PUBLISH", key, encoded)
+        pipe.execute()
+    return done

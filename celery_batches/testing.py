@@ -1,0 +1,78 @@
+"""Test a batch task with no broker, through the worker's own outcome code.
+
+::
+
+    good, bad = run_batch(ingest, [make_request(1), make_request("x")])
+    assert (good.state, good.value) == ("SUCCESS", 1)
+    assert bad.state == "FAILURE"
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states, uuid
+
+from .core.isolation import Search
+from .eager import STATES
+from .options import Options
+from .outcomes import Mode
+from .request import SimpleRequest
+from .trace import local_batch, trace
+from .wire import Ending, Fate
+
+__all__ = ["Result", "make_request", "run_batch"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What became of one request."""
+
+    request: SimpleRequest
+    #: SUCCESS, FAILURE, RETRY, REJECTED or IGNORED; PENDING if it got no outcome.
+    state: str
+    #: The result, or the exception.
+    value: Any
+
+
+def make_request(*args: Any, **kwargs: Any) -> SimpleRequest:
+    """Build the request for ``task.delay(*args, **kwargs)``. Set other attributes afterwards."""
+    return SimpleRequest(uuid(), args=list(args), kwargs=kwargs)
+
+
+def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
+    """Run the requests as one batch, and return their results in the same order.
+
+    Hooks, signals, retry limits and ``isolate_failures`` act as on a worker. Nothing is stored or
+    published: a retry, a link or an errback is not run. The requests are left as they were.
+    """
+    requests = list(requests)
+    isolate = Options.of(task).isolate_failures
+    search: Search[int] = Search(len(requests))
+    endings: dict[int, Ending] = {}
+    part = list(range(len(requests)))
+    while part:
+        batch = local_batch(split=isolate and len(part) > 1 and search.may_split)
+        run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
+        endings.update(zip(part, run.endings, strict=True))
+        if run.error is None:
+            search.passed()
+        else:
+            search.failed([i for i in part if endings[i].fate is Fate.SUSPECTED])
+        part = search.take() if search else []
+    return [_result(request, endings[i]) for i, request in enumerate(requests)]
+
+
+def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
+    fresh = copy.copy(request)
+    fresh.kwargs = dict(request.kwargs)
+    fresh.name, fresh.task = request.name or task.name, task.name
+    return fresh
+
+
+def _result(request: SimpleRequest, ending: Ending) -> Result:
+    value = ending.value.exc if ending.fate is Fate.RETRIED else ending.value
+    return Result(request, STATES.get(ending.fate, states.PENDING), value)

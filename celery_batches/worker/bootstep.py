@@ -1,0 +1,90 @@
+"""Where we join the worker. Importing the package is the only set-up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.exceptions import WorkerTerminate
+
+from .. import brokers, compat
+from .control import Commands
+from .runtime import Runtime
+
+
+class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """A reconnect calls ``stop`` and ``start``; only a shutdown calls ``close``."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **kwargs: Any) -> None:
+        super().__init__(consumer, **kwargs)
+        self.runtime = runtime = consumer.batches_runtime = Runtime(consumer)
+        self._commands: Commands | None = Commands(runtime)
+        start, connection_for_read = consumer.start, consumer.connection_for_read
+
+        def start_then_hand_back() -> None:
+            # ``close`` is too late, for the pool is closed by then, and it is skipped when the
+            # shutdown comes during a reconnect.
+            cold = False
+            try:
+                start()
+            except WorkerTerminate:
+                cold = True
+                raise
+            finally:
+                runtime.shutdown.run(cold)
+
+        def prepared_connection(*args: Any, **kwargs: Any) -> Any:
+            connection = connection_for_read(*args, **kwargs)
+            brokers.prepare(connection)
+            return connection
+
+        consumer.start, consumer.connection_for_read = start_then_hand_back, prepared_connection
+        if consumer.hub:
+            compat.keep_hub_at_shutdown(consumer.hub)
+
+    def start(self, consumer: Any) -> None:
+        if self._commands:
+            for step in consumer.steps:
+                if hasattr(step, "box"):
+                    self._commands.install(step.box.node)
+            self._commands = None
+            if self.runtime.tasks:
+                compat.keep_signals_from_raising()
+        self.runtime.connect()
+
+    def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
+        self.runtime.loop.join_hub(hub)
+
+    def stop(self, consumer: Any) -> None:
+        if not self.runtime.stopping:
+            self.runtime.disconnect()
+
+    def close(self, consumer: Any) -> None:
+        runtime = self.runtime
+        runtime.loop.call(runtime.shutdown.run)
+        runtime.shutdown.finished.wait()  # an embedded worker may be stopped from another thread
+
+    def shutdown(self, consumer: Any) -> None:
+        self.runtime.shutdown.finish()
+
+
+def runtime_of(consumer: Any) -> Runtime:
+    """Return a consumer's runtime, joining a worker that began before this package was imported."""
+    if not hasattr(consumer, "batches_runtime"):
+        step = BatchesStep(consumer)
+        consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
+        consumer.blueprint.started += 1
+        step.start(consumer)
+        if consumer.hub:
+            step.register_with_event_loop(consumer, consumer.hub)
+    runtime: Runtime = consumer.batches_runtime
+    return runtime
+
+
+def _add_step(sender: Any, **_: Any) -> None:
+    sender.app.steps["consumer"].add(BatchesStep)
+
+
+signals.worker_init.connect(_add_step, weak=False)

@@ -1,0 +1,149 @@
+"""Our place in the consumer's loop.
+
+All state is changed on the consumer's thread, in a *turn* or in a delivery, so there are no
+locks. Pool callbacks and other threads ``post`` what they have to say.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery.utils.log import get_logger
+from celery.utils.threads import get_ident
+
+logger = get_logger(__name__)
+
+
+class Loop:
+    def __init__(self, turn: Callable[[], None]) -> None:
+        self._turn = turn
+        self._posted: deque[Callable[[], object]] = deque()
+        self._owner = get_ident()
+        self._woken = False
+        self._deadline = math.inf
+        self._hub: Any = None
+        self._timer: Any = None
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._last_news = 0.0
+
+    @property
+    def is_current(self) -> bool:
+        return bool(get_ident() == self._owner)
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """Call a function in the next turn. Safe from any thread."""
+        self._posted.append(partial(function, *args))
+        self.wake()
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        """Call a function on the consumer's thread: now, if this is it."""
+        if self.is_current:
+            function(*args)
+        else:
+            self.post(function, *args)
+
+    def wake(self) -> None:
+        """Ask for a turn. Safe from any thread, and from a signal handler."""
+        if not self._woken:
+            self._woken = True
+            if self._sockets:
+                with contextlib.suppress(OSError):
+                    self._sockets[1].send(b"\0")
+
+    def wake_at(self, deadline: float) -> None:
+        """Ask for a turn no later than this."""
+        if deadline < self._deadline:
+            self._deadline = deadline
+            if self._hub:
+                self._cancel_timer()
+                self._timer = self._hub.call_later(deadline - time.monotonic(), self._on_timer)
+
+    def run_posted(self) -> None:
+        while self._posted:
+            try:
+                self._posted.popleft()()
+            except Exception:
+                logger.exception("Error in the batch worker")
+
+    def adopt(self) -> None:
+        """Make the calling thread the consumer's, and forget the timer of an old connection."""
+        self._owner = get_ident()
+        self._cancel_timer()
+        self._deadline = math.inf
+
+    def join_hub(self, hub: Any) -> None:
+        """Take turns in kombu's event loop.
+
+        They are started by a socket: only from kombu 5.7 does ``call_soon`` wake the loop from
+        another thread, and a turn in a timer would come too late for this round's poll.
+        """
+        self.adopt()
+        self._hub = hub
+        if self._sockets is None:
+            self._sockets = socket.socketpair()
+            for end in self._sockets:
+                end.setblocking(False)
+        hub.add_reader(self._sockets[0], self._on_readable)
+        self._woken = False
+        self.wake()
+
+    def join_polling(
+        self, connection: Any, busy: Callable[[], bool], limit_wait: Callable[[float], None]
+    ) -> None:
+        """Take turns between the consumer's blocking reads, where there is no event loop.
+
+        Nothing can interrupt such a read, so while the pool is ``busy`` they are kept short.
+        """
+        self.adopt()
+        drain_events = connection.drain_events
+
+        def drain_between_turns(timeout: float | None = None, **kwargs: Any) -> Any:
+            if timeout is not None and self.is_current:
+                if self._posted:
+                    self._last_news = time.monotonic()
+                if self._woken or time.monotonic() >= self._deadline:
+                    self.run_turn()
+                now = time.monotonic()
+                timeout = min(timeout, 0 if self._woken else self._deadline - now)
+                if busy():
+                    timeout = min(timeout, (now - self._last_news) / 4, 0.05)
+                timeout = max(timeout, 0.001)
+                limit_wait(timeout)
+            return drain_events(timeout=timeout, **kwargs)
+
+        connection.drain_events = drain_between_turns
+        self.wake()
+
+    def run_turn(self) -> None:
+        self._woken = False
+        if time.monotonic() >= self._deadline:
+            self._deadline = math.inf
+        self._turn()
+
+    def close(self) -> None:
+        self._cancel_timer()
+        sockets, self._sockets, self._hub = self._sockets, None, None
+        for end in sockets or ():
+            end.close()
+
+    def _on_readable(self) -> None:
+        if self._sockets:
+            with contextlib.suppress(BlockingIOError):
+                self._sockets[0].recv(4096)
+            self.run_turn()
+
+    def _on_timer(self) -> None:
+        self._deadline = math.inf
+        self.wake()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

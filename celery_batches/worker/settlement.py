@@ -1,0 +1,121 @@
+"""The one way in which deliveries leave the worker, and the broker is told."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+
+from celery.utils.log import get_logger
+
+from .. import telemetry
+from ..brokers import Broker
+from ..core.inflight import Delivery, Registry, State, Verdict
+
+logger = get_logger(__name__)
+
+_RETURNS = (Verdict.HAND_BACK, Verdict.REPUBLISH)
+
+
+class Settlement:
+    def __init__(
+        self,
+        registry: Registry,
+        wake: Callable[[], None],
+        unbuffer: Callable[[Delivery], None],
+        await_renewal: Callable[[], None],
+    ) -> None:
+        self._registry, self._wake = registry, wake
+        self._unbuffer, self._await_renewal = unbuffer, await_renewal
+        self._retry_at = 0.0
+
+    @property
+    def owing(self) -> bool:
+        return bool(self._registry.owed)
+
+    def settle(self, deliveries: Sequence[Delivery], verdict: Verdict) -> None:
+        self._registry.settle(self._leaving(deliveries), verdict)
+
+    def settle_through_requests(self, deliveries: Sequence[Delivery], verdict: Verdict) -> None:
+        """Settle, by way of ``acknowledge()`` or ``reject()`` wherever there is a ``Request``."""
+        direct = []
+        for delivery in deliveries:
+            request = delivery.request
+            if request is None or request.acknowledged or not delivery.claimed:
+                direct.append(delivery)
+                continue
+            try:
+                if verdict is Verdict.ACK:
+                    request.acknowledge()
+                else:
+                    request.reject(requeue=verdict is Verdict.REQUEUE)
+            except Exception:
+                logger.exception("Error in the Request of %s[%s]", delivery.task, delivery.id)
+                direct.append(delivery)
+        self.settle(direct, verdict)
+
+    def hand_back(self, deliveries: Sequence[Delivery]) -> None:
+        leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
+        self._registry.hand_back(leaving)
+        for task, count in Counter(delivery.task for delivery in leaving).items():
+            telemetry.measure("hand_backs", count, task)
+
+    def forget(self, deliveries: Sequence[Delivery]) -> None:
+        self._registry.forget(self._leaving(deliveries))
+
+    def forget_claims(self) -> None:
+        """Drop all that the broker has taken back with a lost connection."""
+        self.forget([delivery for delivery in self._registry.snapshot() if delivery.claimed])
+        for verdict in set(Verdict) - {Verdict.REPUBLISH}:
+            self._registry.owed.pop(verdict, None)
+
+    def send(self, broker: Broker, fatal: tuple[type[BaseException], ...] = ()) -> None:
+        """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
+        owed = self._registry.owed
+        if not owed or time.monotonic() < self._retry_at:
+            return
+        for verdict in Verdict:
+            if verdict not in owed:
+                continue
+            if verdict in _RETURNS:
+                owed[verdict].sort(key=attrgetter("serial"))
+                self._await_renewal()  # or one under way could hide the message again
+            try:
+                broker.settle(verdict, owed[verdict])
+            except Exception as exc:
+                # A copy may go over another connection, whose trouble is not the consumer's.
+                if isinstance(exc, fatal) and verdict is not Verdict.REPUBLISH:
+                    raise
+                logger.warning(
+                    "Could not %s %d messages: %r", verdict.value, len(owed[verdict]), exc
+                )
+                self._retry_at = time.monotonic() + 1
+            else:
+                del owed[verdict]
+
+    def give_up(self) -> None:
+        """Say what the broker was never told."""
+        for verdict, deliveries in self._registry.owed.items():
+            fate = "are lost" if verdict is Verdict.REPUBLISH else "return when their claim ends"
+            logger.error(
+                "The broker cannot be reached to %s %d messages, which %s: %s",
+                verdict.value,
+                len(deliveries),
+                fate,
+                describe(deliveries),
+            )
+        self._registry.owed.clear()
+
+    def _leaving(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+        waiting = State.READY, State.SCHEDULED
+        for delivery in deliveries:
+            if delivery.state in waiting:
+                self._unbuffer(delivery)
+        if deliveries:
+            self._wake()
+        return deliveries
+
+
+def describe(deliveries: Iterable[Delivery]) -> str:
+    return ", ".join(f"{delivery.task}[{delivery.id}]" for delivery in deliveries)

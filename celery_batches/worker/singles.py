@@ -1,0 +1,158 @@
+"""Ordinary tasks. Those with a mixin run as Celery runs them, with the registry looking on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from celery.exceptions import InvalidTaskError, TaskRevokedError
+from celery.utils.log import get_logger
+from celery.worker import state
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from ..core.inflight import Delivery, Event, State, Verdict
+from . import messages
+from .jobs import Job
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+logger = get_logger(__name__)
+
+#: Set in a running request's ``delivery_info``, which a pool in this process shares with us.
+WITHDRAWN_KEY = "celery_batches_withdrawn"
+
+#: What a green pool reports, as if it were a success, for a job that was killed.
+_KILLED = (False, None, None)
+
+
+class Singles:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._process = runtime.consumer.on_task_request
+        runtime.consumer.on_task_request = self._on_request
+
+    def track(self, name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap Celery's strategy for a task."""
+        runtime = self._runtime
+
+        def on_message(message: Any, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
+            delivery = message.batches_delivery = runtime.admit(name, message, body)
+            runtime.registry.move([delivery], Event.DEFER)  # until Celery says that it is due
+            runtime.loop.wake_at(delivery.received + runtime.TICK)
+            own_ack, own_reject = runtime.settlers(delivery)
+            message.ack = lambda multiple=False: own_ack()
+            message.reject = lambda requeue=False: own_reject(None, None, requeue)
+            message.requeue = partial(message.reject, True)
+            # Celery's promises settle late, but they also restore the prefetch after a reconnect.
+            callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
+            headers, message.headers = message.headers, dict(message.headers)  # 5.2 writes to them
+            try:
+                return handler(message, body, *callbacks, *rest)
+            except (InvalidTaskError, ContentDisallowed, DecodeError):
+                raise  # Celery settles these through the message
+            except (ValueError, TypeError, KeyError, AttributeError) as exc:
+                messages.reject_malformed(runtime, delivery, exc)
+            finally:
+                message.headers = headers
+
+        return on_message
+
+    def _on_request(self, request: Any) -> None:
+        """Stand between Celery and the pool, for every ordinary task."""
+        runtime = self._runtime
+        delivery = getattr(request.message, "batches_delivery", None)
+        if delivery is not None:
+            runtime.loop.call(self._ready, delivery, request)
+        elif runtime.stopping:
+            state.task_ready(request)  # it returns to its queue when the connection closes
+        elif runtime.slots.must_queue(holding=len(runtime.registry) > 0):
+            runtime.slots.claim(partial(self._start_foreign, request))
+        else:
+            self._process(request)
+
+    def _start_foreign(self, request: Any) -> bool:
+        self._process(request)
+        return True
+
+    def _ready(self, delivery: Delivery, request: Any) -> None:
+        if self._runtime.registry.move([delivery], Event.DUE):
+            delivery.request = request
+            self._runtime.slots.claim(partial(self._start, delivery))
+        else:
+            state.task_ready(request)
+
+    def _start(self, delivery: Delivery) -> bool:
+        runtime, request = self._runtime, delivery.request
+        if delivery.expires <= time.monotonic():
+            runtime.leases.verify([delivery])
+        if not runtime.registry.move([delivery], Event.TAKE):
+            state.task_ready(request)
+            return False
+
+        def withdraw(positions: list[int]) -> None:
+            request.delivery_info[WITHDRAWN_KEY] = True
+
+        job = Job(
+            request.task, request.id, [delivery], withdraw, partial(state.task_ready, request)
+        )
+        runtime.jobs.add(job)
+        self._watch(job, request)
+        try:
+            job.handle = request.execute_using_pool(runtime.consumer.pool)
+        except Exception as exc:
+            runtime.jobs.end(job)
+            state.task_ready(request)
+            if isinstance(exc, TaskRevokedError):
+                runtime.settlement.settle([delivery], Verdict.ACK)
+            else:
+                messages.reject_malformed(runtime, delivery, exc)
+            return False
+        return True
+
+    def _watch(self, job: Job, request: Any) -> None:
+        """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
+        runtime, loop = self._runtime, self._runtime.loop
+        on_accepted, on_timeout = request.on_accepted, request.on_timeout
+
+        def accepted(pid: int, time_accepted: float) -> None:
+            if job in runtime.jobs:
+                loop.call(runtime.jobs.start, job, pid)
+                on_accepted(pid, time_accepted)
+                if runtime.slots.inline:
+                    runtime.send()
+
+        def ending(callback: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            if WITHDRAWN_KEY in request.delivery_info:
+                return
+            try:
+                if args[:1] != (_KILLED,):
+                    callback(*args, **kwargs)
+            finally:
+                loop.post(self._ended, job, request)
+
+        def timed_out(soft: bool, timeout: float) -> None:
+            if soft:
+                on_timeout(soft, timeout)
+            else:
+                ending(on_timeout, soft, timeout)
+
+        request.on_accepted, request.on_timeout = accepted, timed_out
+        request.on_success = partial(ending, request.on_success)
+        request.on_failure = partial(ending, request.on_failure)
+
+    def _ended(self, job: Job, request: Any) -> None:
+        runtime, (delivery,) = self._runtime, job.deliveries
+        if runtime.jobs.end(job) and delivery.state is not State.DONE:
+            state.task_ready(request)
+            if delivery.claimed:  # cancelled: Celery leaves it for the connection's end
+                runtime.settlement.hand_back([delivery])
+            else:
+                runtime.settlement.settle([delivery], Verdict.ACK)
+
+
+def _both(first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:
+    first(*args)
+    second(*args)
