@@ -4,23 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import inspect
 import os
 import threading
-from collections.abc import Awaitable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-# By process and native thread. gevent and eventlet make ``threading.local`` local to a greenlet,
-# but asyncio allows one running loop in a native thread, so there the bodies take turns.
-_loops: dict[tuple[int, int], tuple[asyncio.AbstractEventLoop, threading.Lock]] = {}
+from celery import current_app
+from kombu.utils.compat import detect_environment
+
+T = TypeVar("T")
+
+#: A process and a native thread in it.
+_Place = tuple[int, int]
+
+# gevent and eventlet make ``threading.local`` local to a greenlet, but asyncio allows one running
+# loop in a native thread, so there the bodies take turns.
+_loops: dict[_Place, tuple[asyncio.AbstractEventLoop, threading.Lock]] = {}
+_stand_ins: dict[_Place, ThreadPoolExecutor] = {}
+_inside: contextvars.ContextVar[_Place | None] = contextvars.ContextVar("inside", default=None)
 
 
-def run(body: Awaitable[Any]) -> Any:
-    key = os.getpid(), threading.get_native_id()
-    if key not in _loops:
-        _loops[key] = asyncio.new_event_loop(), threading.Lock()
-    loop, turn = _loops[key]
+def _here() -> _Place:
+    return os.getpid(), threading.get_native_id()
+
+
+def run(body: Coroutine[Any, Any, T]) -> T:
+    place = _here()
+    if _inside.get() == place:  # it would wait for its own turn to end
+        body.close()
+        raise RuntimeError("An async batch body cannot run another in the same thread")
+    if place not in _loops:
+        _loops[place] = asyncio.new_event_loop(), threading.Lock()
+    loop, turn = _loops[place]
     with turn:
-        future = asyncio.ensure_future(body, loop=loop)
+        context = contextvars.copy_context()
+        context.run(_inside.set, place)
+        future = context.run(loop.create_task, body)
         try:
             return loop.run_until_complete(future)
         finally:
@@ -28,3 +50,32 @@ def run(body: Awaitable[Any]) -> Any:
             if future.cancel():
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     loop.run_until_complete(future)
+
+
+def clear_of_loop(task: Any, run_batch: Callable[[], T]) -> T:
+    """Run a batch for a caller that may itself be async, such as a view or a test.
+
+    Loops do not nest, so an async body then runs in another thread while the caller waits.
+    """
+    is_async = inspect.iscoroutinefunction(task.run)
+    # Under gevent and eventlet that would be a greenlet in this same thread.
+    if not (is_async and _loop_is_running()) or detect_environment() != "default":
+        return run_batch()
+    place = _here()
+    if place not in _stand_ins:
+        _stand_ins[place] = ThreadPoolExecutor(1, "batches-async")
+    set_current = current_app.set_current  # the current app is local to a thread
+
+    def call() -> T:
+        set_current()
+        return run_batch()
+
+    return _stand_ins[place].submit(contextvars.copy_context().run, call).result()
+
+
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -97,8 +97,11 @@ def keep_signals_from_raising() -> None:
 
 def keep_hub_at_shutdown(hub: Any) -> None:
     """Up to 5.5 the event loop forgets the pool's pipes on the way out, even when all is well."""
-    reset = hub.reset
-    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else reset()
+    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else reset_hub(hub)
+
+
+def reset_hub(hub: Any) -> None:
+    type(hub).reset(hub)
 
 
 def forget_waiting_tasks(semaphore: Any) -> None:
@@ -117,13 +120,25 @@ def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
             consumer.qos.decrement_eventually()
 
 
+def pool_size(pool: Any) -> int:
+    """Before 5.7 the gevent pool's ``num_processes`` counts the greenlets that are running."""
+    return int(pool._pool.size if pool.is_green and pool._pool is not None else pool.num_processes)
+
+
+def restore_prefetch(consumer: Any) -> None:
+    """Give back a step of what a reconnect cut, as Celery's own acks do from 5.3."""
+    if not getattr(consumer, "_maximum_prefetch_restored", True):
+        consumer._restore_prefetch_count_after_connection_restart(None)
+
+
 def is_billiard_job(handle: Any) -> bool:
     return hasattr(handle, "_cache") and hasattr(handle, "_job")
 
 
 def is_dropped(handle: Any) -> bool:
     """Say whether the prefork pool has forgotten a job, which then gets no callback."""
-    return is_billiard_job(handle) and not handle.ready() and handle._job not in handle._cache
+    # In this order, for another thread may be finishing it.
+    return is_billiard_job(handle) and handle._job not in handle._cache and not handle.ready()
 
 
 def recover_after_flush(pool: Any, handle: Any) -> bool:
@@ -154,6 +169,8 @@ def kill_job(pool: Any, handle: Any, pid: int | None) -> None:
         pid = handle._worker_pid or getattr(handle._write_to, "pid", None)
         if pid and not any(other._worker_pid == pid for other in list(handle._cache.values())):
             pool.terminate_job(pid, signal.SIGKILL)
+        elif pool._pool._putlock:  # otherwise released when the process is replaced
+            pool._pool._putlock.release()
     elif hasattr(handle, "kill"):  # a greenlet; gevent's pool has terminate_job only from 5.5
         handle.kill(block=False)
     elif pid and pool.is_green:

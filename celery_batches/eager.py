@@ -9,6 +9,7 @@ from celery.result import EagerResult
 from celery.utils.functional import maybe_list
 from celery.utils.nodenames import gethostname
 
+from . import aio, compat
 from .outcomes import Mode
 from .request import SimpleRequest
 from .trace import local_batch, trace
@@ -17,6 +18,7 @@ from .wire import Fate
 STATES = {
     Fate.SUCCEEDED: states.SUCCESS,
     Fate.FAILED: states.FAILURE,
+    Fate.MARKED_FAILED: states.FAILURE,
     Fate.UNRECORDED: states.FAILURE,
     Fate.RETRIED: states.RETRY,
     Fate.REJECTED: states.REJECTED,
@@ -46,7 +48,8 @@ def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any])
         parent_id=parent and parent.id,
         root_id=(parent and parent.root_id) or id,
     )
-    fate, value, traceback = trace(task, local_batch(id), [request], Mode.EAGER).endings[0]
+    run = aio.clear_of_loop(task, lambda: trace(task, local_batch(id), [request], Mode.EAGER))
+    fate, value, traceback = run.endings[0]
     throw = options.get("throw")
     if fate is Fate.RETRIED:
         return value.sig.apply(retries=retries + 1, throw=throw)
@@ -54,4 +57,5 @@ def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any])
         throw = task.app.conf.task_eager_propagates
     if throw and STATES[fate] == states.FAILURE:
         raise value
-    return EagerResult(id, value, STATES[fate], traceback=traceback)
+    named = {"name": task.name} if compat.VERSION >= (5, 3) else {}
+    return EagerResult(id, value, STATES[fate], traceback=traceback, **named)

@@ -156,8 +156,8 @@ def _takes_one_argument(function: Any) -> bool:
         inspect.signature(function).bind(None)
     except TypeError:
         return False
-    except ValueError:  # a built-in that does not tell
-        pass
+    except ValueError:  # a built-in that does not tell, or a method with no room for self
+        return not inspect.ismethod(function)
     return True
 
 

@@ -128,7 +128,7 @@ class Recorder:
 
     def _as_stored(self, request: SimpleRequest) -> Ending:
         state, value = self.stored.results[request.id]
-        return Ending(Fate.SUCCEEDED if state == states.SUCCESS else Fate.FAILED, value)
+        return Ending(Fate.SUCCEEDED if state == states.SUCCESS else Fate.MARKED_FAILED, value)
 
     def _carry_out(self, request: SimpleRequest, outcome: Outcome) -> Ending:
         if outcome.kind == "ignore":

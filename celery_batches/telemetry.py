@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from .outcomes import outcome_of
 from .request import SimpleRequest
 from .wire import Batch, Ending, Fate
 
@@ -28,6 +30,9 @@ _INSTRUMENTS = {
     "lost_leases": ("counter", "{message}", "Messages whose lease ran out"),
 }
 
+# OpenTelemetry's default buckets suit milliseconds. These are its messaging conventions', and on.
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60, 300)
+
 
 def _opentelemetry() -> bool:
     return "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules
@@ -39,7 +44,11 @@ def _instrument(name: str) -> Callable[[float, dict[str, str]], None]:
 
     kind, unit, description = _INSTRUMENTS[name]
     create = getattr(metrics.get_meter("celery_batches"), f"create_{kind}")
-    made = create(f"celery_batches.{name}", unit=unit, description=description)
+    options: dict[str, Any] = {"unit": unit, "description": description}
+    advice = "explicit_bucket_boundaries_advisory"  # from opentelemetry-api 1.30
+    if unit == "s" and advice in inspect.signature(create).parameters:
+        options[advice] = _SECONDS
+    made = create(f"celery_batches.{name}", **options)
     record: Callable[[float, dict[str, str]], None] = made.add if kind == "counter" else made.record
     return record
 
@@ -57,13 +66,15 @@ def observe(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Itera
         observers = []
         sentry = sys.modules.get("sentry_sdk")
         if sentry and hasattr(sentry, "isolation_scope") and sentry.is_initialized():
-            observers.append(stack.enter_context(_sentry_span(sentry, task, batch, len(requests))))
+            observers.append(stack.enter_context(_sentry_span(sentry, task, batch, requests)))
         if _opentelemetry():
             observers.append(stack.enter_context(_span(task, batch, requests)))
 
         def tell(error: Exception | None, endings: Sequence[Ending]) -> None:
+            if observers and isinstance(error, Retry):  # it is an error once retries run out
+                error = next((e.value for e in endings if e.fate is Fate.FAILED), None)
             for observer in observers:
-                observer(None if isinstance(error, (Ignore, Reject, Retry)) else error, endings)
+                observer(None if isinstance(error, (Ignore, Reject)) else error, endings)
 
         yield tell
 
@@ -73,8 +84,12 @@ def _span(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Iterato
     from opentelemetry import propagate, trace
 
     links = []
-    for request in requests:
-        carrier = {key: value for key, value in request.headers.items() if isinstance(value, str)}
+    # Many libraries import the API. Reading each request's context is wasted without an SDK.
+    unset = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+    for request in () if isinstance(trace.get_tracer_provider(), unset) else requests:
+        # Sentry nests a copy of its own headers, and then ``request.headers`` has no others.
+        fields = {**request.request_dict, **request.headers}
+        carrier = {key: value for key, value in fields.items() if isinstance(value, str)}
         producer = trace.get_current_span(propagate.extract(carrier)).get_span_context()
         if producer.is_valid:
             links.append(trace.Link(producer, {"messaging.message.id": request.id}))
@@ -116,8 +131,18 @@ def _span(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Iterato
 
 
 @contextlib.contextmanager
-def _sentry_span(sentry: Any, task: Any, batch: Batch, size: int) -> Iterator[Observer]:
+def _sentry_span(
+    sentry: Any, task: Any, batch: Batch, requests: Sequence[SimpleRequest]
+) -> Iterator[Observer]:
+    def unless_run_again(event: Any, exc_info: Any) -> Any:
+        """Sentry sees the body raise, before that is turned into retries or a split."""
+        values = event.get("exception", {}).get("values", ())
+        from_body = any((value.get("mechanism") or {}).get("type") == "celery" for value in values)
+        return None if from_body and _all_run_again(task, batch, requests, exc_info[1]) else event
+
+    size = len(requests)
     with sentry.isolation_scope() as scope:
+        scope.add_error_processor(unless_run_again)
         scope.clear_breadcrumbs()
         scope.set_new_propagation_context()
         scope.set_tag("celery_task_id", batch.id)
@@ -136,3 +161,18 @@ def _sentry_span(sentry: Any, task: Any, batch: Batch, size: int) -> Iterator[Ob
                     span.status = "internal_error" if legacy else "error"
 
             yield observer
+
+
+def _all_run_again(
+    task: Any, batch: Batch, requests: Sequence[SimpleRequest], error: Exception
+) -> bool:
+    def runs_again(request: SimpleRequest) -> bool:
+        outcome = outcome_of(error, task, request)
+        if outcome.kind != "retry":
+            return batch.split
+        limit = (outcome.options or {}).get("max_retries")
+        limit = task.max_retries if limit is None else limit
+        return limit is None or request.retries < limit
+
+    undecided = [request for request in requests if request._outcome is None]
+    return bool(undecided) and all(map(runs_again, undecided))

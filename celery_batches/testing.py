@@ -15,12 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import states, uuid
+from celery.local import Proxy
 
+from . import aio
 from .core.isolation import Search
 from .eager import STATES
 from .options import Options
 from .outcomes import Mode
 from .request import SimpleRequest
+from .task import Batches
 from .trace import local_batch, trace
 from .wire import Ending, Fate
 
@@ -49,7 +52,14 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
     Hooks, signals, retry limits and ``isolate_failures`` act as on a worker. Nothing is stored or
     published: a retry, a link or an errback is not run. The requests are left as they were.
     """
-    requests = list(requests)
+    if isinstance(task, Proxy):  # what the decorators return
+        task = task._get_current_object()
+    if not isinstance(task, Batches):
+        raise TypeError(f"{task!r} is not a Batches task")
+    return aio.clear_of_loop(task, lambda: _run_in_parts(task, list(requests)))
+
+
+def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
     isolate = Options.of(task).isolate_failures
     search: Search[int] = Search(len(requests))
     endings: dict[int, Ending] = {}
@@ -58,18 +68,23 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
         batch = local_batch(split=isolate and len(part) > 1 and search.may_split)
         run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
         endings.update(zip(part, run.endings, strict=True))
-        if run.error is None:
-            search.passed()
+        suspects = [i for i in part if endings[i].fate is Fate.SUSPECTED]
+        if suspects or all(ending.fate is Fate.FAILED for ending in run.endings):
+            search.failed(suspects)
         else:
-            search.failed([i for i in part if endings[i].fate is Fate.SUSPECTED])
+            search.passed()
         part = search.take() if search else []
     return [_result(request, endings[i]) for i, request in enumerate(requests)]
 
 
 def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
+    """Build the request anew for one run, as a worker does from its message."""
     fresh = copy.copy(request)
-    fresh.kwargs = dict(request.kwargs)
+    fresh.args, fresh.kwargs = copy.deepcopy((request.args, request.kwargs))
     fresh.name, fresh.task = request.name or task.name, task.name
+    fresh.ignore_result = request.ignore_result or bool(task.ignore_result)
+    fields = {"id": request.id, "task": task.name, "retries": request.retries}
+    fresh.request_dict = {**fresh.headers, **fields, **request.request_dict}
     return fresh
 
 

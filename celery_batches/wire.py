@@ -26,6 +26,7 @@ class Fate(str, Enum):
     UNANSWERED = "unanswered"  # the same, though a chain, chord or link waits for one
     SUCCEEDED = "succeeded"
     FAILED = "failed"
+    MARKED_FAILED = "marked failed"  # by the body, through the backend; acked like a success
     RETRIED = "retried"
     REJECTED = "rejected"
     REQUEUED = "requeued"

@@ -2,6 +2,7 @@ import pytest
 
 from t.harness.brokers import RabbitMQ, Redis, Sqs
 from t.harness.cluster import Cluster
+from t.harness.proxy import Proxy
 
 
 def _serve(broker):
@@ -59,3 +60,10 @@ def cluster(request, broker, tmp_path):
     cluster.close()
     for worker in cluster.workers:
         print(f"--- {worker.name()}\n{worker.logs()[-6000:]}")
+
+
+@pytest.fixture
+def proxy(cluster):
+    proxy = Proxy(cluster.broker.port)
+    yield proxy
+    proxy.close()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
 from typing import Any
 
+from amqp.exceptions import MessageNacked
 from celery.utils.log import get_logger
 from kombu.common import PREFETCH_COUNT_MAX
 
@@ -70,7 +70,7 @@ class AmqpBroker(Broker):
                 raise ConnectionResetError("The connection is closed")
             self._amqp.transport.write(b"".join(frames))
 
-    def requeue_copies(self, deliveries: Sequence[Delivery]) -> None:
+    def requeue_copies(self, deliveries: list[Delivery]) -> None:
         self._publish(deliveries, redelivered=False)
 
     def fetch(self) -> None:
@@ -97,7 +97,7 @@ class AmqpBroker(Broker):
     def _limit(self, prefetch: int) -> int:
         return min(prefetch, int(PREFETCH_COUNT_MAX))
 
-    def _publish(self, deliveries: Sequence[Delivery], redelivered: bool) -> None:
+    def _publish(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Publish copies and wait for the confirms.
 
         An alarm blocks a connection that publishes, so this must not be the consumer's.
@@ -105,21 +105,27 @@ class AmqpBroker(Broker):
         options = {"confirm_publish": False, "read_timeout": PATIENCE, "write_timeout": PATIENCE}
         connection = self._connection.clone(heartbeat=0, connect_timeout=PATIENCE)
         connection.transport_options = {**connection.transport_options, **options}
-        unconfirmed = set(range(1, len(deliveries) + 1))
+        unanswered = dict(enumerate(deliveries, 1))
+        refused: list[Delivery] = []
 
-        def confirmed(tag: int, multiple: bool) -> None:
-            unconfirmed.difference_update(range(1, tag + 1) if multiple else [tag])
+        def answered(tag: int, multiple: bool) -> list[Delivery]:
+            tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
+            return [unanswered.pop(tag) for tag in tags]
 
         amqp = connection.transport.establish_connection()
         try:
             amqp.sock.settimeout(PATIENCE)
             channel = amqp.channel()
-            channel.events["basic_ack"].add(confirmed)
+            channel.events["basic_ack"].add(answered)
+            channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
             channel.confirm_select()
             for delivery in deliveries:
                 publish_copy(channel, delivery, redelivered)
-            while unconfirmed:
+            while unanswered:
                 amqp.drain_events(timeout=PATIENCE)
             amqp.close()
         finally:
+            deliveries[:] = [*refused, *unanswered.values()]
             amqp.collect()
+        if refused:
+            raise MessageNacked(f"The broker refused {len(refused)} messages")

@@ -66,7 +66,7 @@ class Windows:
                 hungry = allowance.room(queue.name) > 0 and len(state.reserved_requests) < budget
                 if not (clogged and hungry):
                     continue
-            slack = self._host.consumer.max_prefetch_count or self._host.consumer.qos.value
+            slack = self._host.consumer.initial_prefetch_count
             slack += min(max(parked, window.etas if window else 0), _MAX_SLACK)
             self._subscribe(queue, tag, _Window(budget, slack, parked))
 
@@ -76,7 +76,7 @@ class Windows:
         def on_message(message: Any) -> None:
             if message.headers.get("eta"):
                 window.etas += 1
-                if window.etas == window.slack:
+                if window.etas >= window.slack:
                     self._host.wake()
             celery.on_message(message)
 

@@ -114,9 +114,15 @@ class Broker:
         """Return those of these overdue deliveries that another worker may have."""
         return []
 
-    def requeue_copies(self, deliveries: Sequence[Delivery]) -> None:
-        """Queue a copy of each message. Only a broker with a consumer timeout is asked to."""
+    def requeue_copies(self, deliveries: list[Delivery]) -> None:
+        """Queue a copy of each message, and take those that are safely queued out of the list.
+
+        Only a broker with a consumer timeout is asked to.
+        """
         raise NotImplementedError
+
+    def return_strays(self) -> None:
+        """Return the messages that an earlier connection left held for nobody."""
 
     def fetch(self) -> None:
         """Bring the prefetch up to date, and take in whatever is waiting."""

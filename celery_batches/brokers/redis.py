@@ -94,9 +94,16 @@ class RedisBroker(Broker):
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return self.store.renew(deliveries)
 
+    def return_strays(self) -> None:
+        if strays := self.host.strays:
+            self.store.restore([tag for tag, ours in strays if ours])
+            strays[:] = [(tag, ours) for tag, ours in strays if not ours]
+            while strays:
+                self.store.restore_foreign(strays[-1][0])
+                strays.pop()
+
     def fetch(self) -> None:
-        if self.host.strays:
-            self._return_strays()
+        self.return_strays()
         if limits := self._gate.bulk_limits():
             self._gate.on_bulk(self._take(limits))
 
@@ -159,14 +166,6 @@ class RedisBroker(Broker):
             else:
                 message.delivery_tag = tag
                 receive(message)
-
-    def _return_strays(self) -> None:
-        strays = self.host.strays
-        self.store.restore([tag for tag, ours in strays if ours])
-        strays[:] = [(tag, ours) for tag, ours in strays if not ours]
-        while strays:
-            self.channel.qos.restore_by_tag(strays[-1][0])
-            strays.pop()
 
     def _leave_for_next_connection(self) -> None:
         """Take over restoring other tasks' messages, which kombu tries only once."""

@@ -31,11 +31,14 @@ class Gate:
         self._bell = f"{NAMESPACE}:wake:{name}"
         self._ring = interrupt
         self._listening: list[str] = []
-        channel.connection._callbacks[self._bell] = lambda payload: None
+        # kombu takes what follows the last ``sep`` for a priority, and that may be set to ":".
+        channel.connection._callbacks[self._bell.rsplit(channel.sep, 1)[0]] = lambda payload: None
 
         #: There may be more messages than the last one taken.
         self._backlog = False
         self._misses = self._skips = 0
+        #: The queue whose turn it is: BRPOP has begun it, and the next bulk fetch finishes it.
+        self._begun: str | None = None
 
         self._kombu_allows, self._in_turn = channel.qos.can_consume, channel._queue_cycle.consume
         channel.qos.can_consume, channel._queue_cycle.consume = self._can_consume, self._for_brpop
@@ -51,18 +54,19 @@ class Gate:
         elif self._skips:
             self._skips -= 1
         elif self._host.settings.fast_path:
-            self._backlog = True
+            self._backlog, self._begun = True, delivery.queue
             self._skips = self._misses = min(2 * self._misses + 1, 31)  # unless it finds any
 
     def on_bulk(self, taken: int) -> None:
-        self._backlog = taken > 0
+        self._backlog, self._begun = taken > 0, None
         if taken:
             self._skips = self._misses = 0
 
     def bulk_limits(self) -> dict[str, int]:
         """If it is time for a bulk fetch, say how much each open queue may give, in their order."""
         if self._backlog and not self._channel._in_poll:
-            limits = {queue: self._room(queue) for queue in self._open()}
+            queues = sorted(self._open(), key=lambda queue: queue != self._begun)
+            limits = {queue: self._room(queue) for queue in queues}
             if any(limits.values()):
                 return limits
         return {}

@@ -163,12 +163,14 @@ class RedisStore:
 
     def __init__(self, connection: Any) -> None:
         given = connection.transport_options
-        self._channel = channel = open_channel(
-            connection,
-            socket_timeout=given.get("socket_timeout") or PATIENCE,
-            socket_connect_timeout=given.get("socket_connect_timeout") or PATIENCE,
-            retry_on_timeout=False,  # a second take would overwrite the first one's entries
-        )
+        options: dict[str, Any] = {
+            name: given.get(name) or PATIENCE
+            for name in ("socket_timeout", "socket_connect_timeout")
+        }
+        if given.get("sentinel_kwargs") is not None:  # otherwise Sentinel inherits the timeouts
+            options["sentinel_kwargs"] = {**options, **given["sentinel_kwargs"]}
+        # A second take would overwrite the first one's entries, so nothing is retried.
+        self._channel = channel = open_channel(connection, retry_on_timeout=False, **options)
         self._client: Any = redis.Redis(connection_pool=channel.pool)
         self._prefix = channel.global_keyprefix
         self._keys = [
@@ -220,6 +222,10 @@ class RedisStore:
                 pairs = [part for _, tag, message in moves for part in (tag, message)]
                 self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
             return sum(pipe.execute())
+
+    def restore_foreign(self, tag: str) -> None:
+        """Return a message that kombu recorded, in kombu's way."""
+        self._channel.qos.restore_by_tag(tag)
 
     def interrupt(self, queue: str) -> None:
         """End a BRPOP that includes this private queue."""

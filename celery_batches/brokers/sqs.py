@@ -34,6 +34,8 @@ class SqsClient:
             **(connection.transport_options.get("client-config") or {}),
         }
         self._channel = open_channel(connection, **{"client-config": config})
+        with contextlib.suppress(AttributeError):  # before kombu 5.7 all channels share these
+            self._channel._predefined_queue_clients = {}
         self._names = {q["url"]: name for name, q in self._channel.predefined_queues.items()}
 
     def call(
@@ -67,10 +69,14 @@ class SqsClient:
             left = int(delivery.received + _LONGEST - now)
             if delivery.expires > now and delivery.lease and left > 0:
                 entries[delivery] = {"VisibilityTimeout": min(math.ceil(delivery.lease), left)}
+        for delivery in entries:
+            delivery.renewed = False  # so that one that fails is tried again at once
         for delivery, failure in self.call("change_message_visibility_batch", entries):
             if failure is None:
                 delivery.expires = now + entries[delivery]["VisibilityTimeout"]
+                delivery.renewed = True
             elif _is_final(failure):
+                delivery.lease = None
                 lost.append(delivery)
         return lost
 

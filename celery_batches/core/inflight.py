@@ -88,6 +88,7 @@ class Delivery:
     lease: float | None = None
     #: When the claim may have passed to another worker.
     expires: float = math.inf
+    #: The last attempt to renew it succeeded. Kept only where a lease begins with a renewal.
     renewed: bool = False
     started: float | None = None
     #: Its place in the order of arrival.

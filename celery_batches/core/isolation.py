@@ -12,13 +12,14 @@ class Search(Generic[T]):
     """The parts of one failed batch that are still to run. One part runs at a time.
 
     Halving ``n`` requests that all fail, as in an outage, would take ``2n - 2`` runs. So the
-    search stops splitting after ``patience`` failures in a row.
+    search stops splitting after ``patience`` failures, unless some part has passed.
     """
 
     def __init__(self, size: int) -> None:
         self._depth = size.bit_length()
         self.patience = 4 * self._depth + 8
         self._failures = 0
+        self._passed = False
         self._parts: deque[list[T]] = deque()
 
     def __bool__(self) -> bool:
@@ -27,17 +28,17 @@ class Search(Generic[T]):
     @property
     def may_split(self) -> bool:
         """Whether the next part, if it fails, is split rather than failed."""
-        return self._failures < self.patience
+        return self._passed or self._failures < self.patience
 
     def take(self) -> list[T]:
         # Parts run in order of arrival. But a long streak may only mean that the bad requests
         # lie together, so then every other run tries the far end.
-        if self._failures > self._depth and self._failures % 2:
+        if not self._passed and self._failures > self._depth and self._failures % 2:
             return self._parts.pop()
         return self._parts.popleft()
 
     def passed(self) -> None:
-        self._failures = 0
+        self._passed = True
 
     def failed(self, suspects: list[T]) -> None:
         """Count a failed run, and queue the halves of what it left without an outcome."""

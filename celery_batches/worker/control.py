@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery.utils.functional import maybe_list
 from celery.utils.log import get_logger
+from celery.worker import state as worker_state
 from celery.worker.control import inspect_command
 
 from .. import compat
@@ -88,6 +89,8 @@ class Commands:
         stock = node.handlers
 
         def handle(name: str, panel: Any, **arguments: Any) -> Any:
+            if name == "revoke" and not arguments.get("terminate"):
+                arguments["task_id"] = self._spare_running(maybe_list(arguments["task_id"]) or [])
             return wrappers[name](stock[name](panel, **arguments), **arguments)
 
         node.handlers = ChainMap({n: partial(handle, n) for n in wrappers if n in stock}, stock)
@@ -125,6 +128,13 @@ class Commands:
         for delivery, info in self._infos(lambda d: d.id in wanted):
             reply[delivery.id] = _CELERY_STATES.get(delivery.state, "reserved"), info
         return reply
+
+    def _spare_running(self, ids: list[str]) -> list[str]:
+        """Revoke running requests here: Celery, not seeing them run, would store REVOKED."""
+        jobs = [job for job in self._runtime.jobs if job.task.name in self._runtime.lanes]
+        running = {delivery.id for job in jobs for delivery in job.live}.intersection(ids)
+        worker_state.revoked.update(running)
+        return [id for id in ids if id not in running]
 
     def _revoke(
         self,

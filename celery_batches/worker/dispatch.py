@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 import time
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import wire
+from ..brokers.generic import chunks
 from ..core.buffer import Flush, Reason
 from ..core.inflight import Delivery, Event, State, Verdict
 from ..core.isolation import Search
@@ -66,10 +68,21 @@ class Dispatcher:
         if not self._runtime.loop.is_current:
             self._runtime.loop.post(self.submit_requests, lane, list(requests))
             return None
-        deliveries = dict.fromkeys(request.batches_delivery for request in requests)
+        deliveries = dict.fromkeys(map(self._delivery_of, requests))
         held = [delivery for delivery in deliveries if delivery.state is State.HELD]
         reason, wait = (o.reason, o.wait) if (o := self._offered) else (Reason.INTERVAL, 0)
-        return self._submit(lane, Flush(held, reason, wait))
+        handle = None
+        for part in chunks(held, lane.options.flush_every):
+            handle = self._submit(lane, Flush(list(part), reason, wait))
+        return handle
+
+    def _delivery_of(self, request: Any) -> Delivery:
+        delivery: Delivery = request.batches_delivery
+        if delivery.state is State.DONE and request.acknowledged and delivery.started is None:
+            # The override has acked it early. That ended the delivery, but the work is to run.
+            delivery = request.batches_delivery = dataclasses.replace(delivery, state=State.HELD)
+            self._runtime.registry.add(delivery)
+        return delivery
 
     def _start(self, lane: Lane) -> bool:
         lane.claiming = False
@@ -168,7 +181,8 @@ class Dispatcher:
             SimpleRequest.from_request(d.request) if d.request else wire.pack(d.message, decoded)
             for d in deliveries
         ]
-        if self._runtime.slots.in_process:
+        # A failed run may have changed the arguments that isolation gives to the next.
+        if self._runtime.slots.in_process and not lane.options.isolate_failures:
             return deliveries, items
         # Pickled here, for the pool cannot tell which item is to blame.
         try:

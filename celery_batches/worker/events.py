@@ -53,7 +53,7 @@ def ended(consumer: Any, delivery: Delivery, ending: Ending, runtime: float) -> 
             exception=value or "None",
             traceback=traceback,
         )
-    elif fate is Fate.FAILED or (fate is Fate.REJECTED and traceback):
+    elif fate in (Fate.FAILED, Fate.MARKED_FAILED) or (fate is Fate.REJECTED and traceback):
         _send(consumer, "task-failed", uuid=delivery.id, exception=value, traceback=traceback)
 
 

@@ -86,9 +86,9 @@ class Intake:
             request = messages.request_of(self._runtime, delivery)
             if not isinstance(request.id, str):
                 raise InvalidTaskError("the task id must be a string")
-            _check_limits(request.request_dict.get("timelimit"))
+            messages.check_headers(request.request_dict)
             return _eta(request)
-        _check_limits(header("timelimit"))
+        messages.check_headers(message.headers)
         if not lane.task.acks_late:  # by the time the pool found it bad, it would be acked
             payload = message.payload
             if isinstance(payload, dict):
@@ -120,10 +120,3 @@ def _eta(request: Any) -> float | None:
     if request.utc:
         return float(to_timestamp(timezone.to_system(request.eta)))
     return float(to_timestamp(request.eta, request.app.timezone))
-
-
-def _check_limits(limits: Any) -> None:
-    if limits and limits != [None, None]:
-        pair = isinstance(limits, (list, tuple)) and len(limits) == 2
-        if not (pair and all(limit is None or isinstance(limit, Real) for limit in limits)):
-            raise InvalidTaskError(f"invalid time limits {limits!r}")

@@ -37,6 +37,7 @@ class Jobs:
     def __init__(self, pool: Any, registry: Registry) -> None:
         self._pool, self._registry = pool, registry
         self._jobs: dict[Job, None] = {}
+        self._next_look = 0.0
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -87,6 +88,12 @@ class Jobs:
             job.withdraw([n for n, delivery in enumerate(job.deliveries) if delivery in chosen])
         except OSError as exc:
             logger.warning("%s[%s] may still store an outcome: %r", job.task.name, job.id, exc)
+
+    def look_for_dead_processes(self, now: float) -> None:
+        """The pool often misses a death as it happens, and looks again only every 5 seconds."""
+        if self._jobs and now >= self._next_look and not self._pool.options.get("threads", True):
+            self._next_look = now + 0.2
+            self._pool.maintain_pool()
 
     def dropped(self, after_flush: bool = False) -> list[Job]:
         """List the jobs from which the pool will never call back."""

@@ -86,8 +86,6 @@ class Keeper:
                 renewed = [d for d in chunk if d.claimed and not self._past_cap(d, now)]
                 if lost := leases.renew(renewed):
                     self._loop.post(self._on_lost, lost)
-            for delivery in renewed:
-                delivery.renewed = True
         if whole_round:
             # The jitter keeps workers that started together from renewing together.
             self._next_round = now + leases.period(shortest) * random.uniform(0.2, 0.3)

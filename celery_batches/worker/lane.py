@@ -16,6 +16,8 @@ from ..options import Options
 
 #: Keys that may be filling at once, for each unit of ``worker_prefetch_multiplier``.
 _KEYS = 8
+#: Half of the largest AMQP prefetch, so that part-filled keys cannot use it all.
+_MOST_READY = 32_768
 _LONGEST_REST = 30
 
 
@@ -47,7 +49,7 @@ class Lane:
                 options.flush_every,
                 min(options.flush_interval, longest_wait),
                 options.flush_weight or math.inf,
-                options.flush_every * keys,
+                max(min(options.flush_every * keys, _MOST_READY), options.flush_every),
             )
         )
 

@@ -95,14 +95,14 @@ class LeaseHolder:
         if len(waiting) > _REPLACED_AT_ONCE:
             self._next_check = now
         if waiting := waiting[:_REPLACED_AT_ONCE]:
+            left = list(waiting)
             try:
-                broker.requeue_copies(waiting)
+                broker.requeue_copies(left)
             except Exception as exc:
-                logger.warning("Could not renew %d waiting messages: %r", len(waiting), exc)
+                logger.warning("Could not renew %d waiting messages: %r", len(left), exc)
                 self._next_check = now + timeout / 20
-            else:
-                runtime.settlement.settle(waiting, Verdict.ACK)
-                self._cancel_etas()
+            runtime.settlement.settle(list(set(waiting).difference(left)), Verdict.ACK)
+            self._cancel_etas()
 
     def _lost(self, deliveries: list[Delivery]) -> None:
         # The keeper also reports those that were acked while it was renewing them.

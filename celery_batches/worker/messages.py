@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
+from celery.exceptions import InvalidTaskError
 from celery.utils.log import get_logger
 from celery.worker.request import Request
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
@@ -43,6 +45,17 @@ def readable(runtime: Runtime, deliveries: Iterable[Delivery]) -> Iterator[Simpl
             simple = simple_of(runtime, delivery)
         if simple:
             yield simple
+
+
+def check_headers(headers: dict[str, Any]) -> None:
+    """Check those that could otherwise harm other requests."""
+    if not isinstance(retries := headers.get("retries") or 0, int):
+        raise InvalidTaskError(f"invalid retry count {retries!r}")
+    limits = headers.get("timelimit")
+    if limits and limits != [None, None]:
+        pair = isinstance(limits, (list, tuple)) and len(limits) == 2
+        if not (pair and all(limit is None or isinstance(limit, Real) for limit in limits)):
+            raise InvalidTaskError(f"invalid time limits {limits!r}")
 
 
 def reject_malformed(runtime: Runtime, delivery: Delivery, cause: Exception | str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.log import get_logger
 
-from .. import brokers
+from .. import brokers, compat
 from ..core.inflight import IN_POOL, Delivery, Registry, Verdict
 from ..core.prefetch import Allowance
 from ..options import Options, Settings
@@ -32,8 +32,8 @@ logger = get_logger(__name__)
 
 
 class Runtime:
-    #: The longest between turns while anything is held. Celery notices a signal only when its
-    #: loop wakes, which on an idle AMQP connection can take seconds.
+    #: The longest between turns. Celery notices a signal only when its loop wakes, which on an
+    #: idle AMQP connection can take seconds.
     TICK = 0.25
 
     def __init__(self, consumer: Any) -> None:
@@ -215,6 +215,7 @@ class Runtime:
     # The turn.
 
     def _turn(self) -> None:
+        self.jobs.look_for_dead_processes(time.monotonic())
         self.loop.run_posted()
         for job in self.jobs.dropped():
             logger.warning("The pool has dropped %s[%s]", job.task.name, job.id)
@@ -227,13 +228,17 @@ class Runtime:
         self.send(errors)
         for name, lane in self.lanes.items():
             self.allowance.budgets[name] = lane.budget(self.slots.most)
+        if self.lanes and not self.allowance.automatic:
+            compat.restore_prefetch(self.consumer)
         self.broker.fetch()
         self.leases.outrun_consumer_timeout(self.broker, time.monotonic())
         self._dispatch()
         self.send(errors)
 
         now = time.monotonic()
-        if len(self.registry) or self.settlement.owing:
+        # Without an event loop a turn cuts a poll of the broker short, so there they are rationed.
+        active = len(self.registry) or self.settlement.owing or self.allowance.queues
+        if active or (self.tasks and self.consumer.hub):
             self.loop.wake_at(now + self.TICK)
         for lane in self.lanes.values():
             self.loop.wake_at(lane.next_event(now))

@@ -22,7 +22,7 @@ from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import compat
-from ..core.inflight import IN_POOL, Delivery
+from ..core.inflight import IN_POOL, Delivery, State
 from ..signals import task_rescheduled
 from . import messages
 from .jobs import Job
@@ -71,6 +71,11 @@ class Shutdown:
         runtime.settlement.hand_back([d for d in left if d.claimed or d.started is None])
         runtime.send()
         runtime.settlement.give_up()
+        try:
+            if runtime.broker:
+                runtime.broker.return_strays()
+        except Exception as exc:
+            logger.error("Other messages stay held until their visibility timeout: %r", exc)
         runtime.close()  # leases stop last
 
     def postpone_cold_signals(self) -> None:
@@ -95,6 +100,9 @@ class Shutdown:
         runtime, began = self._runtime, time.monotonic()
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
         runtime.slots.clear()
+        hub = runtime.consumer.hub
+        if hub and not hub.readers:  # an error has ended the loop, and may have closed the channel
+            runtime.disconnect(flushed=False)
         # First, or this worker would take back what it returns.
         try:
             if runtime.connected and runtime.broker:
@@ -138,7 +146,12 @@ class Shutdown:
         runtime, options = self._runtime, self._runtime.options[job.task.name]
         if options.reschedule_on_shutdown:
             due = now >= min(began + options.shutdown_grace, self._cold_at)
-            return runtime.jobs.abort(job) if due else []
+            if not due:
+                return []
+            ended = runtime.jobs.abort(job)
+            if job.task.acks_late:  # a late ack means that it finished, though the pool is silent
+                runtime.settlement.forget([d for d in ended if not d.claimed])
+            return [delivery for delivery in ended if delivery.state is not State.DONE]
         if now < self._cold_at:
             return []
         if job.task.name not in runtime.lanes and not any(d.claimed for d in job.deliveries):
@@ -168,7 +181,6 @@ class Shutdown:
     def _spin(self) -> Iterator[bool]:
         """Hear the pool and the broker between yields. Yields true when told to terminate."""
         runtime, hub = self._runtime, self._runtime.consumer.hub
-        yield False
         turns, pool_only = None, False
         while True:
             terminate = False
@@ -181,7 +193,7 @@ class Shutdown:
                         turns, pool_only = None, True
                         self._listen_to_pool_only(hub)
                     turns = turns or hub.create_loop()
-                    runtime.loop.wake_at(time.monotonic() + 0.05)
+                    runtime.loop.wake_at(time.monotonic() + 0.03)
                     next(turns)
             except (WorkerShutdown, WorkerTerminate, StopIteration) as exc:
                 turns, terminate = None, isinstance(exc, WorkerTerminate)
@@ -194,7 +206,7 @@ class Shutdown:
 
     def _listen_to_pool_only(self, hub: Any) -> None:
         with contextlib.suppress(Exception):  # it runs the acks that Celery had queued
-            hub.reset()
+            compat.reset_hub(hub)
         hub.on_tick.clear()
         self._runtime.consumer.controller.register_with_event_loop(hub)
         self._runtime.loop.join_hub(hub)

@@ -24,8 +24,7 @@ logger = get_logger(__name__)
 #: Set in a running request's ``delivery_info``, which a pool in this process shares with us.
 WITHDRAWN_KEY = "celery_batches_withdrawn"
 
-#: What a green pool reports, as if it were a success, for a job that was killed.
-_KILLED = (False, None, None)
+_MALFORMED = (InvalidTaskError, ContentDisallowed, DecodeError, ValueError, TypeError, KeyError)
 
 
 class Singles:
@@ -50,10 +49,9 @@ class Singles:
             callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
             headers, message.headers = message.headers, dict(message.headers)  # 5.2 writes to them
             try:
+                messages.check_headers(headers)
                 return handler(message, body, *callbacks, *rest)
-            except (InvalidTaskError, ContentDisallowed, DecodeError):
-                raise  # Celery settles these through the message
-            except (ValueError, TypeError, KeyError, AttributeError) as exc:
+            except _MALFORMED as exc:
                 messages.reject_malformed(runtime, delivery, exc)
             finally:
                 message.headers = headers
@@ -116,6 +114,7 @@ class Singles:
         """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
         runtime, loop = self._runtime, self._runtime.loop
         on_accepted, on_timeout = request.on_accepted, request.on_timeout
+        on_success, on_failure = request.on_success, request.on_failure
 
         def accepted(pid: int, time_accepted: float) -> None:
             if job in runtime.jobs:
@@ -128,8 +127,7 @@ class Singles:
             if WITHDRAWN_KEY in request.delivery_info:
                 return
             try:
-                if args[:1] != (_KILLED,):
-                    callback(*args, **kwargs)
+                callback(*args, **kwargs)
             finally:
                 loop.post(self._ended, job, request)
 
@@ -139,9 +137,16 @@ class Singles:
             else:
                 ending(on_timeout, soft, timeout)
 
+        def returned(result: Any, **kwargs: Any) -> None:
+            # Pools in this process report an exit and a kill as if they were results.
+            if not isinstance(result, tuple):
+                on_failure(result)
+            elif result[0] is not False:
+                on_success(result, **kwargs)
+
         request.on_accepted, request.on_timeout = accepted, timed_out
-        request.on_success = partial(ending, request.on_success)
-        request.on_failure = partial(ending, request.on_failure)
+        request.on_success = partial(ending, returned)
+        request.on_failure = partial(ending, on_failure)
 
     def _ended(self, job: Job, request: Any) -> None:
         runtime, (delivery,) = self._runtime, job.deliveries

@@ -36,7 +36,7 @@ class Slots:
     @property
     def most(self) -> int:
         """The most slots that the pool may come to have."""
-        return int(self._controller.max_concurrency or self._pool.num_processes or 1)
+        return int(self._controller.max_concurrency or compat.pool_size(self._pool) or 1)
 
     @property
     def contended(self) -> bool:
@@ -80,7 +80,7 @@ class Slots:
     def _has_room(self) -> bool:
         # Also on prefork: its semaphore is refilled by a reconnect and by each replaced process.
         busy = len(self._in_pool) if self.in_process else self._own_jobs()
-        return bool(busy < self._pool.num_processes)
+        return busy < compat.pool_size(self._pool)
 
     def _count_jobs(self) -> None:
         """Count every job in the pool, for Celery has no count that outlasts a reconnect."""

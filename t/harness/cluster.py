@@ -5,11 +5,12 @@ import sys
 import uuid
 from pathlib import Path
 
+import kombu.pools
 from pytest_celery import CeleryTestWorker
 
 from .brokers import RabbitMQ, Redis
 from .ledger import Ledger
-from .process import LocalProcess, wait_for
+from .process import PATIENCE, LocalProcess, wait_for
 from .settings import make_app
 
 
@@ -20,7 +21,7 @@ class Worker(CeleryTestWorker):
     def wait_for_log(self, text, count=1):
         wait_for(lambda: self.logs().count(text) >= count, f"{self.name()} to log {text!r}")
 
-    def wait(self, timeout=60):
+    def wait(self, timeout=PATIENCE):
         return self.container.wait(timeout)
 
     def ask(self, command, **arguments):
@@ -30,6 +31,17 @@ class Worker(CeleryTestWorker):
         )
         assert replies, f"{self.name()} did not answer {command}"
         return replies[0][self.hostname()]
+
+    def reconnect(self, cause):
+        """Call something that breaks the connection, and wait until the worker has a new one."""
+        before = self.logs().count("] Connected to")
+        cause()
+        self.wait_for_log("] Connected to", before + 1)
+        self.await_control()
+
+    def await_control(self):
+        """Wait until commands are heard. Those sent before that are dropped."""
+        wait_for(lambda: self.app.control.ping([self.hostname()], timeout=0.3), "a pong")
 
     def holds(self, count):
         """Wait until the worker's registry has this many deliveries."""
@@ -66,6 +78,10 @@ class Cluster:
         self.queues[name] = {**self.queue_arguments, **arguments}
         return name
 
+    def behind(self, proxy, **conf):
+        """Return the settings for a worker that reaches the broker through a proxy."""
+        return {"broker_url": proxy.reroute(self.broker.url), **conf}
+
     @property
     def app(self):
         """The producer: stock Celery, which knows no task."""
@@ -97,7 +113,7 @@ class Cluster:
             worker.ready()
             if pool in ("gevent", "eventlet") and not self.broker.url.startswith("sqs"):
                 # These pools start to listen for commands in the background.
-                wait_for(lambda: self.app.control.ping([worker.hostname()], timeout=0.3), "a pong")
+                worker.await_control()
         return worker
 
     def send(self, task, numbers, options=None, **kwargs):
@@ -115,7 +131,7 @@ class Cluster:
     def numbers(self, event="end", **match):
         return sorted(n for batch in self.batches(event, **match) for n in batch)
 
-    def wait(self, count, event="end", timeout=60, **match):
+    def wait(self, count, event="end", timeout=PATIENCE, **match):
         """Wait until this many requests have ended, and return their sorted numbers."""
         wait_for(
             lambda: len(self.numbers(event, **match)) >= count,
@@ -144,3 +160,4 @@ class Cluster:
             worker.teardown()
         if self._app is not None:
             self._app.close()
+        kombu.pools.reset()  # or the next test would get connections that a restart has broken

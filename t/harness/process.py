@@ -12,6 +12,9 @@ import psutil
 
 from .programs import ROOT
 
+#: Seconds after which a wait fails. Lower it to get to a failure sooner.
+PATIENCE = float(os.environ.get("T_PATIENCE", 60))
+
 _handed_out = set()
 
 
@@ -36,7 +39,7 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def wait_for(condition, what="", timeout=60):
+def wait_for(condition, what="", timeout=PATIENCE):
     """Return the condition's first true value, or fail at the deadline."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -29,6 +29,11 @@ def take_time(kwargs):
         pass
 
 
+def result_for(number):
+    """Double a number, and add up the results of a chord's header."""
+    return sum(number) if isinstance(number, list) else number * 2
+
+
 def misbehave(task, do, number, retries):
     """End the whole run, as the same statement would in any task."""
     if do == "kill-once":
@@ -70,7 +75,7 @@ def run_batch(self, requests):
             request.succeed(lambda: None)
         elif do:
             misbehave(self, do, number, request.request_dict["retries"])
-            request.succeed(number * 2 if isinstance(number, int) else sum(number))
+            request.succeed(result_for(number))
     ledger.write("end", task=self.name, numbers=numbers)
     return lambda: "cannot be pickled"
 
@@ -86,7 +91,7 @@ def run_one(self, number, do=None, show=False, **kwargs):
     ledger.write("end", task=self.name, numbers=[number])
     if do == "unserializable":
         return lambda: None
-    return number * 2 if isinstance(number, int) else sum(number)
+    return result_for(number)
 
 
 NAMED = {

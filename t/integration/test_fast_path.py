@@ -1,0 +1,139 @@
+"""The fast path gives up no guarantee. Its speed is for ``benchmarks`` to show."""
+
+import random
+import subprocess
+import time
+
+import pytest
+from celery import Celery
+
+from celery_batches import Batches
+from t.harness.brokers import RabbitMQ
+from t.harness.marks import on
+from t.harness.process import free_port, wait_for
+
+NEVER = 300
+
+
+def test_bulk_fetch_keeps_priorities_and_takes_turns_between_queues(cluster):
+    cluster.configure(transport={"sep": ":"})
+    second = cluster.add_queue("second")
+    cluster.send("batch", range(1000, 1100), {"priority": 9})
+    cluster.send("batch", range(300))
+    cluster.send("batch", range(500, 800), {"queue": second})
+    cluster.broker.client.config_resetstat()
+    cluster.worker(batch={"flush_every": 20, "acks_late": True})
+    cluster.wait(700)
+    order = [n for batch in cluster.batches() for n in batch]
+    assert order[600:] == list(range(1000, 1100))
+    assert [n for n in order if n < 300] == list(range(300))
+    assert 100 <= sum(n < 300 for n in order[:300]) <= 200
+    assert cluster.broker.client.info("commandstats")["cmdstat_brpop"]["calls"] < 100
+    cluster.assert_nothing_left()
+
+
+def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
+    cluster.send("batch", range(50), {"priority": 3})
+    first = cluster.worker(batch={"flush_every": 100, "flush_interval": NEVER})
+    first.holds(50)
+    first.kill()
+    first.wait()
+    wait_for(lambda: not cluster.broker.client.info()["blocked_clients"], "its BRPOP to end")
+    with cluster.broker.connect() as connection:
+        connection.default_channel.visibility_timeout = 0
+        connection.default_channel.qos.restore_visible(num=None)
+    assert cluster.broker.client.llen(f"{cluster.queue}\x06\x163") == 50
+    cluster.worker(batch={"flush_every": 50})
+    assert cluster.wait(50) == list(range(50))
+    cluster.assert_nothing_left()
+
+
+@on("redis", "rabbitmq")
+def test_sigkill_amid_bulk_fetches_and_acks_loses_nothing(cluster):
+    cluster.configure(transport={"confirm_publish": False})
+    options = {"flush_every": 50, "flush_interval": 0.1, "acks_late": True, "lease": 1}
+    count, chance = 4000, random.Random(1)
+    cluster.send("batch", range(count), sleep=0.002)
+    for _ in range(4):
+        worker = cluster.worker(batch=options)
+        cluster.wait(1, worker=worker.name())
+        time.sleep(chance.uniform(0, 0.02))  # to vary where the kill lands
+        worker.kill()
+        if len(set(cluster.numbers())) > count / 2:
+            break
+    cluster.worker(batch=options)
+    wait_for(lambda: set(cluster.numbers()) == set(range(count)), "every request")
+    cluster.assert_nothing_left()
+
+
+@pytest.fixture
+def tls_rabbitmq(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("rabbitmq"), free_port()
+    key, cert = folder / "key.pem", folder / "cert.pem"
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run([*make, "-keyout", key, "-out", cert], check=True, capture_output=True)
+    server = RabbitMQ(
+        folder,
+        f"listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.verify = verify_none\n"
+        f"ssl_options.certfile = {cert}\nssl_options.keyfile = {key}\n",
+    )
+    server.secure = {
+        "broker_url": f"amqp://guest:guest@127.0.0.1:{port}//",
+        "broker_use_ssl": {"ca_certs": str(cert), "cert_reqs": 2, "server_hostname": "localhost"},
+    }
+    yield server.start()
+    server.teardown()
+
+
+@on("tls_rabbitmq")
+def test_buffered_reads_work_over_tls(cluster):
+    for round, pool in enumerate(["prefork", "gevent"]):
+        options = {"flush_every": 100, "flush_interval": NEVER, "acks_late": True}
+        worker = cluster.worker(pool=pool, conf=cluster.broker.secure, batch=options)
+        for n, size in enumerate([0, 20_000, 300_000, 0] * 50, 200 * round):
+            cluster.send("batch", [n], padding="x" * size)
+        assert cluster.wait(200 * round + 200) == list(range(200 * round + 200))
+        worker.kill("SIGTERM")
+        assert worker.wait() == 0
+    cluster.assert_nothing_left()
+
+
+def test_a_transport_that_lacks_what_we_need_falls_back_and_says_so(cluster):
+    cluster.configure(transport={"ack_emulation": False})
+    worker = cluster.worker(batch={"flush_every": 50, "acks_late": True})
+    cluster.send("batch", range(50))
+    cluster.wait(50)
+    assert cluster.batches() == [list(range(50))]
+    assert "lacks ack_emulation" in worker.logs()
+
+
+def test_the_filesystem_transport_gives_full_batches_on_prefork(cluster):
+    folders = {f"data_folder_{end}": str(cluster.folder) + "/data" for end in ("in", "out")}
+    (cluster.folder / "data").mkdir()
+    control = {"control_folder": str(cluster.folder / "control")}
+    cluster.configure(broker_url="filesystem://", transport=folders | control)
+    cluster.send("batch", range(60))
+    worker = cluster.worker(batch={"flush_every": 50, "flush_interval": NEVER, "acks_late": True})
+    cluster.wait(50)
+    assert list(map(len, cluster.batches())) == [50]
+    worker.kill("SIGTERM")
+    assert worker.wait() == 0
+    assert len(list((cluster.folder / "data").glob(f"*{cluster.queue}.msg"))) == 10
+
+
+@pytest.mark.core
+@on("redis", "rabbitmq")
+def test_delay_many_sends_ordinary_messages(cluster, backend):
+    with Celery(set_as_current=False, changes=dict(cluster.conf)) as app:
+
+        @app.task(name="plain", base=Batches, shared=False, lazy=False)
+        def task(requests):
+            pass
+
+        results = task.delay_many((n,) for n in range(5))
+        with pytest.raises(TypeError, match="tuples of arguments"):
+            task.delay_many([(5,), "six", (7,)])
+        cluster.worker()  # where "plain" is a stock task
+        assert [result.get(timeout=30) for result in results] == [0, 2, 4, 6, 8]
+        assert cluster.wait(6) == list(range(6))
+    cluster.assert_nothing_left()

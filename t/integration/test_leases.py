@@ -1,0 +1,233 @@
+"""Long work runs once, and a dead worker's work comes back."""
+
+import time
+
+import pytest
+
+from t.harness.brokers import RabbitMQ, Redis
+from t.harness.cluster import Cluster
+from t.harness.marks import across, on
+from t.harness.process import LocalProcess, free_port, listening, wait_for
+
+NEVER = 300
+#: A stock worker that looks for overdue messages several times a second.
+SWEEPING = {"visibility_timeout": 3, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1}
+
+
+def both(**options):
+    options = {"acks_late": True, "lease": 2, **options}
+    return {"batch": {"flush_every": 2, "flush_interval": NEVER, **options}, "single": options}
+
+
+def bystander(cluster, **options):
+    """Start a worker that sweeps but takes nothing from the test's queue."""
+    return cluster.worker("-Q", cluster.add_queue("idle"), **options)
+
+
+@pytest.mark.parametrize(
+    ("broker", "pool", "work"),
+    [
+        ("redis", "prefork", {"sleep": 15}),
+        ("redis", "threads", {"sleep": 7}),
+        ("redis", "solo", {"sleep": 7}),
+        pytest.param("redis", "gevent", {"spin": 7}, marks=pytest.mark.core),
+        ("redis", "eventlet", {"spin": 7}),
+        ("sqs", "prefork", {"sleep": 7}),
+    ],
+)
+def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, pool, work):
+    cluster.configure(transport=SWEEPING)
+    cluster.add_queue("idle")
+    cluster.worker("-Q", cluster.queue, pool=pool, concurrency=2, **both(lease=3))
+    bystander(cluster)
+    bystander(cluster, module="t.integration.apps.late")
+    seconds = sum(work.values())
+    cluster.send("single", [0], {"countdown": seconds})
+    cluster.send("batch", [1, 2], {"countdown": seconds})
+    cluster.send("batch", [3, 4], **work)
+    assert cluster.wait(5) == [0, 1, 2, 3, 4]
+    cluster.assert_nothing_left()
+    assert (cluster.numbers("start"), cluster.numbers("lost")) == ([0, 1, 2, 3, 4], [])
+
+
+@pytest.mark.parametrize("hand_back", [0, 1])
+def test_renewal_goes_on_during_the_drain(cluster, hand_back):
+    first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **both())
+    cluster.send("single", [0], sleep=8)
+    cluster.wait(1, "start")
+    first.kill("SIGTERM")
+    cluster.worker(**both())
+    assert first.wait() == 0
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0]
+
+
+@across("*redis/prefork", "valkey/threads", "sqs/prefork")
+def test_a_killed_workers_work_returns_and_other_tasks_keep_their_timeout(cluster, broker, pool):
+    cluster.configure(transport={"visibility_timeout": 3600, "global_keyprefix": "app:"})
+    first = cluster.worker(pool=pool, concurrency=3, plain={"acks_late": True}, **both())
+    cluster.send("batch", range(3), gate="gate")
+    cluster.send("single", [3], gate="gate")
+    cluster.send("plain", [100], gate="gate")
+    cluster.wait(4, "start")
+    cluster.worker(**both())
+    first.kill("SIGKILL")
+    cluster.ledger.open_gate()
+    cluster.wait(3)
+    cluster.send("batch", [4])
+    assert cluster.wait(5) == [0, 1, 2, 3, 4]
+    wait_for(lambda: cluster.broker.held(cluster.queue) == 1, "only the plain task to be held")
+    if broker != "sqs":
+        assert all(key.startswith(b"app:") for key in cluster.broker.client.keys("*"))
+        assert cluster.broker.client.keys("*leases*") == []
+
+
+def test_a_worker_with_a_fast_clock_and_a_short_timeout_steals_nothing(cluster):
+    cluster.add_queue("idle")
+    cluster.worker("-Q", cluster.queue, **both())
+    cluster.send("single", [0], sleep=5)
+    cluster.wait(1, "start")
+    # To kombu's sweep, a negative timeout is a clock that runs a day ahead.
+    bystander(
+        cluster, conf={"broker_transport_options": {**SWEEPING, "visibility_timeout": -86400}}
+    )
+    cluster.wait(1)
+    cluster.assert_nothing_left()
+    assert (cluster.numbers("start"), cluster.numbers("lost")) == ([0], [])
+
+
+@pytest.mark.parametrize("outage", ["restart", "freeze"])
+def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
+    cluster.configure(transport={"visibility_timeout": 1})
+    cluster.worker(concurrency=2, **both())
+    cluster.send("batch", range(2), gate="gate")
+    cluster.wait(2, "start")
+    cluster.worker(**both())
+    cluster.broker.stop() if outage == "restart" else cluster.broker.kill("SIGSTOP")
+    time.sleep(4)  # the outage
+    cluster.broker.start() if outage == "restart" else cluster.broker.kill("SIGCONT")
+    cluster.send("single", [2], sleep=5)  # two leases more
+    cluster.wait(1)
+    cluster.ledger.open_gate()
+    cluster.wait(3)
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1, 2]
+
+
+@on("redis", "sqs")
+def test_a_paused_worker_gives_up_what_another_has_taken(cluster):
+    first = cluster.worker(**both())
+    cluster.send("batch", range(2), gate="first")
+    cluster.wait(2, "start")
+    cluster.send("single", [4], gate="second")
+    cluster.send("batch", range(2, 4), gate="second")
+    wait_for(lambda: cluster.broker.held(cluster.queue) == 5, "the worker to take them")
+    cluster.worker(concurrency=3, **both())
+    first.kill("SIGSTOP")
+    cluster.wait(5, "start", worker="w2")
+    first.kill("SIGCONT")
+    assert cluster.wait(5, "lost") == [0, 1, 2, 3, 4]
+    assert "Lost the lease" in first.logs()
+    cluster.workers[1].kill("SIGSTOP")
+    cluster.ledger.open_gate("first")
+    first.kill("SIGTERM")
+    assert first.wait() == 0
+    assert cluster.numbers("start", worker="w1") == [0, 1]
+    assert cluster.broker.held(cluster.queue) + cluster.broker.depth(cluster.queue) == 5
+
+
+def test_past_lease_max_the_work_goes_to_another(cluster):
+    first = cluster.worker(**both(lease_max=1))
+    cluster.send("batch", range(2), gate="gate")
+    cluster.wait(2, "start")
+    first.ask("cancel_consumer", queue=cluster.queue)
+    cluster.worker(**both())
+    cluster.wait(2, "start", worker="w2")
+    assert "longer than lease_max" in first.logs()
+    cluster.ledger.open_gate()
+    cluster.assert_nothing_left()
+
+
+def test_a_lease_without_acks_late_is_warned_about(cluster):
+    worker = cluster.worker(single={"lease": 5})
+    assert worker.logs().count("single has a lease but not acks_late") == 1
+
+
+def test_another_transport_says_that_leases_do_nothing(cluster):
+    worker = cluster.worker(pool="solo", conf={"broker_url": "memory://"}, **both())
+    assert worker.logs().count("Leases do nothing on this transport") == 1
+
+
+@pytest.fixture
+def impatient_rabbitmq(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rabbitmq")
+    (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
+    server = RabbitMQ(folder, "consumer_timeout = 4000\n")
+    server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
+    yield server.start()
+    server.teardown()
+
+
+@on("impatient_rabbitmq")
+def test_waiting_messages_outlast_rabbitmqs_consumer_timeout(cluster):
+    # A requeue would use up this limit, and the messages would be dropped.
+    quorum = cluster.add_queue("quorum", **{"x-queue-type": "quorum", "x-delivery-limit": 1})
+    worker = cluster.worker(conf={"batches_consumer_timeout": 4}, concurrency=2, **both())
+    for n, queue in enumerate([cluster.queue, quorum]):
+        cluster.send("batch", [n], {"countdown": 10, "queue": queue})
+        cluster.send("single", [n + 2], {"countdown": 10, "queue": queue})
+    cluster.send("batch", [4])
+    cluster.send("single", [5], sleep=3.6)
+    assert cluster.wait(6) == list(range(6))
+    assert "Still running near RabbitMQ's consumer timeout" in worker.logs()
+    assert "PRECONDITION_FAILED" not in worker.logs()
+    cluster.assert_nothing_left()
+
+
+@pytest.fixture
+def sentinel(tmp_path_factory):
+    """A master, its replica and a Sentinel."""
+    fast = ["--repl-diskless-sync-delay", 0]
+    master = Redis(tmp_path_factory.mktemp("master"), arguments=fast)
+    following = ["--replicaof", "127.0.0.1", master.port]
+    replica = Redis(tmp_path_factory.mktemp("replica"), arguments=following)
+    folder, port = tmp_path_factory.mktemp("sentinel"), free_port()
+    (folder / "conf").write_text(
+        f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
+        "sentinel down-after-milliseconds main 1000\n"
+    )
+    command = [master.container.command[0], folder / "conf", "--sentinel"]
+    watcher = LocalProcess("sentinel", command, folder, ready=lambda: listening(port))
+    try:
+        master.start()
+        replica.start()
+        wait_for(lambda: replica.client.info()["master_link_status"] == "up", "replication")
+        watcher.start().ready()
+        wait_for(lambda: "+slave" in watcher.logs(), "Sentinel to find the replica")
+        yield master, replica, watcher, f"sentinel://127.0.0.1:{port}"
+    finally:
+        for node in (watcher, replica, master):
+            node.teardown()
+
+
+def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
+    master, replica, watcher, url = sentinel
+    cluster = Cluster(replica, tmp_path)
+    cluster.configure(broker_url=url, transport={"master_name": "main"})
+    try:
+        first = cluster.worker(concurrency=2, **both())
+        cluster.send("batch", range(2), gate="gate")
+        cluster.wait(2, "start")
+        cluster.worker(**both())
+        wait_for(lambda: replica.held() == 2, "the replica to catch up")
+        master.kill()
+        wait_for(lambda: "+switch-master" in watcher.logs(), "the failover")
+        cluster.send("single", [2], sleep=5)  # two leases more
+        cluster.wait(1)
+        assert cluster.numbers("start") == [0, 1, 2]
+        first.kill()
+        cluster.ledger.open_gate()
+        assert cluster.wait(3) == [0, 1, 2]
+        cluster.assert_nothing_left()
+    finally:
+        cluster.close()

@@ -1,0 +1,119 @@
+"""Broker restarts, cut connections and ``pool_restart``."""
+
+import os
+
+import psutil
+import pytest
+
+from t.harness import baseline
+from t.harness.marks import across, on
+from t.harness.process import wait_for
+
+NEVER = 300
+ALARMS = {
+    "memory": ("set_vm_memory_high_watermark", "0"),
+    "disk": ("set_disk_free_limit", "999999GB"),
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param("plain", marks=pytest.mark.core), "memory", "disk", "timer only"]
+)
+@on("rabbitmq")
+def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
+    """With ``BASELINE=1`` the worker runs 0.11, to show how that fails."""
+    cluster.configure(worker_prefetch_multiplier=1, batches_auto_prefetch=case != "timer only")
+    cluster.send("batch", range(2))
+    if case in ALARMS:
+        cluster.broker.ctl(*ALARMS[case])
+    worker = cluster.worker(
+        concurrency=2,
+        batch={"flush_every": 100, "flush_interval": 5},
+        env=baseline.environment() if "BASELINE" in os.environ else None,
+    )
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 0, "the worker to take them")
+    cluster.broker.restart()
+    assert cluster.numbers() == []
+    cluster.send("batch", range(2, 4))
+    assert cluster.wait(4, timeout=40) == [0, 1, 2, 3]
+    assert worker.ask("ping")
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1, 2, 3]
+
+
+@across("*redis/prefork", "redis/threads", "*redis/gevent", "redis/solo")
+def test_a_redis_outage_strands_nothing_and_does_not_end_the_worker(cluster, pool):
+    worker = cluster.worker(pool=pool, batch={"flush_every": 20, "flush_interval": NEVER})
+    cluster.send("plain", [100], {"countdown": 3})
+    cluster.send("batch", range(10))
+    wait_for(lambda: cluster.broker.held() == 11, "the worker to take them")
+    cluster.broker.stop()
+    worker.wait_for_log("Cannot connect")
+    cluster.broker.start()
+    cluster.send("batch", range(10, 20))
+    assert cluster.wait(21) == [*range(20), 100]
+    cluster.assert_nothing_left()
+
+
+@across("*rabbitmq/prefork", "rabbitmq/threads", "rabbitmq/gevent", "rabbitmq/solo",
+        "quorum/prefork", "*rabbitmq/eventlet", "redis/prefork")  # fmt: skip
+def test_repeated_reconnects_leak_nothing_and_keep_the_prefetch(cluster, proxy, pool):
+    options = {"flush_every": 50, "flush_interval": NEVER, "acks_late": True}
+    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), batch=options)
+    process, used = psutil.Process(worker.container.pid), []
+    for round in range(4):
+        cluster.send("batch", range(round * 50, round * 50 + 30))
+        worker.holds(30)
+        used.append((process.num_threads(), process.num_fds()))
+        worker.reconnect(proxy.cut)
+        cluster.send("batch", range(round * 50 + 30, round * 50 + 50))
+        cluster.wait(round * 50 + 50)
+        worker.holds(0)
+    assert cluster.numbers("start") == list(range(200))
+    assert used[3][0] <= used[1][0]
+    assert used[3][1] <= used[1][1] + 3
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("task", ["batch", "single"])
+@across("*redis/prefork", "redis/gevent", "*rabbitmq/prefork", "rabbitmq/threads")
+def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker, pool, task):
+    options = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
+    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), **options)
+    cluster.send(task, [0], gate="gate")
+    cluster.wait(1, "start")
+    worker.reconnect(proxy.cut)
+    cluster.send(task, [1])
+    cluster.ledger.open_gate()
+    # On Redis the message stays this worker's. RabbitMQ takes it back with the connection.
+    expected = [0, 1] if broker == "redis" else [0, 0, 1]
+    assert cluster.wait(len(expected)) == expected
+    worker.holds(0)
+    cluster.assert_nothing_left()
+
+
+@across("redis/prefork", "rabbitmq/prefork", "redis/gevent")
+def test_long_batches_can_be_cancelled_on_connection_loss(cluster, proxy, pool):
+    conf = cluster.behind(proxy, worker_cancel_long_running_tasks_on_connection_loss=True)
+    worker = cluster.worker(pool=pool, conf=conf, batch={"flush_every": 2, "acks_late": True})
+    cluster.send("batch", range(2), gate="gate")
+    cluster.wait(2, "start")
+    worker.reconnect(proxy.cut)
+    cluster.wait(4, "start")
+    cluster.ledger.open_gate()
+    worker.holds(0)
+    assert cluster.numbers() == [0, 1]
+    cluster.assert_nothing_left()
+
+
+@across("*redis/prefork", "rabbitmq/prefork", "rabbitmq/gevent")
+def test_pool_restart_neither_strands_nor_doubles(cluster, pool):
+    cluster.configure(worker_pool_restarts=True)
+    worker = cluster.worker(pool=pool, batch={"flush_every": 10, "flush_interval": NEVER})
+    cluster.send("batch", range(5))
+    cluster.send("batch", [5], {"countdown": 2})
+    worker.holds(6)
+    assert "ok" in worker.ask("pool_restart")
+    cluster.send("batch", range(6, 10))
+    assert cluster.wait(10) == list(range(10))
+    cluster.assert_nothing_left()

@@ -1,0 +1,122 @@
+"""What SQS's batch calls can answer, from moto through a front that tampers with replies."""
+
+import json
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from t.harness.marks import on
+from t.harness.process import wait_for
+
+pytestmark = on("sqs")
+
+HANG_UP = object()
+
+
+class Front(ThreadingHTTPServer):
+    """Passes calls on to moto, but answers some itself."""
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.moto, self.calls, self.answer = port, [], lambda action, call: None
+        self.url = f"sqs://testing:testing@127.0.0.1:{self.server_port}"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        action = self.headers.get("X-Amz-Target", "").rpartition(".")[2]
+        self.server.calls.append((action, json.loads(body)))
+        answer = self.server.answer(action, json.loads(body))
+        if answer is HANG_UP:
+            return
+        if answer:
+            status, reply = answer[0], json.dumps(answer[1]).encode()
+        else:
+            url = f"http://127.0.0.1:{self.server.moto}{self.path}"
+            with urllib.request.urlopen(
+                urllib.request.Request(url, body, dict(self.headers))
+            ) as moto:
+                status, reply = 200, moto.read()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def front(cluster):
+    with Front(cluster.broker.port) as front:
+        threading.Thread(target=front.serve_forever).start()
+        yield front
+        cluster.close()
+        front.shutdown()
+
+
+def start(cluster, front, **options):
+    options = {"flush_every": 25, "flush_interval": 300, "acks_late": True, **options}
+    transport = {**cluster.broker.options, "client-config": {"retries": {"max_attempts": 0}}}
+    conf = {"broker_url": front.url, "broker_transport_options": transport}
+    return cluster.worker(pool="gevent", conf=conf, batch=options)
+
+
+def failing(call, code, sender_fault):
+    failed = [{"Id": e["Id"], "Code": code, "SenderFault": sender_fault} for e in call["Entries"]]
+    return 200, {"Successful": [], "Failed": failed}
+
+
+def test_throttled_and_failed_calls_are_tried_again_in_tens(cluster, front):
+    def answer(action, call):
+        if action.endswith("Batch"):
+            tries = sum(made == action for made, _ in front.calls)
+            if tries <= 2:
+                return 400, {"__type": "RequestThrottled", "message": "slow down"}
+            if tries == 3:
+                return failing(call, "InternalError", False)
+
+    front.answer = answer
+    start(cluster, front, lease=6)
+    cluster.send("batch", range(25), sleep=8)
+    cluster.wait(25)
+    cluster.assert_nothing_left()
+    assert (cluster.numbers("start"), cluster.numbers("lost")) == (list(range(25)), [])
+    assert max(len(call["Entries"]) for _, call in front.calls if "Entries" in call) == 10
+    assert "DeleteMessage" not in dict(front.calls)
+
+
+def test_a_stale_handle_is_a_lost_lease_and_is_not_used_again(cluster, front):
+    def answer(action, call):
+        if action == "ChangeMessageVisibilityBatch":
+            return failing(call, "ReceiptHandleIsInvalid", True)
+
+    front.answer = answer
+    worker = start(cluster, front, lease=2)
+    cluster.send("batch", [0])
+    cluster.wait(1, "lost")
+    worker.kill("SIGTERM")
+    assert worker.wait() == 0
+    assert sum(action.endswith("Batch") for action, _ in front.calls) == 1
+
+
+def test_no_renewal_reaches_past_twelve_hours(cluster, front):
+    start(cluster, front, lease=24 * 3600)
+    cluster.send("batch", [0])
+    call = wait_for(lambda: dict(front.calls).get("ChangeMessageVisibilityBatch"), "a renewal")
+    assert 43_000 < call["Entries"][0]["VisibilityTimeout"] < 43_200
+
+
+def test_after_a_lost_connection_waiting_requests_are_handed_back(cluster, front):
+    worker = start(cluster, front, flush_every=4)
+    cluster.send("batch", range(3))
+    wait_for(lambda: cluster.broker.held(cluster.queue) == 3, "the worker to take them")
+    front.answer = lambda action, call: HANG_UP
+    worker.wait_for_log("Connection to broker lost")
+    front.answer = lambda action, call: None
+    cluster.send("batch", [3])
+    assert cluster.wait(4) == [0, 1, 2, 3]
+    cluster.assert_nothing_left()

@@ -1,0 +1,88 @@
+from datetime import timedelta
+
+import pytest
+from celery import Celery, Task
+from celery.exceptions import ImproperlyConfigured
+
+from celery_batches import Batches, LeaseMixin, SimpleRequest
+from celery_batches.options import Options, Settings
+
+
+def task_with(conf=(), base=Batches, **options):
+    app = Celery(broker="memory://", set_as_current=False)
+    app.conf.update(conf)
+
+    @app.task(name="job", base=base, shared=False, lazy=False, **options)
+    def job(requests):
+        pass
+
+    return job
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "read"),
+    [
+        ("flush_every", "50", 50),
+        ("flush_every", 50.0, 50),
+        ("flush_interval", 0, 0),
+        ("flush_interval", " 0.5 ", 0.5),
+        ("flush_interval", timedelta(minutes=1), 60),
+        ("isolate_failures", "true", True),
+        ("reschedule_on_shutdown", "0", False),
+        ("lease", None, None),
+    ],
+)
+def test_a_good_value_is_converted(name, given, read):
+    assert getattr(Options.of(task_with(**{name: given})), name) == read
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        *[("flush_every", bad) for bad in (0, -1, 2.5, True, None, "ten", 10**400)],
+        *[("flush_interval", bad) for bad in (-1, None, float("nan"), "inf", [1])],
+        ("flush_key", "tenant"),
+        ("weigh", lambda: 1),
+        ("flush_weight", 0),
+        ("isolate_failures", "maybe"),
+        ("lease", 0),
+        ("shutdown_grace", timedelta(seconds=-1)),
+    ],
+)
+def test_a_bad_value_is_refused_by_task_option_and_value(name, given):
+    with pytest.raises(ImproperlyConfigured) as refusal:
+        Options.of(task_with(**{name: given}))
+    assert f"'job': {name} must be" in str(refusal.value)
+    assert repr(given) in str(refusal.value)
+
+
+def test_the_instance_wins_over_the_class_and_that_over_the_app():
+    task = task_with({"batches_flush_every": 7, "batches_flush_interval": 7}, flush_interval=8)
+    assert (Batches.flush_every, task.flush_every, task.flush_interval) == (10, 7, 8)
+    task.flush_interval = 9
+    assert Options.of(task).flush_interval == 9
+
+
+def test_settings_follow_a_namespace():
+    app = Celery(broker="memory://", set_as_current=False)
+    app.config_from_object({"CELERY_BATCHES_FAST_PATH": "no"}, namespace="CELERY")
+    assert Settings.of(app).fast_path is False
+
+
+def test_a_task_gets_only_the_options_of_its_mixins():
+    class Leased(LeaseMixin, Task):
+        pass
+
+    conf = {"batches_lease": 5, "batches_reschedule_on_shutdown": True}
+    options = Options.of(task_with(conf, base=Leased))
+    assert (options.lease, options.reschedule_on_shutdown) == (5, False)
+
+
+def test_a_key_function_may_be_a_plain_function_or_a_method():
+    class Keyed(Batches):
+        def flush_key(self, request):
+            return self.name, request.id
+
+    request = SimpleRequest("id")
+    assert Options.of(task_with(base=Keyed)).flush_key(request) == ("job", "id")
+    assert Options.of(task_with(flush_key=lambda r: r.id)).flush_key(request) == "id"
