@@ -1,0 +1,75 @@
+"""A Django project's Celery app. Run as a module, it is that project's web process."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+
+import django
+from celery import Celery
+from django.core.management import call_command
+from django.db import connection, transaction
+from django.db.backends.signals import connection_created
+
+from celery_batches import Batches
+from t.harness.settings import from_environment
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "t.integration.apps.django_settings"
+
+# The harness's app has no fixups, and Django's is what these tests are about.
+plain, ledger, options = from_environment()
+app = Celery("project")
+app.conf.update(json.loads(os.environ["T_SETUP"])["conf"], task_queues=plain.conf.task_queues)
+
+opened = []
+
+
+def note_connection(connection, **_):
+    opened.append(connection.connection)
+
+
+connection_created.connect(note_connection)
+
+
+def is_open(database):
+    try:
+        database.execute("SELECT 1")
+    except connection.Database.ProgrammingError:
+        return False
+    return True
+
+
+@app.task(name="batch", base=Batches, bind=True, **options.get("batch", {}))
+def batch(self, requests):
+    left_open = sum(map(is_open, opened))
+    connection.ensure_connection()
+    ledger.write("start", numbers=[r.args[0] for r in requests], left_open=left_open)
+    for request in requests:
+        do, number = request.kwargs.get("do"), request.args[0]
+        if do == "succeed":
+            request.succeed(number * 2)
+        elif do == "fail":
+            request.fail(ValueError(f"bad {number}"))
+        elif do == "store":
+            self.backend.mark_as_done(request.id, number * 2, request=request)
+        elif do == "raise":
+            raise KeyError(number)
+
+
+def send_from_transactions():
+    with suppress(KeyError), transaction.atomic():
+        batch.delay_on_commit("rolled back")
+        raise KeyError
+    with transaction.atomic():
+        batch.delay_on_commit("delay")
+        batch.apply_async_on_commit(("apply_async",))
+        batch.delay("before the commit")
+    batch.delay_on_commit("no transaction")
+
+
+if __name__ == "__main__":
+    django.setup()
+    if sys.argv[1] == "migrate":
+        call_command("migrate", verbosity=0)
+    else:
+        send_from_transactions()

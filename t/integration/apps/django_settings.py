@@ -1,0 +1,14 @@
+"""The settings of a Django project that keeps Celery's results in its database."""
+
+import json
+import os
+
+SECRET_KEY = "for tests"
+USE_TZ = True
+INSTALLED_APPS = ["django_celery_results"]
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": os.path.join(json.loads(os.environ["T_SETUP"])["folder"], "django.db"),
+    }
+}

@@ -1,0 +1,60 @@
+"""Batch tasks in a Django project, with django-celery-results as the backend."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+from t.harness.process import ROOT, wait_for
+
+MODULE = "t.integration.apps.django_app"
+
+
+def manage(cluster, command):
+    setup = {"conf": cluster.conf, "queues": cluster.queues, "folder": str(cluster.folder)}
+    env = {**os.environ, "T_SETUP": json.dumps({**setup, "tasks": {}})}
+    subprocess.run([sys.executable, "-m", MODULE, command], cwd=ROOT, env=env, check=True)
+
+
+def stored(cluster):
+    with closing(sqlite3.connect(cluster.folder / "django.db", timeout=60)) as db:
+        db.row_factory = sqlite3.Row
+        rows = db.execute("SELECT * FROM django_celery_results_taskresult")
+        return {row["task_id"]: dict(row) for row in rows}
+
+
+def test_delay_on_commit_sends_only_when_the_transaction_commits(cluster):
+    cluster.worker(module=MODULE, batch={"flush_every": 4})
+    manage(cluster, "send")
+    cluster.wait(4, "start")
+    assert cluster.batches("start") == [
+        ["before the commit", "delay", "apply_async", "no transaction"]
+    ]
+    cluster.assert_nothing_left()
+
+
+def test_each_request_has_an_extended_result_and_no_connection_outlives_its_batch(cluster):
+    manage(cluster, "migrate")
+    conf = {"result_backend": "django-db", "result_extended": True}
+    cluster.worker(module=MODULE, conf=conf, batch={"flush_every": 2})
+    endings = ["succeed", "fail", "store", "raise", None, "succeed"]
+    ids = [cluster.send("batch", [n], do=do)[0].id for n, do in enumerate(endings)]
+    wait_for(lambda: ids[-1] in stored(cluster), "the last result")
+
+    rows = stored(cluster)
+    del ids[4]  # it got no outcome
+    assert sorted(rows) == sorted(ids)
+    assert [rows[id]["status"] for id in ids] == ["SUCCESS", "FAILURE"] * 2 + ["SUCCESS"]
+    values = [json.loads(rows[id]["result"]) for id in ids]
+    assert values[::2] == [0, 4, 10]
+    assert [value["exc_type"] for value in values[1::2]] == ["ValueError", "KeyError"]
+    assert "raise KeyError(number)" in rows[ids[3]]["traceback"]
+    for id, number in zip(ids, (0, 1, 2, 3, 5), strict=True):
+        row = rows[id]
+        assert (row["task_name"], row["worker"]) == ("batch", "w1@test")
+        assert json.loads(row["task_args"]) == repr((number,))
+        assert json.loads(row["task_kwargs"]) == repr({"do": endings[number]})
+    assert [run["left_open"] for run in cluster.ledger.read("start")] == [0, 0, 0]
+    cluster.assert_nothing_left()
