@@ -26,7 +26,14 @@ REJECT_IS_A_FAILURE = VERSION >= (5, 7)
 #: A timed-out task that may not be acked is requeued, where before it was rejected.
 TIMEOUT_REQUEUES = VERSION >= (5, 5)
 
-REDIS_BACKEND_STORE_METHODS = ("mark_as_done", "store_result", "_store_result", "set", "_set")
+REDIS_BACKEND_STORE_METHODS = (
+    "mark_as_done",
+    "store_result",
+    "_store_result",
+    "set",
+    "_set",
+    "_get_result_meta",
+)
 
 
 def payload(request: Any) -> Any:
@@ -54,11 +61,20 @@ def success_extras(runtime: float) -> dict[str, Any]:
     return {"runtime": runtime} if VERSION >= (5, 7) else {}
 
 
-def success_meta(backend: Any, request: Any, value: Any) -> dict[str, Any]:
-    """Return what a key-value backend stores for a success."""
-    result = backend.encode_result(value, states.SUCCESS)
-    meta = backend._get_result_meta(result, states.SUCCESS, None, request)
-    return {**meta, "task_id": request.id}
+def success_meta(backend: Any) -> Callable[[Any, Any], dict[str, Any]]:
+    """Return a function from request and value to what a key-value backend stores."""
+    extended = backend.app.conf.result_extended
+    shared: dict[Any, dict[str, Any]] = {}
+
+    def meta_of(request: Any, value: Any) -> dict[str, Any]:
+        # Unless results are extended, this is all that Celery takes from the request.
+        kind = request if extended else (request.group, request.parent_id)
+        if kind not in shared:
+            shared[kind] = backend._get_result_meta(None, states.SUCCESS, None, request)
+        result = backend.encode_result(value, states.SUCCESS)
+        return {**shared[kind], "result": result, "task_id": request.id}
+
+    return meta_of
 
 
 def wants_pydantic(task_class: type) -> bool:

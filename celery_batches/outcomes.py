@@ -14,6 +14,7 @@ from enum import Enum
 from typing import Any
 
 from celery import Task, states
+from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.utils.log import get_logger
@@ -152,7 +153,8 @@ class Recorder:
 
     def _succeed(self, request: SimpleRequest, outcome: Outcome) -> Ending:
         if self.mode is Mode.DRY:
-            if not compat.ignores_result(self.task, request):
+            disabled = isinstance(self.backend, DisabledBackend)
+            if not (disabled or compat.ignores_result(self.task, request)):
                 self.backend.encode(self.backend.prepare_value(outcome.value))
             return Ending(Fate.SUCCEEDED, outcome.value)
         with self._as_current(request) as context:

@@ -13,7 +13,17 @@ from celery.backends.redis import RedisBackend
 from kombu.exceptions import EncodeError
 
 from . import compat
+from .core.chunks import bounded
 from .request import SimpleRequest
+
+# ARGV: a result for each key, then their lifetime.
+_STORE = """
+for n, key in ipairs(KEYS) do
+  if ARGV[#ARGV] == '0' then redis.call('SET', key, ARGV[n])
+  else redis.call('SETEX', key, ARGV[#ARGV], ARGV[n]) end
+  redis.call('PUBLISH', key, ARGV[n])
+end
+"""
 
 
 @dataclass
@@ -67,20 +77,20 @@ def store_successes(
     A value that does not encode and an id that has succeeded before are left for
     ``mark_as_done``.
     """
-    keys = [backend.get_key_for_task(request.id) for request, _ in successes]
+    keys: Sequence[Any] = [backend.get_key_for_task(request.id) for request, _ in successes]
+    meta_of = compat.success_meta(backend)
     writes: dict[Any, Any] = {}
     done = set()
     for (request, value), key, old in zip(successes, keys, backend.mget(keys), strict=True):
         if key in writes or (old and backend.decode(old)["status"] == states.SUCCESS):
             continue
         with contextlib.suppress(EncodeError):
-            writes[key] = backend.encode(compat.success_meta(backend, request, value))
+            writes[key] = backend.encode(meta_of(request, value))
             done.add(request)
 
     with backend.client.pipeline(transaction=False) as pipe:
-        expiry = ("EX", backend.expires) if backend.expires else ()
-        for key, encoded in writes.items():
-            pipe.execute_command("SET", key, encoded, *expiry)
-            pipe.execute_command("PUBLISH", key, encoded)
+        for part in bounded(writes.items(), lambda write: len(write[1])):
+            keys, values = zip(*part, strict=True)
+            pipe.eval(_STORE, len(keys), *keys, *values, backend.expires or 0)
         pipe.execute()
     return done

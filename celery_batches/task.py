@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from celery import Task
 from celery.app.task import Context
@@ -112,6 +112,9 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         if throw:
             raise retry
         return retry
+
+    def replace(self, sig: Any) -> NoReturn:
+        raise NotImplementedError("A batch cannot be replaced: each request has its own canvas")
 
     def update_state(
         self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,12 +60,13 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
     endings = [WITHDRAWN] * len(items)
     requests: dict[int, SimpleRequest] = {}
     withdrawn = batch.withdrawals.read()
-    for position, item in enumerate(items):
-        if position not in withdrawn:
-            try:
-                requests[position] = wire.unpack(item, task, batch.hostname, accept)
-            except Exception as exc:
-                endings[position] = Ending(Fate.INVALID, exc)
+    with _no_collection():
+        for position, item in enumerate(items):
+            if position not in withdrawn:
+                try:
+                    requests[position] = wire.unpack(item, task, batch.hostname, accept)
+                except Exception as exc:
+                    endings[position] = Ending(Fate.INVALID, exc)
 
     if task.acks_late and task.app.conf.worker_deduplicate_successful_tasks:
         recorder = Recorder(task)
@@ -80,6 +83,19 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
         for position, ending in zip(requests, run.endings, strict=True):
             endings[position] = ending
     return Report([as_text(e, task, batch.events) for e in endings], time.monotonic() - began)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Decoding makes thousands of objects and no garbage. Looking for some adds a fifth to it."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def as_text(ending: Ending, task: Any, events: bool) -> Ending:

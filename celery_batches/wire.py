@@ -87,7 +87,7 @@ class Withdrawals:
 class Batch:
     id: str
     hostname: str
-    #: Each a ``SimpleRequest``, or what ``pack`` returns.
+    #: Each a ``SimpleRequest``, what ``pack`` returns, or a sealed message's item.
     items: list[Any] | bytes = field(repr=False)
     withdrawals: Withdrawals = field(repr=False)
     reason: str = ""
@@ -119,6 +119,8 @@ def unpack(item: Any, task: Any, hostname: str, accept: Any) -> SimpleRequest:
     """Build the request that ``SimpleRequest.from_request`` would, without a ``Request``."""
     if isinstance(item, SimpleRequest):
         return item
+    if callable(item[0]):  # see brokers.sealed
+        item = item[0](*item[1:])
     headers, properties, delivery_info, encoding, (payload, content_type) = item
     if content_type:
         payload = loads(payload, content_type, encoding, accept=accept)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import struct
 from typing import Any
 
+import amqp
 from amqp.exceptions import MessageNacked
 from celery.utils.log import get_logger
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ..core.inflight import Delivery, State, Verdict
-from .amqp_reader import Reader
+from .amqp_reader import Offer, Reader
 from .amqp_windows import Windows
 from .generic import PATIENCE, Broker, Host, absent, publish_copy
+from .sealed import Sealed, open_frames, peek_frames
 
 logger = get_logger(__name__)
 
@@ -75,7 +77,7 @@ class AmqpBroker(Broker):
 
     def fetch(self) -> None:
         if self._may_buffer and self.host.allowance.queues:
-            self._reader = self._reader or Reader(self._amqp, self.host.wake)
+            self._reader = self._reader or Reader(self._amqp, self.host.wake, self._shortcut)
             self._reader.dispatch()
         if self.host.allowance.automatic and self._qos.value:
             self._windows.fit()
@@ -85,6 +87,28 @@ class AmqpBroker(Broker):
         if self._amqp.connected:
             self._amqp.sock.settimeout(PATIENCE)
         super().stop_fetching()
+
+    def _shortcut(self) -> Offer:
+        intakes, consumers, unseal = self.host.sealed_intakes(), self._windows.own(), self._unseal
+
+        def offer(method: bytes, header: bytes, body: bytes) -> bool:
+            end = 5 + method[4]  # of the consumer's tag, which the delivery's follows
+            source = consumers.get(method[5:end])
+            if not (source and (found := peek_frames(header)) and found[0] in intakes):
+                return False
+            tag = int.from_bytes(method[end : end + 8], "big")
+            sealed = Sealed(source[0], tag, (open_frames, method, header, body), unseal)
+            return intakes[found[0]](sealed, found[1].decode(errors="replace"), source[1])
+
+        return offer
+
+    def _unseal(self, sealed: Sealed) -> Any:
+        _, properties, delivery_info, _, (body, _) = open_frames(*sealed.item[1:])
+        raw = amqp.Message(body, **properties)
+        raw.delivery_info = delivery_info
+        message = sealed.channel.message_to_python(raw)
+        message.accept = self.consumer.accept
+        return message
 
     def _credit_due(self) -> int:
         self._guests = [delivery for delivery in self._guests if delivery.claimed]
@@ -112,20 +136,20 @@ class AmqpBroker(Broker):
             tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
             return [unanswered.pop(tag) for tag in tags]
 
-        amqp = connection.transport.establish_connection()
+        own = connection.transport.establish_connection()
         try:
-            amqp.sock.settimeout(PATIENCE)
-            channel = amqp.channel()
+            own.sock.settimeout(PATIENCE)
+            channel = own.channel()
             channel.events["basic_ack"].add(answered)
             channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
             channel.confirm_select()
             for delivery in deliveries:
                 publish_copy(channel, delivery, redelivered)
             while unanswered:
-                amqp.drain_events(timeout=PATIENCE)
-            amqp.close()
+                own.drain_events(timeout=PATIENCE)
+            own.close()
         finally:
             deliveries[:] = [*refused, *unanswered.values()]
-            amqp.collect()
+            own.collect()
         if refused:
             raise MessageNacked(f"The broker refused {len(refused)} messages")

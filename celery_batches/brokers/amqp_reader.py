@@ -5,14 +5,20 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from amqp.exceptions import UnexpectedFrame
 
 _HEADER = struct.Struct(">BHI")
-_FRAME_END = 206
+_METHOD, _FRAME_END = 1, 206
+_DELIVER = struct.pack(">HH", 60, 60)
 # More than a TLS record, so that no decrypted bytes stay behind where a poll cannot see them.
 _READ_SIZE = 1 << 18
+
+#: Is shown a delivery's three frames, and says whether it has taken them.
+Offer = Callable[[bytes, bytes, bytes], bool]
+Shortcut = Callable[[], Offer]
 
 
 class Reader:
@@ -20,7 +26,8 @@ class Reader:
 
     NEEDS = ("transport._quick_recv", "transport._read_buffer", "on_inbound_frame")
 
-    def __init__(self, connection: Any, wake: Callable[[], None]) -> None:
+    def __init__(self, connection: Any, wake: Callable[[], None], shortcut: Shortcut) -> None:
+        self._shortcut = shortcut
         self._connection, self._transport, self._wake = connection, connection.transport, wake
         self._frames: deque[tuple[int, int, bytes]] = deque()
         self._rest: bytes = self._transport._read_buffer
@@ -28,16 +35,30 @@ class Reader:
 
     def dispatch(self) -> None:
         """Handle the frames that have been read. The socket will not announce them again."""
-        frames, handle = self._frames, self._connection.on_inbound_frame
-        while frames:
-            handle(frames.popleft())
+        if self._frames:
+            offer = self._shortcut()
+            while self._frames:
+                self._handle(offer)
+
+    def _handle(self, offer: Offer) -> bool:
+        """Handle a whole delivery if ``offer`` takes it, or else a frame. Say if a method ended."""
+        frames = self._frames
+        if len(frames) >= 3 and frames[0][0] == _METHOD and frames[0][2].startswith(_DELIVER):
+            (_, channel, method), (_, second, header), (_, third, body) = islice(frames, 3)
+            whole = channel == second == third and int.from_bytes(header[4:12], "big") == len(body)
+            if whole and offer(method, header, body):
+                for _ in range(3):
+                    frames.popleft()
+                self._connection.bytes_recv += 1  # which is how heartbeats see signs of life
+                return True
+        return bool(self._connection.on_inbound_frame(frames.popleft()))
 
     def _blocking_read(self, timeout: float | None = None) -> Any:
-        # One frame only: whoever waits for a reply must see it before the frames behind it.
+        # One step only: whoever waits for a reply must see it before the frames behind it.
         while not self._frames:
             with self._connection.transport.having_timeout(timeout):
                 self._read()
-        complete = self._connection.on_inbound_frame(self._frames.popleft())
+        complete = self._handle(self._shortcut())
         if complete and self._frames:
             self._wake()
         return complete

@@ -51,6 +51,10 @@ class Windows:
             self._queues = {tag: queue for queue, tag in self._consumer._active_tags.items()}
         return self._queues.get(tag)
 
+    def own(self) -> dict[bytes, tuple[Any, str]]:
+        """Return the channel and queue of each of our consumers, by its encoded tag."""
+        return {w.tag.encode(): (self._channel, queue) for queue, w in self._windows.items()}
+
     def fit(self) -> None:
         """Subscribe again to each queue whose window no longer gives its tasks their budget."""
         allowance = self._host.allowance

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ..core.inflight import Delivery, Verdict
 from ..core.prefetch import Allowance
 from ..options import Settings
-
-T = TypeVar("T")
 
 #: Seconds to wait for a broker that has stopped answering.
 PATIENCE = 5
@@ -32,6 +30,9 @@ class Host:
     allowance: Allowance
     #: Asks for a turn of the worker's loop, in which ``fetch`` is called.
     wake: Callable[[], None]
+    #: Returns, by encoded name, the intake of each task that can now take ``Sealed`` messages.
+    #: That is called with the message, its task id and its queue, and says whether it took it.
+    sealed_intakes: Callable[[], dict[bytes, Callable[[Any, str, str], bool]]]
     #: Every task of ours, with its lease.
     leases: dict[str, float | None] = field(default_factory=dict)
     #: Left by one adapter for the next: messages that the broker holds for nobody.
@@ -202,7 +203,3 @@ def absent(subject: Any, names: Iterable[str]) -> list[str]:
         except AttributeError:
             missing.append(name)
     return missing
-
-
-def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))

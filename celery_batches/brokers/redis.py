@@ -18,10 +18,12 @@ import redis
 from celery.utils.log import get_logger
 from kombu.utils.json import loads
 
+from ..core.chunks import CHUNK
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent
 from .redis_gate import Gate
-from .redis_store import CHUNK, RedisStore, leases_key, milliseconds
+from .redis_store import RedisStore, leases_key, milliseconds
+from .sealed import Sealed, open_envelope, peek_envelope
 
 logger = get_logger(__name__)
 
@@ -75,7 +77,7 @@ class RedisBroker(Broker):
             stock_tag, message.delivery_tag = message.delivery_tag, self._tag(delivery.lease)
             self.store.hold([delivery])
             if self.channel.qos._delivered.pop(stock_tag, None):
-                self.store.remove([stock_tag])
+                self.store.remove([str(stock_tag)])
         delivery.claimed = True
         if delivery.lease:
             delivery.expires = delivery.received + delivery.lease
@@ -157,7 +159,12 @@ class RedisBroker(Broker):
 
     def _deliver_taken(self, queue: str, pending: Iterator[tuple[str, bytes]]) -> None:
         channel, receive = self.channel, self.consumer._receive_callback
+        intakes, unseal = self.host.sealed_intakes(), self._unseal
         for tag, envelope in pending:
+            if (found := peek_envelope(envelope)) and (intake := intakes.get(found[0])):
+                sealed = Sealed(channel, tag, (open_envelope, envelope), unseal)
+                if intake(sealed, found[1].decode(errors="replace"), queue):
+                    continue
             try:
                 message = channel.Message(loads(envelope), channel=channel)
             except _JUNK as exc:
@@ -166,6 +173,11 @@ class RedisBroker(Broker):
             else:
                 message.delivery_tag = tag
                 receive(message)
+
+    def _unseal(self, sealed: Sealed) -> Any:
+        message = self.channel.Message(loads(sealed.item[1]), channel=self.channel)
+        message.delivery_tag, message.accept = sealed.delivery_tag, self.consumer.accept
+        return message
 
     def _leave_for_next_connection(self) -> None:
         """Take over restoring other tasks' messages, which kombu tries only once."""

@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..core.chunks import CHUNK
 from ..core.inflight import Delivery
 from .generic import Host
-from .redis_store import CHUNK, NAMESPACE
+from .redis_store import NAMESPACE
 
 
 class Gate:

@@ -21,23 +21,20 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import redis
 from celery.utils.log import get_logger
 from kombu.utils.json import dumps, loads
 
+from ..core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
 from ..core.inflight import Delivery
-from .generic import PATIENCE, chunks, open_channel
+from .generic import PATIENCE, open_channel
 
 logger = get_logger(__name__)
 
 NAMESPACE = "celery-batches:v1"
-
-# A script blocks Redis, so each gets a bounded share of the work.
-CHUNK = 250
-CHUNK_BYTES = 500_000
 
 #: A longer gap between two sweeps, in milliseconds, may have been an outage.
 _GAP = 1500
@@ -139,6 +136,15 @@ end
 return moved
 """
 
+# ARGV: the tags.
+_REMOVE = """
+local tags = {}
+for tag in string.gmatch(ARGV[1], '%S+') do tags[#tags + 1] = tag end
+redis.call('HDEL', unacked, unpack(tags))
+redis.call('ZREM', index, unpack(tags))
+redis.call('ZREM', leases, unpack(tags))
+"""
+
 _EXPIRED = """
 return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0, 5000)}
 """
@@ -178,9 +184,9 @@ class RedisStore:
             self._prefix + channel.unacked_index_key,
             leases_key(channel),
         ]
-        self._hold, self._take, self._renew, self._restore, self._expired = (
+        self._hold, self._take, self._renew, self._remove, self._restore, self._expired = (
             self._client.register_script(_PRELUDE + script)
-            for script in (_HOLD, _TAKE, _RENEW, _RESTORE, _EXPIRED)
+            for script in (_HOLD, _TAKE, _RENEW, _REMOVE, _RESTORE, _EXPIRED)
         )
         self._watching_since = self._last_sweep = -math.inf
 
@@ -205,19 +211,14 @@ class RedisStore:
         return lists[place - 1][0], tags.decode().split(), messages
 
     def remove(self, tags: Sequence[str]) -> None:
-        unacked, index, leases = self._keys
-        for chunk in chunks(tags, 4 * CHUNK):
-            with self._client.pipeline() as pipe:
-                pipe.hdel(unacked, *chunk).zrem(index, *chunk)
-                if leased := [tag for tag in chunk if not tag.endswith(".0")]:
-                    pipe.zrem(leases, *leased)
-                pipe.execute()
+        for chunk in chunks(tags, 2 * CHUNK):
+            self._remove(self._keys, [" ".join(chunk)])
 
     def restore(self, tags: Sequence[str], front: bool = True, only_expired: bool = False) -> int:
         """Return held messages to their queues, in this order, and count those that were held."""
         push = "RPUSH" if front else "LPUSH"
         with self._client.pipeline(transaction=False) as pipe:
-            for moves in _bounded(self._moves(tags[::-1] if front else tags)):
+            for moves in bounded(self._moves(tags[::-1] if front else tags), lambda m: len(m[2])):
                 keys = self._keys + [key for key, _, _ in moves]
                 pairs = [part for _, tag, message in moves for part in (tag, message)]
                 self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
@@ -283,16 +284,3 @@ class RedisStore:
                 except (ValueError, KeyError, TypeError) as exc:
                     logger.error("Dropping the unreadable message held as %s: %r", tag, exc)
                 yield key, tag, message
-
-
-def _bounded(moves: Iterable[tuple[str, str, str]]) -> Iterator[list[tuple[str, str, str]]]:
-    chunk: list[tuple[str, str, str]] = []
-    size = 0
-    for move in moves:
-        chunk.append(move)
-        size += len(move[2])
-        if len(chunk) == CHUNK or size > CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk

@@ -11,8 +11,9 @@ from typing import Any
 
 from celery.utils.log import get_logger
 
+from ..core.chunks import chunks
 from ..core.inflight import Delivery, Verdict
-from .generic import PATIENCE, Broker, Host, absent, chunks, open_channel
+from .generic import PATIENCE, Broker, Host, absent, open_channel
 
 logger = get_logger(__name__)
 

@@ -11,7 +11,7 @@ Invariants:
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -101,8 +101,10 @@ class Registry:
     def __init__(self) -> None:
         self._deliveries: dict[Delivery, None] = {}
         self._arrivals = 0
-        self.counts: defaultdict[str, Counter[State]] = defaultdict(Counter)
-        self.claims: Counter[str] = Counter()
+        self.counts: defaultdict[str, dict[State, int]] = defaultdict(
+            lambda: dict.fromkeys(State, 0)
+        )
+        self.claims: defaultdict[str, int] = defaultdict(int)
         self.owed: defaultdict[Verdict, list[Delivery]] = defaultdict(list)
 
     def __len__(self) -> int:

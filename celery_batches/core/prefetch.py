@@ -49,4 +49,4 @@ class Allowance:
 
     def charged(self) -> int:
         """Count the unacked messages of ours that do."""
-        return self._registry.claims.total() - self.credit()
+        return sum(self._registry.claims.values()) - self.credit()

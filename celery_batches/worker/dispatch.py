@@ -15,8 +15,9 @@ from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import wire
-from ..brokers.generic import chunks
+from ..brokers.sealed import Sealed
 from ..core.buffer import Flush, Reason
+from ..core.chunks import chunks
 from ..core.inflight import Delivery, Event, State, Verdict
 from ..core.isolation import Search
 from ..request import SimpleRequest
@@ -176,11 +177,7 @@ class Dispatcher:
 
     def _pack(self, lane: Lane, deliveries: list[Delivery]) -> tuple[list[Delivery], Any]:
         """Return the deliveries that can be sent to the pool, and their items."""
-        decoded = not lane.task.acks_late
-        items = [
-            SimpleRequest.from_request(d.request) if d.request else wire.pack(d.message, decoded)
-            for d in deliveries
-        ]
+        items = [_item(delivery, decode=not lane.task.acks_late) for delivery in deliveries]
         # A failed run may have changed the arguments that isolation gives to the next.
         if self._runtime.slots.in_process and not lane.options.isolate_failures:
             return deliveries, items
@@ -226,12 +223,24 @@ class Dispatcher:
             self._runtime.loop.post(self._endings.crashed, run, TimeLimitExceeded(timeout))
 
 
+def _item(delivery: Delivery, decode: bool) -> Any:
+    if isinstance(delivery.message, Sealed):
+        return delivery.message.item
+    if delivery.request:
+        return SimpleRequest.from_request(delivery.request)
+    return wire.pack(delivery.message, decode)
+
+
+def _own_limits(delivery: Delivery) -> tuple[float | None, ...]:
+    if isinstance(delivery.message, Sealed):
+        return ()
+    headers = delivery.request.request_dict if delivery.request else delivery.message.headers
+    return tuple(headers.get("timelimit") or ())
+
+
 def _time_limits(task: Any, deliveries: Sequence[Delivery]) -> list[float | None]:
     """Return the hard and soft limit: of each, the most generous that any request has."""
-    given = {
-        tuple((d.request.request_dict if d.request else d.message.headers).get("timelimit") or ())
-        for d in deliveries
-    }
+    given = set(map(_own_limits, deliveries))
     limits = []
     for place, default in enumerate((task.time_limit, task.soft_time_limit)):
         each = [(pair and pair[place]) or default for pair in given]

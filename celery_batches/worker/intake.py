@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Hashable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -34,8 +35,7 @@ class Intake:
     def __call__(self, message: Any, body: Any = None, *celery_callbacks: Any, **_: Any) -> None:
         runtime, lane = self._runtime, self._lane
         task, buffer = lane.task, lane.buffer
-        if not len(buffer) and lane.given != (task.flush_every, task.flush_interval):
-            runtime.reconfigure(lane)
+        self._follow_options()
         delivery = runtime.admit(task.name, message, body)
         try:
             eta = self._inspect(delivery)
@@ -64,6 +64,42 @@ class Intake:
         elif buffer.add(delivery, delivery.received, key, weight):
             runtime.loop.wake()
 
+    def takes_sealed(self) -> bool:
+        """Say whether nothing in this process needs to look inside a plain message."""
+        runtime, lane = self._runtime, self._lane
+        self._follow_options()
+        return bool(
+            lane.task.acks_late
+            and not (self._needs_requests() or lane.options.flush_weight)
+            and not events.enabled(runtime.consumer, lane.task)
+            and runtime.consumer.strategies.get(lane.task.name) is self
+        )
+
+    def take_sealed(self, message: Any, id: str, queue: str) -> bool:
+        """Do for a plain message all that ``__call__`` comes to."""
+        runtime, name, now = self._runtime, self._lane.task.name, time.monotonic()
+        if id in state.revoked or name not in runtime.allowance.queues.get(queue, ()):
+            return False
+        delivery = Delivery(name, id, message, now, claimed=True, queue=queue)
+        if lease := runtime.host.leases[name]:
+            delivery.lease = lease
+            if runtime.broker and runtime.broker.open_leases:
+                delivery.expires = now + lease
+        runtime.registry.add(delivery)
+        if self._lane.buffer.add(delivery, now):
+            runtime.loop.wake()
+        return True
+
+    def _follow_options(self) -> None:
+        lane = self._lane
+        if not len(lane.buffer) and lane.given != (lane.task.flush_every, lane.task.flush_interval):
+            self._runtime.reconfigure(lane)
+
+    def _needs_requests(self) -> bool:
+        lane = self._lane
+        own_code = lane.needs_requests or lane.options.flush_key or lane.options.weigh
+        return bool(own_code or signals.task_received.receivers)
+
     def _inspect(self, delivery: Delivery) -> float | None:
         """Check as much of the message as must be known now, and return its ETA."""
         message, lane = delivery.message, self._lane
@@ -71,10 +107,7 @@ class Intake:
             raise message.errors[0][1]
         header = message.headers.get
         if (
-            lane.needs_requests
-            or lane.options.flush_key
-            or lane.options.weigh
-            or signals.task_received.receivers
+            self._needs_requests()
             # Protocol 2 always has these two, and the others may have them in the body.
             or header("eta", True) is not None
             or header("expires", True) is not None

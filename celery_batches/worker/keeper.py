@@ -16,7 +16,8 @@ from celery.utils.log import get_logger
 
 from .. import compat
 from ..brokers import Leases
-from ..brokers.generic import PATIENCE, chunks
+from ..brokers.generic import PATIENCE
+from ..core.chunks import chunks
 from ..core.inflight import Delivery, Registry
 from .loop import Loop
 

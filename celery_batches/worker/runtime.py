@@ -42,6 +42,7 @@ class Runtime:
         self.tasks: dict[str, Any] = {}
         self.options: dict[str, Options] = {}
         self.lanes: dict[str, Lane] = {}
+        self._intakes: dict[str, Intake] = {}
         #: The adapter of the latest connection, kept when that is lost.
         self.broker: brokers.Broker | None = None
         self.connected = self.stopping = False
@@ -49,7 +50,9 @@ class Runtime:
         self.registry = Registry()
         self.loop = Loop(self._turn)
         self.allowance = Allowance(self.registry, self.settings.auto_prefetch)
-        self.host = brokers.Host(consumer, self.settings, self.allowance, self.loop.wake)
+        self.host = brokers.Host(
+            consumer, self.settings, self.allowance, self.loop.wake, self._sealed_intakes
+        )
         self.leases = LeaseHolder(self)
         self.settlement = Settlement(
             self.registry, self.loop.wake, self._unbuffer, self.leases.keeper.await_renewal
@@ -76,7 +79,8 @@ class Runtime:
             self.lanes[task.name] = Lane(self.consumer, task, options, own_flush)
         lane = self.lanes[task.name]
         self.loop.call(self._configure_lane, lane, task, own_flush)
-        return Intake(self, lane), partial(self.dispatcher.submit_requests, lane)
+        intake = self._intakes[task.name] = Intake(self, lane)
+        return intake, partial(self.dispatcher.submit_requests, lane)
 
     def track(self, task: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Return the message handler for a task with a mixin."""
@@ -188,6 +192,12 @@ class Runtime:
                 tasks.add(task)
                 self.loop.wake()
         return delivery
+
+    def _sealed_intakes(self) -> dict[bytes, Callable[[Any, str, str], bool]]:
+        intakes = self._intakes.items()
+        return {
+            name.encode(): intake.take_sealed for name, intake in intakes if intake.takes_sealed()
+        }
 
     def settlers(self, delivery: Delivery) -> tuple[Callable[..., None], Callable[..., None]]:
         """Return a ``Request``'s ``on_ack`` and ``on_reject``, which any thread may call."""

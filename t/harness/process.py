@@ -56,6 +56,7 @@ class LocalProcess:
         self.name = self.id = name
         self.command = [str(part) for part in command]
         self.env = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling is most of a worker's start-up
         self.log = Path(folder) / f"{name}.log"
         self.cwd = cwd
         self.celeryconfig = {}

@@ -77,7 +77,8 @@ def run_batch(self, requests):
             misbehave(self, do, number, request.request_dict["retries"])
             request.succeed(result_for(number))
     ledger.write("end", task=self.name, numbers=numbers)
-    return lambda: "cannot be pickled"
+    if any("unpicklable" in request.kwargs for request in requests):
+        return lambda: "cannot be pickled"
 
 
 def run_one(self, number, do=None, show=False, **kwargs):

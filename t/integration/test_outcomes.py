@@ -142,7 +142,7 @@ def test_the_worker_goes_on_however_batches_end(cluster, backend, pool):
     for kwargs, error in ends:
         for result in cluster.send("batch", range(2), **kwargs):
             assert type(result.get(timeout=30, propagate=False)).__name__ == error
-    cluster.send("batch", [2, 3])
+    cluster.send("batch", [2, 3], unpicklable=True)
     assert cluster.wait(2) == [2, 3]
     cluster.assert_nothing_left()
 

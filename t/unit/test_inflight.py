@@ -70,7 +70,9 @@ class RegistryMachine(RuleBasedStateMachine):
         held = [delivery for delivery in self.all if delivery.state is not State.DONE]
         assert self.registry.snapshot() == held
         for task in "ab":
-            assert +self.registry.counts[task] == Counter(d.state for d in held if d.task == task)
+            assert +Counter(self.registry.counts[task]) == Counter(
+                d.state for d in held if d.task == task
+            )
             assert self.registry.claims[task] == sum(d.claimed for d in held if d.task == task)
 
 
