@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -15,6 +14,7 @@ from celery.exceptions import ImproperlyConfigured, Retry
 from . import aio, compat, eager
 from .mixins import Duration, LeaseMixin, RescheduleMixin
 from .options import app_default
+from .publishing import in_bulk
 from .request import Outcome
 from .worker.bootstep import runtime_of
 
@@ -137,17 +137,11 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         the broker was the cause.
         """
         results = []
-        with contextlib.ExitStack() as stack:
-            producer = stack.enter_context(self.app.producer_or_acquire())
-            if hasattr(producer, "batch"):  # kombu 5.7
-                batch = producer.batch()
-                batch.__enter__()
-                # Told of an exception, it would drop the calls that it has not sent yet.
-                stack.callback(batch.__exit__, None, None, None)
+        with in_bulk(self.app) as options:
             for args in calls:
                 if not isinstance(args, (tuple, list)):
                     raise TypeError(f"delay_many takes tuples of arguments, not {type(args)}")
-                results.append(self.apply_async(args, producer=producer))
+                results.append(self.apply_async(args, **options))
         return results
 
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:

@@ -30,6 +30,7 @@ class Host:
     allowance: Allowance
     #: Asks for a turn of the worker's loop, in which ``fetch`` is called.
     wake: Callable[[], None]
+    wake_at: Callable[[float], None]
     #: Returns, by encoded name, the intake of each task that can now take ``Sealed`` messages.
     #: That is called with the message, its task id and its queue, and says whether it took it.
     sealed_intakes: Callable[[], dict[bytes, Callable[[Any, str, str], bool]]]

@@ -16,13 +16,14 @@ from typing import Any
 
 import redis
 from celery.utils.log import get_logger
+from kombu.transport import virtual
 from kombu.utils.json import loads
 
 from ..core.chunks import CHUNK
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent
 from .redis_gate import Gate
-from .redis_store import RedisStore, leases_key, milliseconds
+from .redis_store import RedisStore, lease_in, leases_key, milliseconds
 from .sealed import Sealed, open_envelope, peek_envelope
 
 logger = get_logger(__name__)
@@ -46,7 +47,9 @@ class RedisBroker(Broker):
         self.open_leases = functools.partial(RedisStore, self._connection)
         self._name = uuid.uuid4().hex[:16]
         self._numbers = itertools.count()
-        self._gate = Gate(host, self.channel, self._name, lambda queue: self.store.interrupt(queue))
+        self._gate = Gate(
+            host, self.consumer, self._name, lambda queue: self.store.interrupt(queue)
+        )
         #: The queue that is delivering, and whether its messages are recorded already.
         self._source: tuple[str, bool] = "", False
         self._patch_channel()
@@ -81,8 +84,7 @@ class RedisBroker(Broker):
         delivery.claimed = True
         if delivery.lease:
             delivery.expires = delivery.received + delivery.lease
-        if not recorded:
-            self._gate.on_ours(delivery)
+        self._gate.on_ours(delivery)
 
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         tags = [delivery.message.delivery_tag for delivery in deliveries]
@@ -106,8 +108,8 @@ class RedisBroker(Broker):
 
     def fetch(self) -> None:
         self.return_strays()
-        if limits := self._gate.bulk_limits():
-            self._gate.on_bulk(self._take(limits))
+        if limits := self._gate.poll_limits():
+            self._poll(limits)
 
     def stop_fetching(self) -> None:
         # Cancelling would leave the BRPOP open, and what it then popped would be lost.
@@ -136,43 +138,56 @@ class RedisBroker(Broker):
     def _next_prefix(self) -> str:
         return f"{self._name}.{next(self._numbers):010d}"  # tags sort in order of arrival
 
-    def _take(self, limits: dict[str, int]) -> int:
+    def _poll(self, limits: dict[str, int]) -> None:
         host, prefix = self.host, self._next_prefix()
-        leases = {task: milliseconds(host.leases[task]) for task in host.allowance.budgets}
+        leases = {task: milliseconds(lease) for task, lease in host.leases.items()}
         try:
-            queue, tags, envelopes = self.store.take(limits, leases, prefix)
+            queue, tags, envelopes, more = self.store.take(
+                limits, leases, host.allowance.budgets, prefix
+            )
         except redis.RedisError:
             # Perhaps only the reply was lost.
-            every = itertools.product(range(CHUNK), set(leases.values()))
+            every = itertools.product(range(CHUNK), {0, *leases.values()})
             host.strays += [(f"{prefix}{n:03d}.{lease}", True) for n, lease in every]
             raise
-        if not tags:
-            return 0
-        self.channel._queue_cycle.rotate(queue)
-        self._source = queue, True
-        pending = zip(tags, envelopes, strict=True)
-        try:
-            self._deliver_taken(queue, pending)
-        finally:
-            host.strays += [(tag, True) for tag, _ in pending]
-        return len(tags)
+        self._gate.on_poll(bool(tags), more)
+        if tags:
+            self.channel._queue_cycle.rotate(queue)
+            pending = zip(tags, envelopes, strict=True)
+            try:
+                self._deliver_taken(queue, pending)
+            finally:
+                host.strays += [(tag, True) for tag, _ in pending]
 
     def _deliver_taken(self, queue: str, pending: Iterator[tuple[str, bytes]]) -> None:
-        channel, receive = self.channel, self.consumer._receive_callback
-        intakes, unseal = self.host.sealed_intakes(), self._unseal
+        channel, intakes, unseal = self.channel, self.host.sealed_intakes(), self._unseal
+        any_sealed = False
         for tag, envelope in pending:
             if (found := peek_envelope(envelope)) and (intake := intakes.get(found[0])):
                 sealed = Sealed(channel, tag, (open_envelope, envelope), unseal)
                 if intake(sealed, found[1].decode(errors="replace"), queue):
+                    any_sealed = True
                     continue
             try:
                 message = channel.Message(loads(envelope), channel=channel)
+                task = message.headers.get("task")
             except _JUNK as exc:
                 _log_junk(queue, exc)
                 self.store.remove([tag])
-            else:
-                message.delivery_tag = tag
-                receive(message)
+                continue
+            message.delivery_tag = tag
+            leases = self.host.leases
+            ours = self._is_ours(task) and milliseconds(leases[task]) == lease_in(tag)
+            if not ours:
+                virtual.QoS.append(channel.qos, message, tag)  # kombu's own, less the writing
+                self._gate.on_foreign(queue, tag)
+            self._source = queue, ours
+            self.consumer._receive_callback(message)
+        if any_sealed:
+            self._gate.on_ours()
+
+    def _is_ours(self, task: object) -> bool:
+        return isinstance(task, str) and task in self.host.leases
 
     def _unseal(self, sealed: Sealed) -> Any:
         message = self.channel.Message(loads(sealed.item[1]), channel=self.channel)
@@ -201,8 +216,7 @@ class RedisBroker(Broker):
             deliver(payload, queue)
 
         def _append(message: Any, tag: str) -> None:
-            task = message.headers.get("task")
-            if not (isinstance(task, str) and task in self.host.leases):
+            if not self._is_ours(message.headers.get("task")):
                 append(message, tag)
                 self._gate.on_foreign(self._source[0], tag)
 

@@ -1,12 +1,18 @@
-"""Which Redis queues may deliver now, and whether by BRPOP or in bulk.
+"""Which Redis queues may deliver now, and whether by BRPOP or by our script.
 
 kombu has one prefetch for all queues. Here each queue opens and closes by itself: one with batch
-tasks while they have room, any other while Celery's prefetch allows. Until the first message for
-a task of ours, kombu's own answer stands.
+tasks while they have room, any other while Celery's prefetch allows.
+
+What BRPOP pops is nowhere until the worker has recorded it, so a crash or a broken connection
+can lose it. The script takes and records in one step, but cannot wait, so it has to poll. It is
+used while messages for our tasks keep coming, and always on a worker that has a task with a lease.
+Until either is so, kombu is left to itself.
 """
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,31 +21,35 @@ from ..core.inflight import Delivery
 from .generic import Host
 from .redis_store import NAMESPACE
 
+#: Seconds without a message for our tasks after which BRPOP takes over.
+_LINGER = 1
+#: The pause between polls grows from the first to the second while there is nothing to take.
+_PAUSES = 0.01, 0.1
+
 
 class Gate:
     def __init__(
-        self, host: Host, channel: Any, name: str, interrupt: Callable[[str], None]
+        self, host: Host, consumer: Any, name: str, interrupt: Callable[[str], None]
     ) -> None:
-        self._host, self._allowance, self._channel = host, host.allowance, channel
-        self._engaged = self._shut = False
+        self._host, self._allowance = host, host.allowance
+        self._consumer, self._channel = consumer, consumer.channel
+        channel = consumer.channel
+        self._shut = False
         #: The tag of each queue's latest message for a task that is not ours.
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._single: dict[str, Delivery] = {}
+        #: The queues that the last BRPOP or poll covered.
+        self._covered: list[str] = []
+        self._last_ours = self._next_poll = -math.inf
+        self._last_taken = time.monotonic()
 
         # A BRPOP that leaves a queue out would keep it waiting for a second after it opens. So
         # it also listens on a private list, and a push to that ends it.
         self._bell = f"{NAMESPACE}:wake:{name}"
         self._ring = interrupt
-        self._listening: list[str] = []
         # kombu takes what follows the last ``sep`` for a priority, and that may be set to ":".
         channel.connection._callbacks[self._bell.rsplit(channel.sep, 1)[0]] = lambda payload: None
-
-        #: There may be more messages than the last one taken.
-        self._backlog = False
-        self._misses = self._skips = 0
-        #: The queue whose turn it is: BRPOP has begun it, and the next bulk fetch finishes it.
-        self._begun: str | None = None
 
         self._kombu_allows, self._in_turn = channel.qos.can_consume, channel._queue_cycle.consume
         channel.qos.can_consume, channel._queue_cycle.consume = self._can_consume, self._for_brpop
@@ -47,35 +57,46 @@ class Gate:
     def on_foreign(self, queue: str, tag: str) -> None:
         self._foreign[queue] = tag
 
-    def on_ours(self, delivery: Delivery) -> None:
-        """Learn that BRPOP has brought a message for a task of ours."""
-        self._engaged = True
-        if delivery.task not in self._allowance.budgets:
+    def on_ours(self, delivery: Delivery | None = None) -> None:
+        self._last_ours = time.monotonic()
+        if delivery and delivery.task not in self._allowance.budgets:
             self._single[delivery.queue or ""] = delivery
-        elif self._skips:
-            self._skips -= 1
-        elif self._host.settings.fast_path:
-            self._backlog, self._begun = True, delivery.queue
-            self._skips = self._misses = min(2 * self._misses + 1, 31)  # unless it finds any
 
-    def on_bulk(self, taken: int) -> None:
-        self._backlog, self._begun = taken > 0, None
+    def poll_limits(self) -> dict[str, int]:
+        """If it is time to poll, say how much each open queue may give, in their order."""
+        if self._channel._in_poll or not self._polling():
+            return {}
+        queues = self._open()
+        due = self._opened(queues) or time.monotonic() >= self._next_poll
+        self._covered = queues
+        if queues and not due:
+            self._host.wake_at(self._next_poll)
+        return {queue: max(self._room(queue), 1) for queue in queues} if due else {}
+
+    def on_poll(self, taken: bool, more: bool) -> None:
+        now = time.monotonic()
         if taken:
-            self._skips = self._misses = 0
-
-    def bulk_limits(self) -> dict[str, int]:
-        """If it is time for a bulk fetch, say how much each open queue may give, in their order."""
-        if self._backlog and not self._channel._in_poll:
-            queues = sorted(self._open(), key=lambda queue: queue != self._begun)
-            limits = {queue: self._room(queue) for queue in queues}
-            if any(limits.values()):
-                return limits
-        return {}
+            self._last_taken = now
+        if more:
+            self._next_poll = now
+            self._host.wake()
+        else:
+            self._next_poll = now + min(max((now - self._last_taken) / 8, _PAUSES[0]), _PAUSES[1])
+            self._host.wake_at(self._next_poll)
 
     def shut(self, interrupt: bool = True) -> None:
-        self._shut = True
-        if interrupt:
+        engaged, self._shut = self._engaged(), True
+        if interrupt and engaged:
             self._interrupt()
+
+    def _engaged(self) -> bool:
+        return self._shut or self._last_ours > -math.inf or self._polling()
+
+    def _polling(self) -> bool:
+        wanted = any(self._host.leases.values()) or time.monotonic() < self._last_ours + _LINGER
+        if self._shut or not (wanted and self._host.settings.fast_path):
+            return False
+        return not any(queue.no_ack for queue in self._consumer.queues)
 
     def _spare(self) -> int:
         """Count what is left of Celery's prefetch."""
@@ -96,6 +117,9 @@ class Gate:
         queues = self._in_turn(len(self._channel.active_queues))
         return [queue for queue in queues if self._is_open(queue, spare)]
 
+    def _opened(self, queues: list[str]) -> bool:
+        return any(queue not in self._covered for queue in queues)
+
     def _is_open(self, queue: str, spare: bool) -> bool:
         if not (self._allowance.automatic and queue in self._allowance.queues):
             return spare
@@ -107,27 +131,30 @@ class Gate:
         return (tag in qos._delivered and tag not in qos._dirty) or bool(single and single.claimed)
 
     def _for_brpop(self, count: int) -> list[str]:
-        if not (self._engaged or self._shut):
+        if not self._engaged():
             queues: list[str] = self._in_turn(count)
             return queues
-        self._listening = self._open()
-        return [self._bell, *self._listening] if self._listening else []
+        if self._polling():
+            return []
+        self._covered = self._open()
+        return [self._bell, *self._covered] if self._covered else []
 
     def _can_consume(self) -> bool:
         """Answer kombu, which asks before it sends a BRPOP and before it reads the reply."""
-        if not (self._engaged or self._shut):
+        if not self._engaged():
             return bool(self._kombu_allows())
         queues = self._open()
         if self._channel._in_poll:
-            if any(queue not in self._listening for queue in queues):
+            if self._opened(queues):
                 self._interrupt()
             return True  # what it has popped is nowhere else
-        if self._backlog and any(map(self._room, queues)):
-            self._host.wake()
-            return False
+        if self._polling():
+            if self._opened(queues) or (queues and time.monotonic() >= self._next_poll):
+                self._host.wake()
+            queues = []
         return bool(queues or (self._channel.active_fanout_queues and self._spare()))
 
     def _interrupt(self) -> None:
-        if self._channel._in_poll and self._listening:
-            self._listening = []
+        if self._channel._in_poll and self._covered:
+            self._covered = []
             self._ring(self._bell)

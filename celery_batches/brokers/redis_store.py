@@ -21,8 +21,8 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import redis
 from celery.utils.log import get_logger
@@ -69,41 +69,43 @@ redis.call('HSET', unacked, ARGV[2], ARGV[4])
 claim({ARGV[2]}, tonumber(ARGV[3]), tonumber(ARGV[1]))
 """
 
-# Does what one BRPOP over KEYS[4..] would, for many messages, and records them in the same step.
-# It looks at no more than the task's name, so junk cannot abort it; it stops at the first
-# message that is not plainly for a batch task. Returns the list's place, the tags, the messages.
-# ARGV: worker's time, tag prefix, byte limit, leases by task as JSON, then for each list its
-# limit and the end of its entries.
+# Does what one BRPOP over KEYS[4..] would, and records the message in the same step. If that is
+# plainly for a batch task, so are the like ones behind it. It looks at no more than the task's
+# name, so junk cannot abort it. Returns the list's place, whether more is waiting, the tags and
+# the messages.
+# ARGV: worker's time, tag prefix, byte limit, JSON with our tasks' leases and the batch tasks,
+# then for each list its limit and the end of its entries.
 _TAKE = """
-local wanted = cjson.decode(ARGV[4])
+if redis.call('EXISTS', unpack(KEYS, 4)) == 0 then return {0, 0, '', {}} end
+local lease_of, is_batch = unpack(cjson.decode(ARGV[4]))
 local marker = '"headers": {"lang": "py", "task": "'
 -- Fail on a key of the wrong type now, while that loses nothing.
 redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
-for place = 1, #KEYS - 3 do
-  local list = KEYS[place + 3]
-  if redis.call('LLEN', list) > 0 then
-    local limit, ending = tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
-    local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
-    while #tags < limit and bytes > 0 do
-      local message = redis.call('RPOP', list)
-      if not message then break end
-      local _, stop = string.find(message, marker, 1, true)
-      local lease = stop and wanted[string.match(message, '^[^"]*', stop + 1)]
-      if not lease then
-        redis.call('RPUSH', list, message)
-        break
-      end
-      local tag = string.format('%s%03d.%s', ARGV[2], #tags, lease)
-      redis.call('HSET', unacked, tag, '[' .. message .. ending)
-      tags[#tags + 1], messages[#tags + 1], bytes = tag, message, bytes - #message
-      by_lease[lease] = by_lease[lease] or {}
-      table.insert(by_lease[lease], tag)
+local place = 1
+while redis.call('LLEN', KEYS[place + 3]) == 0 do place = place + 1 end
+local list, limit, ending = KEYS[place + 3], tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
+local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
+while #tags < limit and bytes > 0 do
+  local message = redis.call('RPOP', list)
+  if not message then break end
+  local _, stop = string.find(message, marker, 1, true)
+  local task = stop and string.match(message, '^[^"]*', stop + 1) or ''
+  if not is_batch[task] then
+    if #tags > 0 then
+      redis.call('RPUSH', list, message)
+      break
     end
-    for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
-    return {place, table.concat(tags, ' '), messages}
+    limit = 1
   end
+  local lease = lease_of[task] or '0'
+  local tag = string.format('%s%03d.%s', ARGV[2], #tags, lease)
+  redis.call('HSET', unacked, tag, '[' .. message .. ending)
+  tags[#tags + 1], messages[#tags + 1], bytes = tag, message, bytes - #message
+  by_lease[lease] = by_lease[lease] or {}
+  table.insert(by_lease[lease], tag)
 end
-return {0, '', {}}
+for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
+return {place, redis.call('EXISTS', unpack(KEYS, 4)), table.concat(tags, ' '), messages}
 """
 
 # Returns the tags that are gone. ARGV: worker's time, lease, tags.
@@ -148,6 +150,18 @@ redis.call('ZREM', leases, unpack(tags))
 _EXPIRED = """
 return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0, 5000)}
 """
+
+
+class Taken(NamedTuple):
+    queue: str
+    tags: list[str]
+    envelopes: list[bytes]
+    #: Whether any of the queues has more.
+    more: bool
+
+
+def _as_in_envelope(name: str) -> str:
+    return json.dumps(name)[1:-1]
 
 
 def milliseconds(lease: float | None) -> int:
@@ -198,17 +212,24 @@ class RedisStore:
             self._hold(self._keys, [time.time(), tag, lease_in(tag), entry])
 
     def take(
-        self, limits: Mapping[str, int], leases: Mapping[str, int], tag_prefix: str
-    ) -> tuple[str, list[str], list[bytes]]:
+        self,
+        limits: Mapping[str, int],
+        leases: Mapping[str, int],
+        batches: Iterable[str],
+        tag_prefix: str,
+    ) -> Taken:
         """Take messages from the first queue, by priority and then by order, that has any."""
         lists = [(queue, step) for step in self._channel.priority_steps for queue in limits]
-        wanted = {json.dumps(task)[1:-1]: str(lease) for task, lease in leases.items()}
-        arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, json.dumps(wanted)]
+        tasks = [
+            {_as_in_envelope(task): str(lease) for task, lease in leases.items()},
+            dict.fromkeys(map(_as_in_envelope, batches), True),
+        ]
+        arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, json.dumps(tasks)]
         for queue, _ in lists:
             arguments += [min(limits[queue], CHUNK), f', "", {json.dumps(queue)}]']
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
-        place, tags, messages = self._take(keys, arguments)
-        return lists[place - 1][0], tags.decode().split(), messages
+        place, more, tags, envelopes = self._take(keys, arguments)
+        return Taken(lists[place - 1][0], tags.decode().split(), envelopes, bool(more))
 
     def remove(self, tags: Sequence[str]) -> None:
         for chunk in chunks(tags, 2 * CHUNK):

@@ -51,7 +51,12 @@ class Runtime:
         self.loop = Loop(self._turn)
         self.allowance = Allowance(self.registry, self.settings.auto_prefetch)
         self.host = brokers.Host(
-            consumer, self.settings, self.allowance, self.loop.wake, self._sealed_intakes
+            consumer,
+            self.settings,
+            self.allowance,
+            self.loop.wake,
+            self.loop.wake_at,
+            self._sealed_intakes,
         )
         self.leases = LeaseHolder(self)
         self.settlement = Settlement(

@@ -6,21 +6,15 @@ from statistics import median
 
 from .history import Sample
 from .schedule import POOLS
-from .settings import LEASE
 
 ACK = 1.0  # seconds from the end of a run until its ack must have reached the broker
 NOTICE = 0.5  # seconds after a fault in which a worker, not yet knowing of it, may start a run
-REDELIVERY = 3 * LEASE  # seconds in which a message that a fault displaced is fetched again
 
 # These can take a message from a worker that lives on, and has its copy still.
 PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "broker-restart"}
-# These can destroy a reply to BRPOP.
-POP_BREAKERS = {"sigkill", "cut", "half-open", "black-hole", "broker-restart"}
 
 LONG_LIVED = 30  # samples
 GROWTH = Sample(threads=3, descriptors=6, megabytes=15)
-
-POP_GAP = "pop gap"
 
 
 @dataclass
@@ -38,7 +32,7 @@ class Verdict:
 
     @property
     def violations(self):
-        found = {*self.requests, *self.incidents} - {POP_GAP}
+        found = {*self.requests, *self.incidents}
         return found | {name for name in ("leaks", "shortfall") if getattr(self, name)}
 
 
@@ -88,45 +82,13 @@ def _unexplained(faults, runs):
 def _misplaced(history, runs):
     for number in sorted(history.left):
         yield "left held" if number in history.stored else "stranded", number
-    gap = _PopGap(history, runs)
     # An unconfirmed request that ran did reach the broker.
     owed = history.sent.keys() | runs.keys()
     for number in sorted(owed - history.stored - history.left.keys()):
         if any(run.finished for run in runs.get(number, ())):
             yield "no result", number
         else:
-            yield POP_GAP if gap.claim(number) else "lost", number
-
-
-class _PopGap:
-    """kombu pops a Redis message, then records it. A fault in between loses that message.
-
-    A worker has one pop outstanding, so each fault accounts for one message of each worker that
-    it hit, and only for one that was at the head of the queue at about that time.
-    """
-
-    def __init__(self, history, runs):
-        self.sent = history.sent
-        self.chances = [
-            fault
-            for fault in history.faults
-            if history.broker == "redis" and fault.kind in POP_BREAKERS
-            for _ in range(1 if fault.worker else len(POOLS))
-        ]
-        # The queue is in order: a request has left it by the time that any later one starts.
-        self.popped_by, earliest = {}, float("inf")
-        for number in sorted(self.sent.keys() | runs.keys(), reverse=True):
-            self.popped_by[number] = earliest
-            if number in runs:
-                earliest = min(earliest, runs[number][0].start)
-
-    def claim(self, number):
-        published, popped = self.sent.get(number, 0), self.popped_by[number]
-        for fault in self.chances:
-            if published <= fault.end + NOTICE and fault.begin <= popped + REDELIVERY:
-                self.chances.remove(fault)
-                return True
-        return False
+            yield "lost", number
 
 
 def _early_and_late(samples):

@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import datetime
 
-from .check import ACK, NOTICE, POP_GAP
+from .check import ACK, NOTICE
 from .history import Sample
 from .publisher import task_id, workload
 
@@ -15,7 +15,6 @@ CATEGORIES = {
     "unexplained": "ran again with no fault to explain it",
     "unexpected exits": "a worker exited without being told to",
     "wedged": "a worker did not start, stop, answer or take work",
-    POP_GAP: "lost, as kombu can between BRPOP and its record; known, so it fails no run",
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from . import report
-from .check import ACK, POP_GAP, check
+from .check import ACK, check
 from .history import Fault, History, Incident, Run, Sample
 from .schedule import WEIGHTS, plan
 
@@ -53,26 +53,6 @@ def test_what_is_still_in_the_broker_is_stranded_or_left_held():
     seen = without([3], history())
     seen.left = {3: "in the unacked hash", 4: "in the unacked hash"}
     assert check(seen).requests == {"stranded": [3], "left held": [4]}
-
-
-def test_the_pop_gap_accounts_for_one_request_a_fault():
-    kill = Fault("sigkill", 99.5, 99.5, "w2")
-    assert not check(without([3], history(kill))).violations
-    assert check(without([3, 4], history(kill))).requests == {POP_GAP: [3], "lost": [4]}
-
-
-@pytest.mark.parametrize(
-    ("broker", "kind", "at"),
-    [
-        ("rabbitmq", "cut", 99.5),
-        ("redis", "sigterm", 99.5),
-        ("redis", "cut", 90),
-        ("redis", "cut", 120),
-    ],
-)
-def test_the_pop_gap_hides_no_other_loss(broker, kind, at):
-    seen = without([3], history(Fault(kind, at, at, "w2"), broker=broker))
-    assert check(seen).violations == {"lost"}
 
 
 @pytest.mark.parametrize(

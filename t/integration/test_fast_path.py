@@ -66,6 +66,21 @@ def test_sigkill_amid_bulk_fetches_and_acks_loses_nothing(cluster):
     cluster.assert_nothing_left()
 
 
+def test_with_a_lease_no_message_is_ever_only_on_the_wire(cluster, proxy):
+    options = {"flush_interval": 0, "acks_late": True, "lease": 2}
+    worker = cluster.worker(conf=cluster.behind(proxy), batch=options)
+    cluster.send("batch", [0])
+    cluster.wait(1)
+    worker.holds(0)
+    proxy.half_open()  # Redis would now answer a waiting BRPOP into the void
+    cluster.send("batch", [1])
+    cluster.send("plain", [2])
+    proxy.heal()
+    proxy.cut()
+    assert cluster.wait(3) == [0, 1, 2]
+    cluster.assert_nothing_left()
+
+
 @pytest.fixture
 def tls_rabbitmq(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("rabbitmq"), free_port()

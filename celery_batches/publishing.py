@@ -1,0 +1,34 @@
+"""A producer for many messages in a row."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def in_bulk(app: Any) -> Iterator[dict[str, Any]]:
+    """Yield options for ``apply_async``. What is buffered is sent on leaving, come what may."""
+    with contextlib.ExitStack() as stack:
+        producer = stack.enter_context(app.producer_or_acquire())
+        options = {"producer": producer}
+        if hasattr(producer, "batch"):  # kombu 5.7
+            batch = producer.batch()
+            batch.__enter__()
+            # Told of an exception, it would drop the messages that it has not sent yet.
+            stack.callback(batch.__exit__, None, None, None)
+            if producer.supports_batch_publish:
+                options["retry"] = False  # a publish only fills the buffer
+
+        # kombu copies the queue for each message, only to find that it has declared it.
+        declare, declared = producer.maybe_declare, set()
+
+        def declare_once(entity: Any, *args: Any, **kwargs: Any) -> None:
+            if entity not in declared:
+                declare(entity, *args, **kwargs)
+                declared.add(entity)
+
+        producer.maybe_declare = declare_once
+        stack.callback(delattr, producer, "maybe_declare")
+        yield options
