@@ -72,11 +72,10 @@ def test_with_a_lease_no_message_is_ever_only_on_the_wire(cluster, proxy):
     cluster.send("batch", [0])
     cluster.wait(1)
     worker.holds(0)
-    proxy.half_open()  # Redis would now answer a waiting BRPOP into the void
+    proxy.black_hole()  # Redis would now answer a waiting BRPOP into the void
     cluster.send("batch", [1])
     cluster.send("plain", [2])
     proxy.heal()
-    proxy.cut()
     assert cluster.wait(3) == [0, 1, 2]
     cluster.assert_nothing_left()
 
