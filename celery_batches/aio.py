@@ -37,6 +37,7 @@ def run(body: Coroutine[Any, Any, T]) -> T:
         body.close()
         raise RuntimeError("An async batch body cannot run another in the same thread")
     if place not in _loops:
+        _close_abandoned()
         _loops[place] = asyncio.new_event_loop(), threading.Lock()
     loop, turn = _loops[place]
     with turn:
@@ -45,11 +46,26 @@ def run(body: Coroutine[Any, Any, T]) -> T:
         future = context.run(loop.create_task, body)
         try:
             return loop.run_until_complete(future)
+        except asyncio.CancelledError as exc:  # no Exception, so it would count as a lost process
+            raise RuntimeError("The batch was cancelled") from exc
         finally:
             # A time limit interrupts the loop, not the body, which would wake in the next batch.
             if future.cancel():
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     loop.run_until_complete(future)
+
+
+def _close_abandoned() -> None:
+    """Release the loops of threads that have ended, such as those of a web server."""
+    if detect_environment() == "default":  # green threads do not tell their native one
+        alive = {thread.native_id for thread in threading.enumerate()}
+        for place in [
+            p for p in {*_loops, *_stand_ins} if p[0] == os.getpid() and p[1] not in alive
+        ]:
+            if entry := _loops.pop(place, None):
+                entry[0].close()
+            if stand_in := _stand_ins.pop(place, None):
+                stand_in.shutdown(wait=False)
 
 
 def clear_of_loop(task: Any, run_batch: Callable[[], T]) -> T:

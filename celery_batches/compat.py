@@ -16,6 +16,7 @@ import celery
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
+from celery.result import EagerResult
 from celery.worker import state
 from celery.worker.request import Request
 
@@ -25,6 +26,7 @@ VERSION = tuple(celery.version_info[:2])
 REJECT_IS_A_FAILURE = VERSION >= (5, 7)
 #: A timed-out task that may not be acked is requeued, where before it was rejected.
 TIMEOUT_REQUEUES = VERSION >= (5, 5)
+HAS_SOFT_SHUTDOWN = VERSION >= (5, 5)
 
 REDIS_BACKEND_STORE_METHODS = (
     "mark_as_done",
@@ -103,6 +105,21 @@ def stopping() -> bool:
 
 def terminating() -> bool:
     return state.should_terminate is not None and state.should_terminate is not False
+
+
+def is_cold_handler(handler: object) -> bool:
+    return getattr(handler, "__name__", None) == "worker_Cold"
+
+
+def exception_in(result: Any) -> Any:
+    """Unwrap billiard's ``ExceptionInfo``, which from billiard 4 has a second layer."""
+    error = getattr(result, "exception", result)
+    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+
+
+def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:
+    named = {"name": task.name} if VERSION >= (5, 3) else {}
+    return EagerResult(id, value, state, traceback=traceback, **named)
 
 
 def keep_signals_from_raising() -> None:

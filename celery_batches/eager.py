@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from celery import states, uuid
-from celery.result import EagerResult
 from celery.utils.functional import maybe_list
 from celery.utils.nodenames import gethostname
 
@@ -13,18 +12,7 @@ from . import aio, compat
 from .outcomes import Mode
 from .request import SimpleRequest
 from .trace import local_batch, trace
-from .wire import Fate
-
-STATES = {
-    Fate.SUCCEEDED: states.SUCCESS,
-    Fate.FAILED: states.FAILURE,
-    Fate.MARKED_FAILED: states.FAILURE,
-    Fate.UNRECORDED: states.FAILURE,
-    Fate.RETRIED: states.RETRY,
-    Fate.REJECTED: states.REJECTED,
-    Fate.REQUEUED: states.REJECTED,
-    Fate.IGNORED: states.IGNORED,
-}
+from .wire import STATES, Fate
 
 
 def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -57,5 +45,4 @@ def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any])
         throw = task.app.conf.task_eager_propagates
     if throw and STATES[fate] == states.FAILURE:
         raise value
-    named = {"name": task.name} if compat.VERSION >= (5, 3) else {}
-    return EagerResult(id, value, STATES[fate], traceback=traceback, **named)
+    return compat.eager_result(task, id, value, STATES[fate], traceback)

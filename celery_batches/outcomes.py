@@ -65,6 +65,12 @@ def outcome_of(error: Exception, task: Any, request: SimpleRequest) -> Outcome:
     return Outcome("retry", error, options)
 
 
+def may_retry(task: Any, request: SimpleRequest, outcome: Outcome) -> bool:
+    limit = (outcome.options or {}).get("max_retries")
+    limit = task.max_retries if limit is None else limit
+    return limit is None or request.retries < limit
+
+
 class Recorder:
     """Records the outcomes of one batch."""
 
@@ -202,9 +208,7 @@ class Recorder:
         if request.id in self.stored.results:
             return self._as_stored(request)
         exc, options = outcome.value, outcome.options or {}
-        limit = options.get("max_retries")
-        limit = self.task.max_retries if limit is None else limit
-        if limit is not None and request.retries >= limit:
+        if not may_retry(self.task, request, outcome):
             spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
             return self._fail(request, Outcome("fail", exc or spent))
         text = self._traceback(exc) if exc else None

@@ -25,9 +25,10 @@ def in_bulk(app: Any) -> Iterator[dict[str, Any]]:
         declare, declared = producer.maybe_declare, set()
 
         def declare_once(entity: Any, *args: Any, **kwargs: Any) -> None:
-            if entity not in declared:
+            if (producer.channel, entity) not in declared:  # a reconnect brings a new channel
                 declare(entity, *args, **kwargs)
-                declared.add(entity)
+                if entity.can_cache_declaration:
+                    declared.add((producer.channel, entity))
 
         producer.maybe_declare = declare_once
         stack.callback(delattr, producer, "maybe_declare")

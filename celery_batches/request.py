@@ -142,9 +142,9 @@ class SimpleRequest:
     @cached_property
     def headers(self) -> dict[str, Any]:
         """The sender's own headers."""
-        # Protocol 1 keeps them apart; protocol 2 mixes them with Celery's.
-        fields = self.request_dict
-        found = fields["headers"] if isinstance(fields.get("headers"), dict) else fields
+        # Protocol 2 mixes them with Celery's. Protocol 1 nests them, and Sentry nests its own.
+        nested = self.request_dict.get("headers")
+        found = {**self.request_dict, **(nested if isinstance(nested, dict) else {})}
         return {key: value for key, value in found.items() if key not in _RESERVED}
 
     def succeed(self, value: Any = None) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
 from kombu.exceptions import EncodeError
 
 from . import compat
@@ -63,8 +63,9 @@ def watching(backend: Any, stored: Stored) -> Iterator[None]:
 
 def can_pipeline(backend: Any) -> bool:
     """Say whether this is the Redis backend, storing results as Celery wrote it."""
-    return isinstance(backend, RedisBackend) and all(
-        getattr(type(backend), name, None) is getattr(RedisBackend, name, False)
+    module = sys.modules.get("celery.backends.redis")  # which cannot be imported without redis-py
+    return module is not None and all(
+        getattr(type(backend), name, None) is getattr(module.RedisBackend, name, False)
         for name in compat.REDIS_BACKEND_STORE_METHODS
     )
 

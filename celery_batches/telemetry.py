@@ -15,7 +15,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
-from .outcomes import outcome_of
+from .outcomes import may_retry, outcome_of
 from .request import SimpleRequest
 from .wire import Batch, Ending, Fate
 
@@ -60,7 +60,9 @@ def measure(name: str, value: float, task: str, reason: str | None = None) -> No
 
 
 @contextlib.contextmanager
-def observe(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Iterator[Observer]:
+def observe(
+    task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float | None = None
+) -> Iterator[Observer]:
     """Surround a batch's run. The caller tells the observer how it went."""
     with contextlib.ExitStack() as stack:
         observers = []
@@ -68,7 +70,9 @@ def observe(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Itera
         if sentry and hasattr(sentry, "isolation_scope") and sentry.is_initialized():
             observers.append(stack.enter_context(_sentry_span(sentry, task, batch, requests)))
         if _opentelemetry():
-            observers.append(stack.enter_context(_span(task, batch, requests)))
+            observers.append(
+                stack.enter_context(_span(task, batch, requests, began or time.monotonic()))
+            )
 
         def tell(error: Exception | None, endings: Sequence[Ending]) -> None:
             if observers and isinstance(error, Retry):  # it is an error once retries run out
@@ -80,16 +84,16 @@ def observe(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Itera
 
 
 @contextlib.contextmanager
-def _span(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Iterator[Observer]:
+def _span(
+    task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float
+) -> Iterator[Observer]:
     from opentelemetry import propagate, trace
 
     links = []
     # Many libraries import the API. Reading each request's context is wasted without an SDK.
     unset = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
     for request in () if isinstance(trace.get_tracer_provider(), unset) else requests:
-        # Sentry nests a copy of its own headers, and then ``request.headers`` has no others.
-        fields = {**request.request_dict, **request.headers}
-        carrier = {key: value for key, value in fields.items() if isinstance(value, str)}
+        carrier = {key: value for key, value in request.headers.items() if isinstance(value, str)}
         producer = trace.get_current_span(propagate.extract(carrier)).get_span_context()
         if producer.is_valid:
             links.append(trace.Link(producer, {"messaging.message.id": request.id}))
@@ -108,9 +112,9 @@ def _span(task: Any, batch: Batch, requests: Sequence[SimpleRequest]) -> Iterato
         attributes["messaging.destination.name"] = queue
         name = f"process {queue}"
 
-    began = time.monotonic()
+    start = time.time_ns() - int((time.monotonic() - began) * 1e9)
     with trace.get_tracer("celery_batches").start_as_current_span(
-        name, kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links
+        name, kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links, start_time=start
     ) as span:
 
         def observer(error: Exception | None, endings: Sequence[Ending]) -> None:
@@ -170,9 +174,7 @@ def _all_run_again(
         outcome = outcome_of(error, task, request)
         if outcome.kind != "retry":
             return batch.split
-        limit = (outcome.options or {}).get("max_retries")
-        limit = task.max_retries if limit is None else limit
-        return limit is None or request.retries < limit
+        return may_retry(task, request, outcome)
 
     undecided = [request for request in requests if request._outcome is None]
     return bool(undecided) and all(map(runs_again, undecided))

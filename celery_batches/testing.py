@@ -19,13 +19,12 @@ from celery.local import Proxy
 
 from . import aio
 from .core.isolation import Search
-from .eager import STATES
 from .options import Options
 from .outcomes import Mode
 from .request import SimpleRequest
 from .task import Batches
 from .trace import local_batch, trace
-from .wire import Ending, Fate
+from .wire import STATES, Ending, Fate
 
 __all__ = ["Result", "make_request", "run_batch"]
 

@@ -12,6 +12,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from celery import states
 from celery.exceptions import InvalidTaskError
 from celery.worker.strategy import hybrid_to_proto2
 from kombu.serialization import loads
@@ -35,6 +36,19 @@ class Fate(str, Enum):
     UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
     SUSPECTED = "suspected"  # its batch failed, and is to be split
     WITHDRAWN = "withdrawn"  # the main process took it away
+
+
+#: The fates that Celery has a state for.
+STATES = {
+    Fate.SUCCEEDED: states.SUCCESS,
+    Fate.FAILED: states.FAILURE,
+    Fate.MARKED_FAILED: states.FAILURE,
+    Fate.UNRECORDED: states.FAILURE,
+    Fate.RETRIED: states.RETRY,
+    Fate.REJECTED: states.REJECTED,
+    Fate.REQUEUED: states.REJECTED,
+    Fate.IGNORED: states.IGNORED,
+}
 
 
 class Ending(NamedTuple):

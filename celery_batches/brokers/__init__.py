@@ -6,9 +6,10 @@ from typing import Any
 
 from celery.utils.log import get_logger
 
-from .generic import Broker, Host, Leases
+from .generic import PATIENCE, Broker, Host, Leases
+from .sealed import Sealed
 
-__all__ = ["Broker", "Host", "Leases", "connect", "prepare"]
+__all__ = ["PATIENCE", "Broker", "Host", "Leases", "Sealed", "connect", "prepare"]
 
 logger = get_logger(__name__)
 

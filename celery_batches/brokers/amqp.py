@@ -36,7 +36,8 @@ class AmqpBroker(Broker):
         self._guests: list[Delivery] = []
         self._reader: Reader | None = None
         self._may_buffer = host.settings.fast_path
-        if self._may_buffer and (missing := absent(self._amqp, Reader.NEEDS)):
+        missing = absent(self._amqp, Reader.NEEDS) + absent(amqp, ["serialization._read_item"])
+        if self._may_buffer and missing:
             logger.warning("py-amqp lacks %s, so reads are not buffered", ", ".join(missing))
             self._may_buffer = False
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from amqp.serialization import _read_item
+from amqp import serialization
 
 _NULL, _TEXT = b"VS"
 _SIZED = b"SAFx"  # the types whose value begins with its length
@@ -30,7 +30,7 @@ class Layout:
             if kind in _SIZED:
                 start, end = start + 4, start + 4 + int.from_bytes(table[start : start + 4], "big")
             else:
-                end = start if kind == _NULL else _read_item(table, item)[1]
+                end = start if kind == _NULL else serialization._read_item(table, item)[1]
             self.fields[key] = kind, slice(start, end)
             if kind == _TEXT:
                 self._text_keys.append(key)
@@ -52,7 +52,7 @@ class Layout:
             except UnicodeDecodeError:
                 values[key] = text
         for key, item in self._others:
-            values[key] = _read_item(table, item)[0]
+            values[key] = serialization._read_item(table, item)[0]
         return values
 
 

@@ -34,7 +34,7 @@ _JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _NEEDS = (
     *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
     *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
-    "qos.restore_by_tag",
+    *("qos.restore_by_tag", "_create_client", "handlers"),
 )
 
 
@@ -61,7 +61,11 @@ class RedisBroker(Broker):
     @staticmethod
     def missing(consumer: Any) -> list[str]:
         channel = consumer.task_consumer.channel
-        return absent(channel, _NEEDS) if channel.ack_emulation else ["ack_emulation"]
+        if not channel.ack_emulation:
+            return ["ack_emulation"]
+        return absent(channel, _NEEDS) + absent(
+            consumer.task_consumer, ("_receive_callback", "_queues")
+        )
 
     @staticmethod
     def prepare(connection: Any) -> None:
@@ -216,7 +220,10 @@ class RedisBroker(Broker):
             deliver(payload, queue)
 
         def _append(message: Any, tag: str) -> None:
-            if not self._is_ours(message.headers.get("task")):
+            # Ours are recorded by ``admit``, unless the queue has been cancelled: then kombu
+            # records the message only to requeue it.
+            consumed = self._source[0] in transport._callbacks
+            if not (consumed and self._is_ours(message.headers.get("task"))):
                 append(message, tag)
                 self._gate.on_foreign(self._source[0], tag)
 

@@ -39,13 +39,16 @@ class Gate:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._single: dict[str, Delivery] = {}
-        #: The queues that the last BRPOP or poll covered.
-        self._covered: list[str] = []
+        #: The queues of the open BRPOP, if it is one of ours, and of the last poll.
+        self._listening: list[str] | None = None
+        self._polled: list[str] = []
+        self._backlog = False
         self._last_ours = self._next_poll = -math.inf
         self._last_taken = time.monotonic()
 
         # A BRPOP that leaves a queue out would keep it waiting for a second after it opens. So
-        # it also listens on a private list, and a push to that ends it.
+        # it also listens on a private list, and a push to that ends it. While we poll it listens
+        # on that alone: kombu before 5.7 spins if an unused connection is closed.
         self._bell = f"{NAMESPACE}:wake:{name}"
         self._ring = interrupt
         # kombu takes what follows the last ``sep`` for a priority, and that may be set to ":".
@@ -59,44 +62,60 @@ class Gate:
 
     def on_ours(self, delivery: Delivery | None = None) -> None:
         self._last_ours = time.monotonic()
+        if self._listening != [] and self._polling():  # it came by BRPOP, so begin to poll
+            self._host.wake()
         if delivery and delivery.task not in self._allowance.budgets:
             self._single[delivery.queue or ""] = delivery
 
     def poll_limits(self) -> dict[str, int]:
         """If it is time to poll, say how much each open queue may give, in their order."""
-        if self._channel._in_poll or not self._polling():
+        now = time.monotonic()
+        if any(self._allowance.room(queue) <= 0 for queue in self._allowance.queues):
+            self._last_ours = now  # they have stopped coming only for lack of room
+        if not self._polling() or self._brpop_is_open():
             return {}
-        queues = self._open()
-        due = self._opened(queues) or time.monotonic() >= self._next_poll
-        self._covered = queues
-        if queues and not due:
+        before, self._polled = self._polled, self._open()
+        if not self._polled:
+            if self._host.consumer.hub is None:  # there, nothing tells of Celery's own acks
+                self._pause(now)
+            return {}
+        if now < self._next_poll and set(self._polled) <= set(before):
             self._host.wake_at(self._next_poll)
-        return {queue: max(self._room(queue), 1) for queue in queues} if due else {}
+            return {}
+        return {queue: max(self._room(queue), 1) for queue in self._polled}
 
     def on_poll(self, taken: bool, more: bool) -> None:
-        now = time.monotonic()
+        now, self._backlog = time.monotonic(), more
         if taken:
             self._last_taken = now
         if more:
             self._next_poll = now
             self._host.wake()
         else:
-            self._next_poll = now + min(max((now - self._last_taken) / 8, _PAUSES[0]), _PAUSES[1])
-            self._host.wake_at(self._next_poll)
+            self._pause(now)
 
     def shut(self, interrupt: bool = True) -> None:
-        engaged, self._shut = self._engaged(), True
-        if interrupt and engaged:
+        self._shut = True
+        if interrupt:
             self._interrupt()
+
+    def _pause(self, now: float) -> None:
+        self._next_poll = now + min(max((now - self._last_taken) / 8, _PAUSES[0]), _PAUSES[1])
+        self._host.wake_at(self._next_poll)
 
     def _engaged(self) -> bool:
         return self._shut or self._last_ours > -math.inf or self._polling()
 
     def _polling(self) -> bool:
-        wanted = any(self._host.leases.values()) or time.monotonic() < self._last_ours + _LINGER
+        flowing = self._backlog or time.monotonic() < self._last_ours + _LINGER
+        wanted = flowing or any(self._host.leases.values())
         if self._shut or not (wanted and self._host.settings.fast_path):
             return False
         return not any(queue.no_ack for queue in self._consumer.queues)
+
+    def _brpop_is_open(self) -> bool:
+        """Say whether a BRPOP may yet bring a message, which a poll would overtake."""
+        return bool(self._channel._in_poll) and self._listening != []
 
     def _spare(self) -> int:
         """Count what is left of Celery's prefetch."""
@@ -117,9 +136,6 @@ class Gate:
         queues = self._in_turn(len(self._channel.active_queues))
         return [queue for queue in queues if self._is_open(queue, spare)]
 
-    def _opened(self, queues: list[str]) -> bool:
-        return any(queue not in self._covered for queue in queues)
-
     def _is_open(self, queue: str, spare: bool) -> bool:
         if not (self._allowance.automatic and queue in self._allowance.queues):
             return spare
@@ -134,27 +150,29 @@ class Gate:
         if not self._engaged():
             queues: list[str] = self._in_turn(count)
             return queues
-        if self._polling():
-            return []
-        self._covered = self._open()
-        return [self._bell, *self._covered] if self._covered else []
+        self._listening = [] if self._polling() else self._open()
+        return [] if self._shut else [self._bell, *self._listening]
 
     def _can_consume(self) -> bool:
         """Answer kombu, which asks before it sends a BRPOP and before it reads the reply."""
         if not self._engaged():
             return bool(self._kombu_allows())
-        queues = self._open()
+        queues = set(self._open())
+        if self._polling():
+            if self._brpop_is_open():
+                self._interrupt()
+            elif not queues <= set(self._polled) or (
+                queues and time.monotonic() >= self._next_poll
+            ):
+                self._host.wake()
+            return True
         if self._channel._in_poll:
-            if self._opened(queues):
+            if not queues <= set(self._listening or ()):
                 self._interrupt()
             return True  # what it has popped is nowhere else
-        if self._polling():
-            if self._opened(queues) or (queues and time.monotonic() >= self._next_poll):
-                self._host.wake()
-            queues = []
         return bool(queues or (self._channel.active_fanout_queues and self._spare()))
 
     def _interrupt(self) -> None:
-        if self._channel._in_poll and self._covered:
-            self._covered = []
+        if self._channel._in_poll and self._listening is not None:
+            self._listening = None
             self._ring(self._bell)

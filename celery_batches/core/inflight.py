@@ -94,6 +94,11 @@ class Delivery:
     #: Its place in the order of arrival.
     serial: int = 0
 
+    @property
+    def returnable(self) -> bool:
+        """Whether it may go back to its queue unasked. Work that was acked and begun may not."""
+        return self.claimed or self.started is None
+
 
 class Registry:
     """The deliveries of one consumer, in order of arrival."""

@@ -15,7 +15,7 @@ from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import wire
-from ..brokers.sealed import Sealed
+from ..brokers import Sealed
 from ..core.buffer import Flush, Reason
 from ..core.chunks import chunks
 from ..core.inflight import Delivery, Event, State, Verdict

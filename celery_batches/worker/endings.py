@@ -12,7 +12,7 @@ from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.utils.log import get_logger
 from celery.worker import state
 
-from .. import compat, trace
+from .. import compat, telemetry, trace
 from ..core.inflight import Delivery, Event, State, Verdict
 from ..core.isolation import Search
 from ..outcomes import Recorder
@@ -64,8 +64,7 @@ class Endings:
             if self._runtime.jobs.end(run.job):
                 self._conclude(run, result, _on_failure(run.lane.task, "failure"))
             return
-        error = getattr(result, "exception", result)  # billiard's ExceptionInfo
-        error = error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+        error = compat.exception_in(result)
         if not isinstance(error, Exception):  # an exit, or a green pool's word for a kill
             error = WorkerLostError(f"Worker exited prematurely: {error!r}")
         self.crashed(run, error)
@@ -116,6 +115,9 @@ class Endings:
         endings = [trace.as_text(ending_of(*pair), task, events=True) for pair in pairs]
         failed = [d.id for n, d in pairs if endings[n].fate is Fate.FAILED]
         self._conclude(run, Report(endings, time.monotonic() - run.began), on_failure)
+        if not runtime.slots.in_process:  # the process has taken its span and metrics with it
+            with telemetry.observe(task, run.batch, requests, run.began) as observe:
+                observe(error, endings)
         trace.announce_failure(task, run.job.id, (requests,), error, failed)
 
     def fail_unrun(self, lane: Lane, deliveries: list[Delivery], error: Exception) -> None:

@@ -15,8 +15,7 @@ from typing import Any
 from celery.utils.log import get_logger
 
 from .. import compat
-from ..brokers import Leases
-from ..brokers.generic import PATIENCE
+from ..brokers import PATIENCE, Leases
 from ..core.chunks import chunks
 from ..core.inflight import Delivery, Registry
 from .loop import Loop

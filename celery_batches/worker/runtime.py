@@ -113,8 +113,12 @@ class Runtime:
     def _configure_lane(self, lane: Lane, task: Any, own_flush: bool) -> None:
         options = self.options[task.name]
         lane.configure(task, options, own_flush, self.leases.longest_wait(options))
-        self.allowance.budgets[task.name] = lane.budget(self.slots.most)
+        self._set_budgets()
         self.loop.wake()
+
+    def _set_budgets(self) -> None:
+        for name, lane in self.lanes.items():
+            self.allowance.budgets[name] = lane.budget(self.slots.most)
 
     # Connections.
 
@@ -216,7 +220,7 @@ class Runtime:
     def recall(self, job: Job) -> None:
         """End a job that is not to blame for it, and return what has not been acked."""
         live = self.jobs.abort(job)
-        self.settlement.hand_back([d for d in live if d.claimed or d.started is None])
+        self.settlement.hand_back([delivery for delivery in live if delivery.returnable])
         self.settlement.forget(live)
 
     def send(self, fatal: tuple[type[BaseException], ...] = ()) -> None:
@@ -241,8 +245,7 @@ class Runtime:
 
         errors = self.consumer.connection_errors
         self.send(errors)
-        for name, lane in self.lanes.items():
-            self.allowance.budgets[name] = lane.budget(self.slots.most)
+        self._set_budgets()  # the pool may have grown
         if self.lanes and not self.allowance.automatic:
             compat.restore_prefetch(self.consumer)
         self.broker.fetch()

@@ -68,7 +68,7 @@ class Shutdown:
         for job in runtime.jobs:
             runtime.jobs.end(job)
         left = runtime.registry.snapshot()
-        runtime.settlement.hand_back([d for d in left if d.claimed or d.started is None])
+        runtime.settlement.hand_back([delivery for delivery in left if delivery.returnable])
         runtime.send()
         runtime.settlement.give_up()
         try:
@@ -83,7 +83,7 @@ class Shutdown:
         if self.enabled:
             for name in ("SIGQUIT", "SIGTERM", "SIGINT"):
                 handler = hasattr(signal, name) and signal.getsignal(getattr(signal, name))
-                if getattr(handler, "__name__", None) == "worker_Cold":
+                if compat.is_cold_handler(handler):
                     with contextlib.suppress(ValueError):  # not the main thread
                         signal.signal(getattr(signal, name), partial(self._on_cold_signal, handler))
 
@@ -137,7 +137,7 @@ class Shutdown:
 
     def _turn_cold(self, now: float) -> None:
         consumer = self._runtime.consumer
-        soft = len(self._postponed) == 1 and hasattr(consumer.controller, "wait_for_soft_shutdown")
+        soft = len(self._postponed) == 1 and compat.HAS_SOFT_SHUTDOWN
         wait = consumer.app.conf.worker_soft_shutdown_timeout if soft else 0
         self._cold_at = min(self._cold_at, now + wait)
 
@@ -149,8 +149,9 @@ class Shutdown:
             if not due:
                 return []
             ended = runtime.jobs.abort(job)
-            if job.task.acks_late:  # a late ack means that it finished, though the pool is silent
-                runtime.settlement.forget([d for d in ended if not d.claimed])
+            if job.task.acks_late and job.task.name not in runtime.lanes:
+                # Its late ack means that it finished, though the pool has yet to say so.
+                runtime.settlement.forget([d for d in ended if d.request.acknowledged])
             return [delivery for delivery in ended if delivery.state is not State.DONE]
         if now < self._cold_at:
             return []

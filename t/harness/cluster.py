@@ -1,6 +1,7 @@
 """One test's workers, producer and ledger, on queues of their own."""
 
 import json
+import os
 import sys
 import uuid
 from pathlib import Path
@@ -64,6 +65,8 @@ class Cluster:
             "control_exchange": f"control-{self.queue}",
             "event_exchange": f"events-{self.queue}",
         }
+        if "T_FAST_PATH" in os.environ:
+            self.conf["batches_fast_path"] = os.environ["T_FAST_PATH"]
         if isinstance(broker, RabbitMQ):
             self.conf["broker_transport_options"]["confirm_publish"] = True
         self._app = None

@@ -121,7 +121,7 @@ def test_a_mixed_queue_reserves_a_bounded_number_of_ordinary_tasks(cluster, most
     assert len(worker.ask("reserved")) <= most
 
 
-@on("rabbitmq")
+@on("rabbitmq", "redis")
 def test_a_batch_queue_can_be_cancelled_and_added_again(cluster):
     worker = cluster.worker(batch={"flush_every": 20, "flush_interval": NEVER})
     cluster.send("batch", range(20))
@@ -130,11 +130,21 @@ def test_a_batch_queue_can_be_cancelled_and_added_again(cluster):
     worker.ask("cancel_consumer", queue=cluster.queue)
     wait_for(lambda: worker.ask("active_queues") == [], "the cancel")
     cluster.send("batch", range(20, 40))
-    assert cluster.broker.depth(cluster.queue) == 20
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 20, "all of them to be queued")
     worker.ask("add_consumer", queue=cluster.queue)
     cluster.wait(40)
     assert sizes(cluster) == [20, 20]
     cluster.assert_nothing_left()
+
+
+def test_a_message_that_an_open_brpop_takes_from_a_cancelled_queue_goes_back(cluster):
+    worker = cluster.worker(conf={"broker_transport_options": {"polling_interval": 30}})
+    wait_for(lambda: cluster.broker.client.info()["blocked_clients"], "the BRPOP")
+    worker.ask("cancel_consumer", queue=cluster.queue)
+    wait_for(lambda: worker.ask("active_queues") == [], "the cancel")
+    cluster.send("batch", [0])
+    worker.wait_for_log("No consumers")
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 1, "the message to be back")
 
 
 def test_a_bad_option_stops_the_worker_before_it_takes_a_message(cluster):
