@@ -9,10 +9,12 @@ import contextlib
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import celery
+from amqp.exceptions import ResourceLocked
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
@@ -126,6 +128,24 @@ def keep_signals_from_raising() -> None:
     """5.2 raises from inside the signal handler, at any line, unless there is a second thread."""
     if VERSION < (5, 3):
         threading.Thread(target=threading.Event().wait, name="batches-idle", daemon=True).start()
+
+
+def outwait_old_control_queue(node: Any, consumer: Any) -> None:
+    """From 5.7 the control queue is exclusive, and a reconnect that finds it still locked by the
+    old connection would end the worker."""
+    listen = node.listen
+
+    def listen_when_free(*args: Any, **kwargs: Any) -> Any:
+        while True:
+            try:
+                return listen(*args, **kwargs)
+            except ResourceLocked:
+                if consumer.restart_count < 1:  # another worker has the same name
+                    raise
+                state.maybe_shutdown()
+                time.sleep(0.5)
+
+    node.listen = listen_when_free
 
 
 def keep_hub_at_shutdown(hub: Any) -> None:

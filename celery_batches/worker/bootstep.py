@@ -49,6 +49,7 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             for step in consumer.steps:
                 if hasattr(step, "box"):
                     self._commands.install(step.box.node)
+                    compat.outwait_old_control_queue(step.box.node, consumer)
             self._commands = None
             if self.runtime.tasks:
                 compat.keep_signals_from_raising()

@@ -90,6 +90,8 @@ class Cluster:
         """The producer: stock Celery, which knows no task."""
         if self._app is None:
             self._app = make_app(self.conf, self.queues)
+            # A result that is collected later would try to reach a backend that is gone.
+            self._app.backend.remove_pending_result = lambda result: result
         return self._app
 
     def worker(

@@ -11,6 +11,7 @@ class Ledger:
         self.folder = Path(folder)
         self.path = self.folder / "ledger.jsonl"
         self.path.touch()
+        self._entries, self._size = [], 0
 
     def write(self, event, **fields):
         worker = os.environ.get("T_WORKER")
@@ -19,9 +20,13 @@ class Ledger:
             file.write(json.dumps(entry, default=repr).encode() + b"\n")
 
     def read(self, event, **match):
-        lines = self.path.read_bytes().split(b"\n")[:-1]
+        with self.path.open("rb") as file:
+            file.seek(self._size)
+            lines = file.read().split(b"\n")[:-1]
+        self._size += sum(len(line) + 1 for line in lines)
+        self._entries += map(json.loads, lines)
         wanted = {"event": event, **match}.items()
-        return [e for e in map(json.loads, lines) if all(e.get(k) == v for k, v in wanted)]
+        return [e for e in self._entries if all(e.get(k) == v for k, v in wanted)]
 
     def open_gate(self, name="gate"):
         (self.folder / f"{name}.open").touch()

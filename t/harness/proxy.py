@@ -78,6 +78,13 @@ class Proxy:
                 link.silent = True
                 _shut(link.server)
 
+    def abandon(self):
+        """Close every connection at the client's end only. New connections work."""
+        with self._lock:
+            for link in self._links:
+                link.silent = True
+                _shut(link.client)
+
     def black_hole(self):
         """Drop all that either end sends, on new connections too, and tell neither."""
         with self._lock:

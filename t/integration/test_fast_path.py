@@ -144,6 +144,7 @@ def test_delay_many_sends_ordinary_messages(cluster, backend):
         def task(requests):
             pass
 
+        app.backend.remove_pending_result = cluster.app.backend.remove_pending_result
         results = task.delay_many((n,) for n in range(5))
         with pytest.raises(TypeError, match="tuples of arguments"):
             task.delay_many([(5,), "six", (7,)])

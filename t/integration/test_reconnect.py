@@ -106,6 +106,19 @@ def test_long_batches_can_be_cancelled_on_connection_loss(cluster, proxy, pool):
     cluster.assert_nothing_left()
 
 
+@across("rabbitmq/prefork")
+def test_a_reconnect_waits_for_the_broker_to_drop_the_old_connection(cluster, proxy, pool):
+    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 2})
+    cluster.send("batch", [0])
+    worker.holds(1)
+    proxy.abandon()
+    worker.wait_for_log("] Connected to", 2)
+    cluster.send("batch", [1])
+    proxy.heal()
+    assert cluster.wait(2) == [0, 1]
+    cluster.assert_nothing_left()
+
+
 @across("*redis/prefork", "rabbitmq/prefork", "rabbitmq/gevent")
 def test_pool_restart_neither_strands_nor_doubles(cluster, pool):
     cluster.configure(worker_pool_restarts=True)

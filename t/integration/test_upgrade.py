@@ -23,10 +23,11 @@ def test_an_upgrade_and_a_rollback_lose_nothing(cluster):
                 sent.append(len(sent))
 
     def replace(worker, **version):
-        cluster.wait(20, worker=cluster.worker(**version).name())
+        cluster.worker(**version)
         with publishing:
             worker.kill("SIGTERM")
             assert worker.wait() == 0
+        cluster.wait(len(sent) + 30)
 
     first, second = cluster.worker(**old), cluster.worker(**old)
     publisher = threading.Thread(target=publish)
@@ -40,6 +41,7 @@ def test_an_upgrade_and_a_rollback_lose_nothing(cluster):
         stop.set()
         publisher.join()
     wait_for(lambda: set(cluster.numbers()) == set(sent), "every request")
+    assert cluster.numbers(worker="w3") + cluster.numbers(worker="w4")
     cluster.assert_nothing_left()
 
 
