@@ -1,8 +1,12 @@
+import tempfile
+
 import pytest
 
-from t.harness.brokers import RabbitMQ, Redis, Sqs
+from t.harness.brokers import RabbitMQ, Redis, SharedRabbitMQ, Sqs
 from t.harness.cluster import Cluster
 from t.harness.proxy import Proxy
+
+_SHARED = pytest.StashKey()
 
 
 def _serve(broker):
@@ -22,9 +26,30 @@ def valkey(tmp_path_factory):
     yield from _serve(Redis(tmp_path_factory.mktemp("valkey"), "valkey-server"))
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Start one RabbitMQ for all of pytest-xdist's processes, for it is slow to start."""
+    config = node.config
+    if _SHARED not in config.stash:
+        folder = tempfile.TemporaryDirectory(prefix="rabbitmq-")
+        server = config.stash[_SHARED] = RabbitMQ(folder.name)
+        config.add_cleanup(folder.cleanup)
+        config.add_cleanup(server.teardown)
+        server.start()
+    node.workerinput["rabbitmq"] = config.stash[_SHARED].port, config.stash[_SHARED].container.env
+
+
 @pytest.fixture(scope="session")
-def rabbitmq(tmp_path_factory):
+def own_rabbitmq(tmp_path_factory):
+    """For tests that restart it."""
     yield from _serve(RabbitMQ(tmp_path_factory.mktemp("rabbitmq")))
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(request):
+    if shared := getattr(request.config, "workerinput", {}).get("rabbitmq"):
+        return SharedRabbitMQ(*shared)
+    return request.getfixturevalue("own_rabbitmq")
 
 
 @pytest.fixture(scope="session")

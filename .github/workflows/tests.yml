@@ -39,6 +39,7 @@ jobs:
           - py314-celery56-core
           - py310-celery57-core
           - py311-celery57
+          - py311-celery57-core-slow
           - py312-celery57-core
           - py313-celery57-core
           - py314-celery57-core

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import kombu
 import psutil
@@ -151,6 +152,18 @@ class RabbitMQ(Broker):
     def teardown(self):
         super().teardown()
         self.epmd.teardown()
+
+
+class SharedRabbitMQ(RabbitMQ):
+    """A RabbitMQ that another process runs. It may be asked about, but not stopped."""
+
+    def __init__(self, port, env):
+        self.scripts, _ = programs.rabbitmq()
+        self.port, self.url = port, f"amqp://guest:guest@127.0.0.1:{port}//"
+        Broker.__init__(self, SimpleNamespace(env=env))
+
+    def reset(self):
+        pass
 
 
 def _alive(process):

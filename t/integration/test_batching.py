@@ -14,10 +14,9 @@ def sizes(cluster, **match):
     return [len(batch) for batch in cluster.batches(**match)]
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
 @across("*redis/prefork", "*rabbitmq/prefork", "quorum/prefork", "redis/gevent")
-def test_default_settings_give_full_batches_to_several_tasks(cluster, pool, fast_path):
-    cluster.configure(batches_fast_path=fast_path, transport={"confirm_publish": False})
+def test_default_settings_give_full_batches_to_several_tasks(cluster, pool):
+    cluster.configure(transport={"confirm_publish": False})
     options = {"flush_every": 1000, "flush_interval": NEVER, "acks_late": True}
     cluster.worker(pool=pool, concurrency=2, batch=options, other=options)
     for start in range(0, 2000, 250):

@@ -3,6 +3,7 @@
 import re
 from datetime import datetime
 
+import celery
 import pytest
 from celery import chain, chord, group
 
@@ -46,8 +47,9 @@ CASES = {
     "reject": None,
     "Reject": None,
     "kill": "FAILURE",
-    "exit": "FAILURE",
 }
+if celery.version_info >= (5, 7):  # before that, an ordinary task that exits stays PENDING
+    CASES["exit"] = "FAILURE"
 
 
 @pytest.mark.core

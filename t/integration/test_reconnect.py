@@ -19,7 +19,7 @@ ALARMS = {
 @pytest.mark.parametrize(
     "case", [pytest.param("plain", marks=pytest.mark.core), "memory", "disk", "timer only"]
 )
-@on("rabbitmq")
+@on("own_rabbitmq")
 def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
     """With ``BASELINE=1`` the worker runs 0.11, to show how that fails."""
     cluster.configure(worker_prefetch_multiplier=1, batches_auto_prefetch=case != "timer only")
