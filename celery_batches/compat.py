@@ -184,6 +184,14 @@ def restore_prefetch(consumer: Any) -> None:
         consumer._restore_prefetch_count_after_connection_restart(None)
 
 
+def retrack_processes(pool: Any) -> None:
+    """A prefork process that was dying as the connection went is no longer watched, and Celery
+    would exit when it next joins the event loop."""
+    for process in getattr(pool._pool, "_pool", ()) if pool.uses_semaphore else ():
+        if getattr(process, "_sentinel_poll", 0) is None:
+            del process._sentinel_poll
+
+
 def is_billiard_job(handle: Any) -> bool:
     return hasattr(handle, "_cache") and hasattr(handle, "_job")
 

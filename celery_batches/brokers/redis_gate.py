@@ -24,7 +24,7 @@ from .redis_store import NAMESPACE
 #: Seconds without a message for our tasks after which BRPOP takes over.
 _LINGER = 1
 #: The pause between polls grows from the first to the second while there is nothing to take.
-_PAUSES = 0.01, 0.1
+_PAUSES = 0.01, 0.2
 
 
 class Gate:

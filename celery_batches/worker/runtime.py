@@ -148,6 +148,7 @@ class Runtime:
             return
         self.connected = False
         self.broker.lost()
+        compat.retrack_processes(self.consumer.pool)
         self.loop.run_posted()
         if not self.broker.keeps_claims:
             self.settlement.forget_claims()

@@ -130,3 +130,25 @@ def test_pool_restart_neither_strands_nor_doubles(cluster, pool):
     cluster.send("batch", range(6, 10))
     assert cluster.wait(10) == list(range(10))
     cluster.assert_nothing_left()
+
+
+@pytest.mark.core
+def test_a_pool_process_that_is_dying_during_a_reconnect_does_not_end_the_worker(cluster, proxy):
+    options = {"conf": cluster.behind(proxy), "batch": {"flush_every": 1}}
+    worker = cluster.worker(module="t.integration.apps.meddling", **options)
+    worker.ask("miss_a_death")
+    worker.reconnect(proxy.cut)
+    cluster.send("batch", [0])
+    assert cluster.wait(1) == [0]
+
+
+def test_a_job_that_the_pool_drops_is_handed_back(cluster):
+    options = {"flush_every": 2, "acks_late": True, "lease": 30}
+    worker = cluster.worker(module="t.integration.apps.meddling", batch=options)
+    cluster.send("batch", range(2), gate="gate")
+    wait_for(lambda: len(worker.ask("active")) == 2, "the batch to start")
+    worker.ask("drop_jobs")
+    cluster.wait(4, "start")
+    cluster.ledger.open_gate()
+    assert cluster.wait(2) == [0, 1]
+    cluster.assert_nothing_left()
