@@ -32,5 +32,7 @@ class Ledger:
         (self.folder / f"{name}.open").touch()
 
     def wait_at_gate(self, name):
-        while not (self.folder / f"{name}.open").exists():
+        """Wait until the gate is opened for all, or as "<gate>-<worker>" for this worker."""
+        names = name, f"{name}-{os.environ.get('T_WORKER')}"
+        while not any((self.folder / f"{each}.open").exists() for each in names):
             time.sleep(0.02)

@@ -99,14 +99,17 @@ def test_a_worker_with_a_fast_clock_and_a_short_timeout_steals_nothing(cluster):
 @pytest.mark.parametrize("outage", ["restart", "freeze"])
 def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
     cluster.configure(transport={"visibility_timeout": 1})
-    cluster.worker(concurrency=2, **both())
+    owner = cluster.worker(concurrency=2, **both(lease=6))
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
-    cluster.worker(**both())
+    cluster.worker(**both(lease=6))
+    owner.kill("SIGSTOP")
     cluster.broker.stop() if outage == "restart" else cluster.broker.kill("SIGSTOP")
-    time.sleep(4)  # the outage
+    time.sleep(7)  # the outage
     cluster.broker.start() if outage == "restart" else cluster.broker.kill("SIGCONT")
-    cluster.send("single", [2], sleep=5)  # two leases more
+    time.sleep(1)  # the other worker is back first
+    owner.kill("SIGCONT")
+    cluster.send("single", [2], sleep=7)  # a lease more
     cluster.wait(1)
     cluster.ledger.open_gate()
     cluster.wait(3)
@@ -115,7 +118,7 @@ def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
 
 
 @on("redis", "sqs")
-def test_a_paused_worker_gives_up_what_another_has_taken(cluster):
+def test_a_paused_worker_gives_up_what_another_has_taken(cluster, broker):
     first = cluster.worker(**both())
     cluster.send("batch", range(2), gate="first")
     cluster.wait(2, "start")
@@ -128,12 +131,16 @@ def test_a_paused_worker_gives_up_what_another_has_taken(cluster):
     first.kill("SIGCONT")
     assert cluster.wait(5, "lost") == [0, 1, 2, 3, 4]
     assert "Lost the lease" in first.logs()
-    cluster.workers[1].kill("SIGSTOP")
-    cluster.ledger.open_gate("first")
+    cluster.ledger.open_gate("first-w1")
+    cluster.ledger.open_gate("second-w1")
+    first.wait_for_log("2 acked")
+    if broker == "redis":
+        first.holds(0)
     first.kill("SIGTERM")
     assert first.wait() == 0
     assert cluster.numbers("start", worker="w1") == [0, 1]
-    assert cluster.broker.held(cluster.queue) + cluster.broker.depth(cluster.queue) == 5
+    assert (cluster.broker.held(cluster.queue), cluster.broker.depth(cluster.queue)) == (5, 0)
+    assert cluster.numbers("lost", worker="w2") == []
 
 
 def test_past_lease_max_the_work_goes_to_another(cluster):

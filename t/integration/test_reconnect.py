@@ -84,10 +84,11 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
     cluster.wait(1, "start")
     worker.reconnect(proxy.cut)
     cluster.send(task, [1])
+    worker.holds(2)
     cluster.ledger.open_gate()
     # On Redis the message stays this worker's. RabbitMQ takes it back with the connection.
     expected = [0, 1] if broker == "redis" else [0, 0, 1]
-    assert cluster.wait(len(expected)) == expected
+    assert cluster.wait(len(expected)) == cluster.numbers("start") == expected
     worker.holds(0)
     cluster.assert_nothing_left()
 
