@@ -24,11 +24,14 @@ _Place = tuple[int, int]
 # loop in a native thread, so there the bodies take turns.
 _loops: dict[_Place, tuple[asyncio.AbstractEventLoop, threading.Lock]] = {}
 _stand_ins: dict[_Place, ThreadPoolExecutor] = {}
+_threads: dict[_Place, threading.Thread] = {}
 _inside: contextvars.ContextVar[_Place | None] = contextvars.ContextVar("inside", default=None)
 
 
 def _here() -> _Place:
-    return os.getpid(), threading.get_native_id()
+    place = os.getpid(), threading.get_native_id()
+    _threads[place] = threading.current_thread()
+    return place
 
 
 def run(body: Coroutine[Any, Any, T]) -> T:
@@ -57,11 +60,10 @@ def run(body: Coroutine[Any, Any, T]) -> T:
 
 def _close_abandoned() -> None:
     """Release the loops of threads that have ended, such as those of a web server."""
-    if detect_environment() == "default":  # green threads do not tell their native one
-        alive = {thread.native_id for thread in threading.enumerate()}
-        for place in [
-            p for p in {*_loops, *_stand_ins} if p[0] == os.getpid() and p[1] not in alive
-        ]:
+    if detect_environment() != "default":  # there the loop outlasts the greenlet that made it
+        return
+    for place, thread in list(_threads.items()):
+        if place[0] == os.getpid() and not thread.is_alive() and _threads.pop(place, None):
             if entry := _loops.pop(place, None):
                 entry[0].close()
             if stand_in := _stand_ins.pop(place, None):

@@ -38,7 +38,16 @@ class SimpleRequest:
     even if it ends by raising.
     """
 
-    # These stand in for what an instance pickled by 0.11 lacks.
+    # 0.11 has these on the class, where ``Mock(spec=SimpleRequest)`` looks for them.
+    id = name = ""
+    args: Any = ()
+    kwargs: dict[str, Any] = {}
+    delivery_info: dict[str, Any] = {}
+    hostname: str | None = None
+    ignore_result = False
+    reply_to: str | None = None
+    correlation_id: str | None = None
+    chord: Any = None
     request_dict: dict[str, Any] = {}
     _outcome: Outcome | None = None
 

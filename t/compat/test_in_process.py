@@ -53,6 +53,7 @@ def test_a_request_is_built_by_position_or_keyword_and_pickles():
 
 
 def test_the_defaults():
+    assert all(hasattr(SimpleRequest, name) for name in FIELDS)
     assert (Batches.flush_every, Batches.flush_interval, Batches.typing) == (10, 30, False)
 
 

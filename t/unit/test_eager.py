@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import threading
 from functools import partial
 
 import pytest
 from celery import Celery, Task, chain, chord, group, uuid
 from celery.exceptions import Ignore, ImproperlyConfigured, MaxRetriesExceededError, Reject
 
-from celery_batches import Batches, SimpleRequest
+from celery_batches import Batches, SimpleRequest, aio
 
 
 @pytest.fixture
@@ -289,3 +290,15 @@ def test_pydantic_is_refused_on_a_class():
 
         class Validated(Batches):
             pydantic = True
+
+
+def test_the_loop_of_a_thread_that_has_ended_is_closed():
+    async def running_loop():
+        return asyncio.get_running_loop()
+
+    loops = []
+    for _ in range(2):
+        thread = threading.Thread(target=lambda: loops.append(aio.run(running_loop())))
+        thread.start()
+        thread.join()
+    assert [loop.is_closed() for loop in loops] == [True, False]
