@@ -63,7 +63,8 @@ def _close_abandoned() -> None:
     if detect_environment() != "default":  # there the loop outlasts the greenlet that made it
         return
     for place, thread in list(_threads.items()):
-        if place[0] == os.getpid() and not thread.is_alive() and _threads.pop(place, None):
+        if place[0] == os.getpid() and not thread.is_alive():
+            _threads.pop(place, None)
             if entry := _loops.pop(place, None):
                 entry[0].close()
             if stand_in := _stand_ins.pop(place, None):
