@@ -149,6 +149,8 @@ class Runtime:
         self.connected = False
         self.broker.lost()
         compat.retrack_processes(self.consumer.pool)
+        # Their messages will be delivered again, and 5.6 may leave the timers running.
+        compat.cancel_etas(self.consumer, lambda request: True)
         self.loop.run_posted()
         if not self.broker.keeps_claims:
             self.settlement.forget_claims()

@@ -44,7 +44,7 @@ def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
 @across("*redis/prefork", "redis/threads", "*redis/gevent", "redis/solo")
 def test_a_redis_outage_strands_nothing_and_does_not_end_the_worker(cluster, pool):
     worker = cluster.worker(pool=pool, batch={"flush_every": 20, "flush_interval": NEVER})
-    cluster.send("plain", [100], {"countdown": 3})
+    cluster.send("plain", [100], {"countdown": 5})
     cluster.send("batch", range(10))
     wait_for(lambda: cluster.broker.held() == 11, "the worker to take them")
     cluster.broker.stop()
