@@ -11,6 +11,8 @@ def for_workers(broker, backend_url, baseline):
         "broker_channel_error_retry": True,
         "broker_heartbeat": 3,
         "result_backend": backend_url,
+        # Otherwise Celery opens a connection for each greenlet and leaves it to the collector.
+        "result_backend_thread_safe": True,
         "result_backend_always_retry": True,
         "result_backend_max_sleep_between_retries_ms": 500,
         "redis_socket_timeout": 3,
