@@ -34,7 +34,8 @@ def test_revoked_and_expired_requests_are_dropped_up_to_dispatch(cluster, backen
 def test_terminating_one_request_costs_its_neighbours_nothing(cluster, backend, pool):
     worker = cluster.worker(pool=pool, batch={"flush_every": 3, "acks_late": True})
     results = cluster.send("batch", range(3), do="succeed", gate="gate")
-    wait_for(lambda: len(worker.ask("active")) == 3, "the batch to start")
+    cluster.wait(3, "start")
+    wait_for(lambda: len(worker.ask("active")) == 3, "the main process to know of it")
     worker.ask("revoke", task_id=results[1].id, terminate=True)
     worker.holds(2)
     cluster.ledger.open_gate()

@@ -147,7 +147,8 @@ def test_a_job_that_the_pool_drops_is_handed_back(cluster):
     options = {"flush_every": 2, "acks_late": True, "lease": 30}
     worker = cluster.worker(module="t.integration.apps.meddling", batch=options)
     cluster.send("batch", range(2), gate="gate")
-    wait_for(lambda: len(worker.ask("active")) == 2, "the batch to start")
+    cluster.wait(2, "start")
+    wait_for(lambda: len(worker.ask("active")) == 2, "the main process to know of it")
     worker.ask("drop_jobs")
     cluster.wait(4, "start")
     cluster.ledger.open_gate()
