@@ -18,6 +18,7 @@ from amqp.exceptions import ResourceLocked
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
+from celery.local import Proxy
 from celery.result import EagerResult
 from celery.worker import state
 from celery.worker.request import Request
@@ -81,6 +82,11 @@ def success_meta(backend: Any) -> Callable[[Any, Any], dict[str, Any]]:
     return meta_of
 
 
+def unproxied(task: Any) -> Any:
+    """Return the task behind what a task decorator returns."""
+    return task._get_current_object() if isinstance(task, Proxy) else task
+
+
 def wants_pydantic(task_class: type) -> bool:
     """From 5.5 the decorator swallows the option, and only its wrapper shows that it was given."""
     run = vars(task_class).get("run")
@@ -124,6 +130,12 @@ def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | No
     return EagerResult(id, value, state, traceback=traceback, **named)
 
 
+def add_started_step(consumer: Any, step: Any) -> None:
+    """Put a step into a running consumer, before the last, which is its loop."""
+    consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
+    consumer.blueprint.started += 1
+
+
 def keep_signals_from_raising() -> None:
     """5.2 raises from inside the signal handler, at any line, unless there is a second thread."""
     if VERSION < (5, 3):
@@ -150,11 +162,22 @@ def outwait_old_control_queue(node: Any, consumer: Any) -> None:
 
 def keep_hub_at_shutdown(hub: Any) -> None:
     """Up to 5.5 the event loop forgets the pool's pipes on the way out, even when all is well."""
-    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else reset_hub(hub)
+    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else _reset_hub(hub)
 
 
-def reset_hub(hub: Any) -> None:
+def _reset_hub(hub: Any) -> None:
     type(hub).reset(hub)
+
+
+def was_reset(hub: Any) -> bool:
+    return not hub.readers
+
+
+def clear_hub(hub: Any) -> None:
+    """Make the event loop forget all that a lost connection had registered."""
+    with contextlib.suppress(Exception):  # it runs the acks that Celery had queued
+        _reset_hub(hub)
+    hub.on_tick.clear()
 
 
 def forget_waiting_tasks(semaphore: Any) -> None:
@@ -176,6 +199,11 @@ def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
 def pool_size(pool: Any) -> int:
     """Before 5.7 the gevent pool's ``num_processes`` counts the greenlets that are running."""
     return int(pool._pool.size if pool.is_green and pool._pool is not None else pool.num_processes)
+
+
+def is_tended_by_event_loop(pool: Any) -> bool:
+    """Say whether this is a prefork pool with no supervisor thread to reap its processes."""
+    return not pool.options.get("threads", True)
 
 
 def restore_prefetch(consumer: Any) -> None:

@@ -15,16 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import states, uuid
-from celery.local import Proxy
 
-from . import aio
+from . import aio, compat
 from .core.isolation import Search
 from .options import Options
 from .outcomes import Mode
 from .request import SimpleRequest
 from .task import Batches
 from .trace import local_batch, trace
-from .wire import STATES, Ending, Fate
+from .wire import STATES, Ending, Fate, body_failed
 
 __all__ = ["Result", "make_request", "run_batch"]
 
@@ -51,8 +50,7 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
     Hooks, signals, retry limits and ``isolate_failures`` act as on a worker. Nothing is stored or
     published: a retry, a link or an errback is not run. The requests are left as they were.
     """
-    if isinstance(task, Proxy):  # what the decorators return
-        task = task._get_current_object()
+    task = compat.unproxied(task)
     if not isinstance(task, Batches):
         raise TypeError(f"{task!r} is not a Batches task")
     return aio.clear_of_loop(task, lambda: _run_in_parts(task, list(requests)))
@@ -68,10 +66,7 @@ def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
         run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
         endings.update(zip(part, run.endings, strict=True))
         suspects = [i for i in part if endings[i].fate is Fate.SUSPECTED]
-        if suspects or all(ending.fate is Fate.FAILED for ending in run.endings):
-            search.failed(suspects)
-        else:
-            search.passed()
+        search.record(body_failed({ending.fate for ending in run.endings}), suspects)
         part = search.take() if search else []
     return [_result(request, endings[i]) for i, request in enumerate(requests)]
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import pickle
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
@@ -51,11 +51,20 @@ STATES = {
 }
 
 
+def body_failed(fates: Set[Fate]) -> bool:
+    """Say whether isolation counts a run whose requests had these fates as a failure."""
+    return Fate.SUSPECTED in fates or fates == {Fate.FAILED}
+
+
 class Ending(NamedTuple):
     fate: Fate
     #: The result or the exception; in a report, its repr.
     value: Any = None
     traceback: str | None = None
+
+
+#: Is told how a run went: what the body raised, if anything, and the endings.
+Observer = Callable[[Exception | None, Sequence[Ending]], None]
 
 
 class Report(NamedTuple):

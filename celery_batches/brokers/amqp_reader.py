@@ -18,7 +18,6 @@ _READ_SIZE = 1 << 18
 
 #: Is shown a delivery's three frames, and says whether it has taken them.
 Offer = Callable[[bytes, bytes, bytes], bool]
-Shortcut = Callable[[], Offer]
 
 
 class Reader:
@@ -26,7 +25,9 @@ class Reader:
 
     NEEDS = ("transport._quick_recv", "transport._read_buffer", "on_inbound_frame")
 
-    def __init__(self, connection: Any, wake: Callable[[], None], shortcut: Shortcut) -> None:
+    def __init__(
+        self, connection: Any, wake: Callable[[], None], shortcut: Callable[[], Offer]
+    ) -> None:
         self._shortcut = shortcut
         self._connection, self._transport, self._wake = connection, connection.transport, wake
         self._frames: deque[tuple[int, int, bytes]] = deque()

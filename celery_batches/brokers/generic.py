@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,14 +29,14 @@ class Host:
     consumer: Any
     settings: Settings
     allowance: Allowance
+    #: Every task of ours, with its lease.
+    leases: Mapping[str, float | None]
     #: Asks for a turn of the worker's loop, in which ``fetch`` is called.
     wake: Callable[[], None]
     wake_at: Callable[[float], None]
     #: Returns, by encoded name, the intake of each task that can now take ``Sealed`` messages.
     #: That is called with the message, its task id and its queue, and says whether it took it.
     sealed_intakes: Callable[[], dict[bytes, Callable[[Any, str, str], bool]]]
-    #: Every task of ours, with its lease.
-    leases: dict[str, float | None] = field(default_factory=dict)
     #: Left by one adapter for the next: messages that the broker holds for nobody.
     strays: list[Any] = field(default_factory=list)
 
@@ -72,7 +73,6 @@ class Broker:
         self.host = host
         self.consumer = host.consumer.task_consumer
         self.channel = self.consumer.channel
-        self.stopped = False
         self._credit = 0
         self._qos = host.consumer.qos
         set_prefetch = self._qos.callback
@@ -94,6 +94,10 @@ class Broker:
         tag = (delivery.message.delivery_info or {}).get("consumer_tag")
         delivery.claimed = tag not in (delivery.message.channel.no_ack_consumers or ())
         self._make_room(delivery)
+
+    def first_claim(self, lease: float) -> float:
+        """Return how long a message with this lease is ours before it has been renewed."""
+        return math.inf
 
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         """Tell the broker. After an error, what is left in the list may be given again."""
@@ -134,7 +138,6 @@ class Broker:
         """Keep the next ``drain_events`` from blocking much beyond its timeout."""
 
     def stop_fetching(self) -> None:
-        self.stopped = True
         self.consumer.cancel()
 
     @property
@@ -144,7 +147,6 @@ class Broker:
 
     def lost(self) -> None:
         """Learn that the connection is gone."""
-        self.stopped = True
 
     def close(self) -> None:
         """Close any connection of the adapter's own."""

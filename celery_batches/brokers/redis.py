@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import Empty
 from typing import Any
 
@@ -86,9 +86,10 @@ class RedisBroker(Broker):
             if self.channel.qos._delivered.pop(stock_tag, None):
                 self.store.remove([str(stock_tag)])
         delivery.claimed = True
-        if delivery.lease:
-            delivery.expires = delivery.received + delivery.lease
         self._gate.on_ours(delivery)
+
+    def first_claim(self, lease: float) -> float:
+        return lease
 
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         tags = [delivery.message.delivery_tag for delivery in deliveries]
@@ -127,7 +128,6 @@ class RedisBroker(Broker):
         super().stop_fetching()
 
     def lost(self) -> None:
-        super().lost()
         self._gate.shut(interrupt=False)
         self._leave_for_next_connection()
         self.close()
@@ -172,15 +172,12 @@ class RedisBroker(Broker):
                 if intake(sealed, found[1].decode(errors="replace"), queue):
                     any_sealed = True
                     continue
-            try:
-                message = channel.Message(loads(envelope), channel=channel)
-                task = message.headers.get("task")
-            except _JUNK as exc:
-                _log_junk(queue, exc)
+            message = self._unless_junk(queue, functools.partial(loads, envelope))
+            if message is None:
                 self.store.remove([tag])
                 continue
             message.delivery_tag = tag
-            leases = self.host.leases
+            task, leases = message.headers.get("task"), self.host.leases
             ours = self._is_ours(task) and milliseconds(leases[task]) == lease_in(tag)
             if not ours:
                 virtual.QoS.append(channel.qos, message, tag)  # kombu's own, less the writing
@@ -189,6 +186,16 @@ class RedisBroker(Broker):
             self.consumer._receive_callback(message)
         if any_sealed:
             self._gate.on_ours()
+
+    def _unless_junk(self, queue: str, payload: Callable[[], Any]) -> Any:
+        """Return kombu's message for a list item. If it is none, log that."""
+        try:
+            message = self.channel.Message(payload(), channel=self.channel)
+            message.headers.get("task")
+        except _JUNK as exc:
+            _log_junk(queue, exc)
+            return None
+        return message
 
     def _is_ours(self, task: object) -> bool:
         return isinstance(task, str) and task in self.host.leases
@@ -211,13 +218,11 @@ class RedisBroker(Broker):
 
         def _deliver(payload: Any, queue: str) -> None:
             self._source = queue, False
-            if queue in self.consumer._queues:
-                try:
-                    channel.Message(payload, channel=channel).headers.get("task")
-                except _JUNK as exc:
-                    _log_junk(queue, exc)
-                    return
-            deliver(payload, queue)
+            try:
+                deliver(payload, queue)
+            except _JUNK:
+                if self._unless_junk(queue, lambda: payload) is not None:
+                    raise  # the error is its handler's
 
         def _append(message: Any, tag: str) -> None:
             # Ours are recorded by ``admit``, unless the queue has been cancelled: then kombu

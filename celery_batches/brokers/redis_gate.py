@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 from ..core.chunks import CHUNK
@@ -25,6 +26,14 @@ from .redis_store import NAMESPACE
 _LINGER = 1
 #: The pause between polls grows from the first to the second while there is nothing to take.
 _PAUSES = 0.01, 0.2
+
+
+class _Brpop(Enum):
+    """What the latest BRPOP listens on."""
+
+    BELL = auto()  # alone, while we poll
+    BELL_AND_QUEUES = auto()
+    OUT_OF_REACH = auto()  # it is kombu's own, or its bell has been rung
 
 
 class Gate:
@@ -39,8 +48,9 @@ class Gate:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._single: dict[str, Delivery] = {}
-        #: The queues of the open BRPOP, if it is one of ours, and of the last poll.
-        self._listening: list[str] | None = None
+        self._brpop = _Brpop.OUT_OF_REACH
+        #: The queues of the latest BRPOP of ours, and of the latest poll.
+        self._listening: list[str] = []
         self._polled: list[str] = []
         self._backlog = False
         self._last_ours = self._next_poll = -math.inf
@@ -62,8 +72,8 @@ class Gate:
 
     def on_ours(self, delivery: Delivery | None = None) -> None:
         self._last_ours = time.monotonic()
-        if self._listening != [] and self._polling():  # it came by BRPOP, so begin to poll
-            self._host.wake()
+        if self._brpop is not _Brpop.BELL and self._polling():
+            self._host.wake()  # it came by BRPOP, so begin to poll
         if delivery and delivery.task not in self._allowance.budgets:
             self._single[delivery.queue or ""] = delivery
 
@@ -74,15 +84,16 @@ class Gate:
             self._last_ours = now  # they have stopped coming only for lack of room
         if not self._polling() or self._brpop_is_open():
             return {}
-        before, self._polled = self._polled, self._open()
-        if not self._polled:
+        queues = self._open()
+        due, self._polled = self._poll_is_due(queues), queues
+        if not queues:
             if self._host.consumer.hub is None:  # there, nothing tells of Celery's own acks
                 self._pause(now)
             return {}
-        if now < self._next_poll and set(self._polled) <= set(before):
+        if not due:
             self._host.wake_at(self._next_poll)
             return {}
-        return {queue: max(self._room(queue), 1) for queue in self._polled}
+        return {queue: max(self._room(queue), 1) for queue in queues}
 
     def on_poll(self, taken: bool, more: bool) -> None:
         now, self._backlog = time.monotonic(), more
@@ -113,9 +124,14 @@ class Gate:
             return False
         return not any(queue.no_ack for queue in self._consumer.queues)
 
+    def _poll_is_due(self, queues: list[str]) -> bool:
+        """The pause is cut short for a queue that has opened since the latest poll."""
+        paused = time.monotonic() < self._next_poll and set(queues) <= set(self._polled)
+        return bool(queues) and not paused
+
     def _brpop_is_open(self) -> bool:
         """Say whether a BRPOP may yet bring a message, which a poll would overtake."""
-        return bool(self._channel._in_poll) and self._listening != []
+        return bool(self._channel._in_poll) and self._brpop is not _Brpop.BELL
 
     def _spare(self) -> int:
         """Count what is left of Celery's prefetch."""
@@ -151,28 +167,27 @@ class Gate:
             queues: list[str] = self._in_turn(count)
             return queues
         self._listening = [] if self._polling() else self._open()
+        self._brpop = _Brpop.BELL_AND_QUEUES if self._listening else _Brpop.BELL
         return [] if self._shut else [self._bell, *self._listening]
 
     def _can_consume(self) -> bool:
         """Answer kombu, which asks before it sends a BRPOP and before it reads the reply."""
         if not self._engaged():
             return bool(self._kombu_allows())
-        queues = set(self._open())
+        queues = self._open()
         if self._polling():
             if self._brpop_is_open():
                 self._interrupt()
-            elif not queues <= set(self._polled) or (
-                queues and time.monotonic() >= self._next_poll
-            ):
+            elif self._poll_is_due(queues):
                 self._host.wake()
             return True
         if self._channel._in_poll:
-            if not queues <= set(self._listening or ()):
+            if not set(queues) <= set(self._listening):
                 self._interrupt()
             return True  # what it has popped is nowhere else
         return bool(queues or (self._channel.active_fanout_queues and self._spare()))
 
     def _interrupt(self) -> None:
-        if self._channel._in_poll and self._listening is not None:
-            self._listening = None
+        if self._channel._in_poll and self._brpop is not _Brpop.OUT_OF_REACH:
+            self._brpop = _Brpop.OUT_OF_REACH
             self._ring(self._bell)

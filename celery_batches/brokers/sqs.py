@@ -101,6 +101,7 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
+        self._stopped = False
         self._polls = 0
         self._polls_end = 0.0
         self._patch_channel()
@@ -122,9 +123,10 @@ class SqsBroker(Broker):
             attributes = message.delivery_info["sqs_message"].get("Attributes", {})
             if int(attributes.get("ApproximateReceiveCount", 1)) > 1:
                 message.delivery_info["redelivered"] = True
-            if delivery.lease:
-                delivery.expires = delivery.received + self.channel.visibility_timeout
         self._make_room(delivery)
+
+    def first_claim(self, lease: float) -> float:
+        return float(self.channel.visibility_timeout)
 
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         if verdict is Verdict.REPUBLISH:
@@ -161,6 +163,13 @@ class SqsBroker(Broker):
     def limit_wait(self, seconds: float) -> None:
         self.channel.wait_time_seconds = min(self._long_poll, 1) if seconds < 1 else self._long_poll
 
+    def stop_fetching(self) -> None:
+        self._stopped = True
+        super().stop_fetching()
+
+    def lost(self) -> None:
+        self._stopped = True
+
     @property
     def fetching(self) -> bool:
         return self._polls > 0 and time.monotonic() < self._polls_end
@@ -181,7 +190,7 @@ class SqsBroker(Broker):
 
         def _on_reply(url: str, queue: str, reply: dict[str, Any]) -> Any:
             self._polls -= 1
-            if not self.stopped:
+            if not self._stopped:
                 return on_reply(url, queue, reply)
             # A long poll cannot be called off, and may catch what we have just handed back.
             if messages := reply.get("Messages"):

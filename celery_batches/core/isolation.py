@@ -37,11 +37,11 @@ class Search(Generic[T]):
             return self._parts.pop()
         return self._parts.popleft()
 
-    def passed(self) -> None:
-        self._passed = True
-
-    def failed(self, suspects: list[T]) -> None:
-        """Count a failed run, and queue the halves of what it left without an outcome."""
+    def record(self, failed: bool, suspects: list[T]) -> None:
+        """Count a run, and queue the halves of what a failed one left without an outcome."""
+        if not failed:
+            self._passed = True
+            return
         self._failures += 1
         middle = len(suspects) // 2
         self._parts.extendleft(part for part in (suspects[middle:], suspects[:middle]) if part)

@@ -6,9 +6,10 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.exceptions import WorkerTerminate
+from celery.worker.control import inspect_command
 
 from .. import brokers, compat
-from .control import Commands
+from . import inspection
 from .runtime import Runtime
 
 
@@ -20,7 +21,7 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
         self.runtime = runtime = consumer.batches_runtime = Runtime(consumer)
-        self._commands: Commands | None = Commands(runtime)
+        self._first_start = True
         start, connection_for_read = consumer.start, consumer.connection_for_read
 
         def start_then_hand_back() -> None:
@@ -45,26 +46,27 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             compat.keep_hub_at_shutdown(consumer.hub)
 
     def start(self, consumer: Any) -> None:
-        if self._commands:
+        if self._first_start:
             for step in consumer.steps:
                 if hasattr(step, "box"):
-                    self._commands.install(step.box.node)
+                    self.runtime.commands.install(step.box.node)
                     compat.outwait_old_control_queue(step.box.node, consumer)
-            self._commands = None
-            if self.runtime.tasks:
+            self._first_start = False
+            if self.runtime.shared.tasks:
                 compat.keep_signals_from_raising()
-        self.runtime.connect()
+        self.runtime.link.connect()
+        self.runtime.shutdown.postpone_cold_signals()
 
     def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
-        self.runtime.loop.join_hub(hub)
+        self.runtime.shared.loop.join_hub(hub)
 
     def stop(self, consumer: Any) -> None:
-        if not self.runtime.stopping:
-            self.runtime.disconnect()
+        if not self.runtime.shared.stopping:
+            self.runtime.link.disconnect()
 
     def close(self, consumer: Any) -> None:
         runtime = self.runtime
-        runtime.loop.call(runtime.shutdown.run)
+        runtime.shared.loop.call(runtime.shutdown.run)
         runtime.shutdown.finished.wait()  # an embedded worker may be stopped from another thread
 
     def shutdown(self, consumer: Any) -> None:
@@ -75,8 +77,7 @@ def runtime_of(consumer: Any) -> Runtime:
     """Return a consumer's runtime, joining a worker that began before this package was imported."""
     if not hasattr(consumer, "batches_runtime"):
         step = BatchesStep(consumer)
-        consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
-        consumer.blueprint.started += 1
+        compat.add_started_step(consumer, step)
         step.start(consumer)
         if consumer.hub:
             step.register_with_event_loop(consumer, consumer.hub)
@@ -89,3 +90,5 @@ def _add_step(sender: Any, **_: Any) -> None:
 
 
 signals.worker_init.connect(_add_step, weak=False)
+inspect_command()(inspection.inflight)
+inspect_command()(inspection.batches)

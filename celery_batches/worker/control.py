@@ -1,4 +1,4 @@
-"""Remote control: two commands of our own, and Celery's made to cover batches."""
+"""Remote control: Celery's commands, made to cover batches."""
 
 from __future__ import annotations
 
@@ -6,75 +6,34 @@ import contextlib
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.utils.log import get_logger
 from celery.worker import state as worker_state
-from celery.worker.control import inspect_command
 
 from .. import compat
 from ..core.inflight import IN_POOL, Delivery, State, Verdict
-from . import messages
-from .lane import Lane
-from .settlement import describe
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .jobs import Jobs
+from .messages import Messages
+from .settlement import Settlement, describe
+from .shared import Shared
 
 logger = get_logger(__name__)
 
 _CELERY_STATES = {State.SCHEDULED: "scheduled", State.RUNNING: "active"}
 
 
-def _runtime(panel: Any) -> Runtime | None:
-    return getattr(panel.consumer, "batches_runtime", None)
-
-
-def inflight(panel: Any, **_: Any) -> list[dict[str, Any]]:
-    """List the messages held for batch tasks and tasks with a mixin."""
-    runtime, now = _runtime(panel), time.monotonic()
-    return [
-        {"task": d.task, "id": d.id, "state": d.state.value, "age": round(now - d.received, 3)}
-        for d in (runtime.registry.snapshot() if runtime else ())
-    ]
-
-
-def batches(panel: Any, **_: Any) -> dict[str, Any]:
-    """Show each batch task's options, waiting requests and flushes."""
-    runtime = _runtime(panel)
-    return (
-        {name: _summary(runtime, lane) for name, lane in runtime.lanes.items()} if runtime else {}
-    )
-
-
-inspect_command()(inflight)
-inspect_command()(batches)
-
-
-def _summary(runtime: Runtime, lane: Lane) -> dict[str, Any]:
-    options = {field.name: getattr(lane.options, field.name) for field in fields(lane.options)}
-    counts, runs = runtime.registry.counts[lane.task.name], lane.reasons.total()
-    return {
-        "options": {
-            name: getattr(value, "__qualname__", type(value).__name__) if callable(value) else value
-            for name, value in options.items()
-        },
-        "states": {state.value: counts[state] for state in State if state is not State.DONE},
-        "oldest_wait": round(max(time.monotonic() - lane.buffer.oldest(), 0), 3),
-        "batches": runs,
-        "fill_rate": round(lane.flushed / runs / lane.options.flush_every, 3) if runs else None,
-        "flush_reasons": dict(lane.reasons),
-    }
-
-
+@dataclass
 class Commands:
     """Wraps this worker's handlers; the table that all workers of a process share is left be."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    shared: Shared
+    settlement: Settlement
+    messages: Messages
+    jobs: Jobs
 
     def install(self, node: Any) -> None:
         wrappers: dict[str, Callable[..., Any]] = {
@@ -98,12 +57,12 @@ class Commands:
     def _infos(
         self, wanted: Callable[[Delivery], bool], safe: bool = False
     ) -> Iterator[tuple[Delivery, dict[str, Any]]]:
-        runtime, offset = self._runtime, time.time() - time.monotonic()
-        pids = {delivery: job.pid for job in runtime.jobs for delivery in job.deliveries}
-        for delivery in runtime.registry.snapshot():
-            if delivery.task in runtime.lanes and wanted(delivery):
+        shared, offset = self.shared, time.time() - time.monotonic()
+        pids = {delivery: job.pid for job in self.jobs for delivery in job.deliveries}
+        for delivery in shared.registry.snapshot():
+            if delivery.task in shared.lanes and wanted(delivery):
                 try:
-                    info = messages.request_of(runtime, delivery).info(safe=safe)
+                    info = self.messages.request_of(delivery).info(safe=safe)
                 except Exception:  # malformed, which its batch will find
                     continue
                 info.update(acknowledged=not delivery.claimed, worker_pid=pids.get(delivery))
@@ -131,7 +90,7 @@ class Commands:
 
     def _spare_running(self, ids: list[str]) -> list[str]:
         """Revoke running requests here: Celery, not seeing them run, would store REVOKED."""
-        jobs = [job for job in self._runtime.jobs if job.task.name in self._runtime.lanes]
+        jobs = [job for job in self.jobs if job.task.name in self.shared.lanes]
         running = {delivery.id for job in jobs for delivery in job.live}.intersection(ids)
         worker_state.revoked.update(running)
         return [id for id in ids if id not in running]
@@ -159,22 +118,22 @@ class Commands:
             )
 
         found = [d for d, _ in self._infos(lambda d: d.state in IN_POOL and targeted(d))]
-        self._runtime.loop.call(self._terminate, set(found))
+        self.shared.loop.call(self._terminate, set(found))
         return {"ok": f"terminate: {', '.join(d.id for d in found)}"} if found else reply
 
     def _terminate(self, targets: set[Delivery]) -> None:
         """End a batch only if all of it is revoked; otherwise drop just those outcomes."""
-        runtime = self._runtime
-        runtime.loop.run_posted()
-        for job in runtime.jobs:
+        shared = self.shared
+        shared.loop.run_posted()
+        for job in self.jobs:
             if revoked := [delivery for delivery in job.live if delivery in targets]:
                 logger.info("Terminating %s", describe(revoked))
                 if len(revoked) == len(job.live):
-                    runtime.jobs.abort(job)
+                    self.jobs.abort(job)
                 else:
-                    runtime.jobs.withdraw(job, revoked)
+                    self.jobs.withdraw(job, revoked)
                 for delivery in revoked:
                     with contextlib.suppress(Exception):  # the backend logs its own trouble
                         compat.announce_terminated(delivery.request)
-                runtime.settlement.settle(revoked, Verdict.ACK)
-                runtime.settlement.forget(revoked)
+                self.settlement.settle(revoked, Verdict.ACK)
+                self.settlement.forget(revoked)

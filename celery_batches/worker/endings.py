@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.utils.log import get_logger
@@ -16,13 +16,14 @@ from .. import compat, telemetry, trace
 from ..core.inflight import Delivery, Event, State, Verdict
 from ..core.isolation import Search
 from ..outcomes import Recorder
-from ..wire import Batch, Ending, Fate, Report
-from . import events, messages
-from .jobs import Job
+from ..wire import Batch, Ending, Fate, Report, body_failed
+from . import events
+from .jobs import Job, Jobs
 from .lane import Lane
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .messages import Messages
+from .settlement import Settlement
+from .shared import Shared
+from .slots import Slots
 
 logger = get_logger(__name__)
 
@@ -43,25 +44,29 @@ class BatchRun:
     began: float = field(default_factory=time.monotonic)
 
 
+@dataclass
 class Endings:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    shared: Shared
+    settlement: Settlement
+    messages: Messages
+    jobs: Jobs
+    slots: Slots
 
     def accepted(self, run: BatchRun, pid: int) -> None:
-        runtime, task = self._runtime, run.lane.task
-        started = runtime.jobs.start(run.job, pid)
+        shared, task = self.shared, run.lane.task
+        started = self.jobs.start(run.job, pid)
         if not task.acks_late:
-            runtime.settlement.settle_through_requests(started, Verdict.ACK)
+            self.settlement.settle_through_requests(started, Verdict.ACK)
         if run.search is None:
             state.total_count[task.name] += len(started)
             state.all_total_count[0] += len(started)
-        if events.enabled(runtime.consumer, task):
-            events.started(runtime.consumer, started)
+        if events.enabled(shared.consumer, task):
+            events.started(shared.consumer, started)
 
     def returned(self, run: BatchRun, result: Any) -> None:
         """Take whatever a pool passes to a callback."""
         if isinstance(result, Report):
-            if self._runtime.jobs.end(run.job):
+            if self.jobs.end(run.job):
                 self._conclude(run, result, _on_failure(run.lane.task, "failure"))
             return
         error = compat.exception_in(result)
@@ -75,12 +80,12 @@ class Endings:
 
     def crashed(self, run: BatchRun, error: Exception) -> None:
         """Give each request what Celery gives a task that timed out or lost its process."""
-        runtime, task = self._runtime, run.lane.task
+        task = run.lane.task
         if compat.terminating():  # killed by a cold shutdown, not by its own doing
-            runtime.recall(run.job)
+            self.jobs.recall(run.job)
             return
         withdrawn = run.batch.withdrawals.read()
-        if not runtime.jobs.end(run.job):
+        if not self.jobs.end(run.job):
             return
         timeout, lost = isinstance(error, TimeLimitExceeded), isinstance(error, WorkerLostError)
         on_failure = _on_failure(task, "timeout" if timeout else "failure")
@@ -95,7 +100,7 @@ class Endings:
             if position in withdrawn or delivery.state is State.DONE:
                 return trace.WITHDRAWN
             try:
-                request = messages.simple_of(runtime, delivery)
+                request = self.messages.simple_of(delivery)
             except Exception as exc:
                 return Ending(Fate.INVALID, exc)
             requests.append(request)
@@ -115,7 +120,7 @@ class Endings:
         endings = [trace.as_text(ending_of(*pair), task, events=True) for pair in pairs]
         failed = [d.id for n, d in pairs if endings[n].fate is Fate.FAILED]
         self._conclude(run, Report(endings, time.monotonic() - run.began), on_failure)
-        if not runtime.slots.in_process:  # the process has taken its span and metrics with it
+        if not self.slots.in_process:  # the process has taken its span and metrics with it
             with telemetry.observe(task, run.batch, requests, run.began) as observe:
                 observe(error, endings)
         trace.announce_failure(task, run.job.id, (requests,), error, failed)
@@ -123,7 +128,7 @@ class Endings:
     def fail_unrun(self, lane: Lane, deliveries: list[Delivery], error: Exception) -> None:
         """Fail requests that never reached the pool."""
         recorder = Recorder(lane.task)
-        requests = [messages.simple_of(self._runtime, delivery) for delivery in deliveries]
+        requests = [self.messages.simple_of(delivery) for delivery in deliveries]
         for request in requests:
             request.fail(error)
         endings = [trace.as_text(e, lane.task, events=True) for e in recorder.record(requests)]
@@ -138,10 +143,8 @@ class Endings:
         if suspects and search is None:
             search = Search(len(deliveries))
         if search is not None:
-            if suspects or by_fate.keys() == {Fate.FAILED}:
-                search.failed(self._runtime.registry.move(suspects, Event.SPLIT))
-            else:
-                search.passed()
+            suspects = self.shared.registry.move(suspects, Event.SPLIT)
+            search.record(body_failed(by_fate.keys()), suspects)
             lane.resume(search)
 
         lane.reasons[batch.reason] += 1
@@ -158,11 +161,11 @@ class Endings:
     def _settle(
         self, lane: Lane, deliveries: list[Delivery], report: Report, on_failure: Verdict
     ) -> dict[Fate, list[Delivery]]:
-        runtime, consumer = self._runtime, self._runtime.consumer
+        consumer = self.shared.consumer
         by_fate: dict[Fate, list[Delivery]] = {}
         for delivery, ending in zip(deliveries, report.endings, strict=True):
             if ending.fate is Fate.INVALID:
-                messages.reject_malformed(runtime, delivery, ending.value)
+                self.messages.reject_malformed(delivery, ending.value)
             else:
                 by_fate.setdefault(ending.fate, []).append(delivery)
 
@@ -174,7 +177,7 @@ class Endings:
                 verdict = on_failure if fate is Fate.FAILED else _VERDICTS.get(fate, Verdict.ACK)
                 if reporting and verdict is not Verdict.ACK:
                     events.rejected(consumer, group, requeue=verdict is Verdict.REQUEUE)
-                runtime.settlement.settle_through_requests(group, verdict)
+                self.settlement.settle_through_requests(group, verdict)
 
         lane.rest(time.monotonic(), needed=Fate.UNRECORDED in by_fate)
         if Fate.UNANSWERED in by_fate and lane.first_time("unanswered"):

@@ -11,6 +11,7 @@ from celery.utils.log import get_logger
 
 from .. import compat
 from ..core.inflight import IN_POOL, Delivery, Event, Registry
+from .settlement import Settlement
 
 logger = get_logger(__name__)
 
@@ -34,8 +35,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, pool: Any, registry: Registry) -> None:
-        self._pool, self._registry = pool, registry
+    def __init__(self, pool: Any, registry: Registry, settlement: Settlement) -> None:
+        self._pool, self._registry, self._settlement = pool, registry, settlement
         self._jobs: dict[Job, None] = {}
         self._next_look = 0.0
 
@@ -82,6 +83,12 @@ class Jobs:
             job.on_abort()
         return live
 
+    def recall(self, job: Job) -> None:
+        """End a job that is not to blame for it, and return what has not been acked."""
+        live = self.abort(job)
+        self._settlement.hand_back([delivery for delivery in live if delivery.returnable])
+        self._settlement.forget(live)
+
     def withdraw(self, job: Job, deliveries: list[Delivery]) -> None:
         chosen = set(deliveries)
         try:
@@ -91,7 +98,7 @@ class Jobs:
 
     def look_for_dead_processes(self, now: float) -> None:
         """The pool often misses a death as it happens, and looks again only every 5 seconds."""
-        if self._jobs and now >= self._next_look and not self._pool.options.get("threads", True):
+        if self._jobs and now >= self._next_look and compat.is_tended_by_event_loop(self._pool):
             self._next_look = now + 0.2
             self._pool.maintain_pool()
 

@@ -24,12 +24,12 @@ logger = get_logger(__name__)
 
 _PAUSE = 0.2
 
+OnLost = Callable[[list[Delivery]], None]
+
 
 class Keeper:
-    def __init__(
-        self, registry: Registry, loop: Loop, on_lost: Callable[[list[Delivery]], None]
-    ) -> None:
-        self._registry, self._loop, self._on_lost = registry, loop, on_lost
+    def __init__(self, registry: Registry, loop: Loop) -> None:
+        self._registry, self._loop = registry, loop
         self._open: Callable[[], Leases] | None = None
         #: The shortest lease of any task, and each task's ``lease_max``.
         self.shortest: float | None = None
@@ -39,11 +39,11 @@ class Keeper:
         self._stopped = False
         self._next_round = self._next_sweep = 0.0
 
-    def start(self, open_leases: Callable[[], Leases]) -> None:
+    def start(self, open_leases: Callable[[], Leases], on_lost: OnLost) -> None:
         """Start, or after a reconnect use this broker the next time a connection is needed."""
         running, self._open = self._open is not None, open_leases
         if not running:
-            compat.native("_thread", "start_new_thread")(self._run, ())
+            compat.native("_thread", "start_new_thread")(self._run, (on_lost,))
 
     def stop(self) -> None:
         self._stopped = True
@@ -52,13 +52,13 @@ class Keeper:
         if self._renewing.acquire(timeout=PATIENCE):
             self._renewing.release()
 
-    def _run(self) -> None:
+    def _run(self, on_lost: OnLost) -> None:
         sleep = compat.native("time", "sleep")
         leases, failing = None, False
         while not self._stopped and self._open:
             try:
                 leases = leases or self._open()
-                self._renew(leases)
+                self._renew(leases, on_lost)
                 self._sweep(leases)
                 failing = False
             except Exception as exc:
@@ -71,7 +71,7 @@ class Keeper:
         if leases:
             leases.close()
 
-    def _renew(self, leases: Leases) -> None:
+    def _renew(self, leases: Leases, on_lost: OnLost) -> None:
         now, shortest = time.monotonic(), self.shortest
         whole_round = now >= self._next_round
         if not (shortest and (whole_round or leases.renews_on_arrival)):
@@ -85,7 +85,7 @@ class Keeper:
             with self._renewing:
                 renewed = [d for d in chunk if d.claimed and not self._past_cap(d, now)]
                 if lost := leases.renew(renewed):
-                    self._loop.post(self._on_lost, lost)
+                    self._loop.post(on_lost, lost)
         if whole_round:
             # The jitter keeps workers that started together from renewing together.
             self._next_round = now + leases.period(shortest) * random.uniform(0.2, 0.3)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from celery.utils.log import get_logger
 
@@ -13,12 +14,10 @@ from ..brokers import Broker
 from ..core.inflight import IN_POOL, Delivery, State, Verdict
 from ..options import Options
 from ..signals import lease_lost
-from . import messages
 from .keeper import Keeper
-from .settlement import describe
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .messages import Messages
+from .settlement import Settlement, describe
+from .shared import Shared
 
 logger = get_logger(__name__)
 
@@ -28,15 +27,17 @@ _FLUSH, _REPLACE, _WARN = 0.4, 0.5, 0.8
 _REPLACED_AT_ONCE = 2000
 
 
+@dataclass
 class LeaseHolder:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.keeper = Keeper(runtime.registry, runtime.loop, self._lost)
-        self._said: set[str] = set()
-        self._next_check = 0.0
+    shared: Shared
+    keeper: Keeper
+    settlement: Settlement
+    messages: Messages
+    _said: set[str] = field(default_factory=set)
+    _next_check: float = 0
 
     def configure(self, task: Any, options: Options) -> None:
-        self._runtime.host.leases[task.name] = options.lease
+        self.shared.leases[task.name] = options.lease
         self.keeper.caps[task.name] = options.lease_max
         # Messages that came under an earlier, shorter lease may still be held.
         self.keeper.shortest = min(
@@ -50,36 +51,36 @@ class LeaseHolder:
 
     def connected(self, broker: Broker) -> None:
         if broker.open_leases:
-            self.keeper.start(broker.open_leases)
+            self.keeper.start(broker.open_leases, self._lost)
         elif self.keeper.shortest and not broker.has_consumer_timeout:
             self._say_once("Leases do nothing on this transport")
 
     def longest_wait(self, options: Options) -> float:
         """Return how long a request may stay ready. A copy would begin its interval anew."""
-        broker = self._runtime.broker
+        broker = self.shared.broker
         if options.lease and broker and broker.has_consumer_timeout:
-            return _FLUSH * self._runtime.settings.consumer_timeout
+            return _FLUSH * self.shared.settings.consumer_timeout
         return math.inf
 
     def verify(self, overdue: list[Delivery]) -> None:
         """Before starting deliveries whose lease has run out, find out whether they are ours."""
-        runtime = self._runtime
+        shared = self.shared
         claimed = [delivery for delivery in overdue if delivery.claimed]
         try:
-            self._lost(runtime.broker.verify(claimed) if runtime.broker else [])
+            self._lost(shared.broker.verify(claimed) if shared.broker else [])
         except Exception as exc:
             logger.warning("Could not check %d leases: %r", len(claimed), exc)
-            runtime.settlement.hand_back(claimed)
+            self.settlement.hand_back(claimed)
 
     def outrun_consumer_timeout(self, broker: Broker, now: float) -> None:
         """Replace waiting messages by copies. A requeue would count as a failed delivery."""
-        runtime, timeout = self._runtime, self._runtime.settings.consumer_timeout
+        shared, timeout = self.shared, self.shared.settings.consumer_timeout
         if not (broker.has_consumer_timeout and self.keeper.shortest) or now < self._next_check:
             return
         self._next_check = now + timeout / 20
         old = [
             delivery
-            for delivery in runtime.registry.snapshot()
+            for delivery in shared.registry.snapshot()
             if delivery.lease and delivery.claimed and now - delivery.received > _REPLACE * timeout
         ]
         if late := [d for d in old if d.state in IN_POOL and now - d.received > _WARN * timeout]:
@@ -101,7 +102,7 @@ class LeaseHolder:
             except Exception as exc:
                 logger.warning("Could not renew %d waiting messages: %r", len(left), exc)
                 self._next_check = now + timeout / 20
-            runtime.settlement.settle(list(set(waiting).difference(left)), Verdict.ACK)
+            self.settlement.settle(list(set(waiting).difference(left)), Verdict.ACK)
             self._cancel_etas()
 
     def _lost(self, deliveries: list[Delivery]) -> None:
@@ -109,22 +110,22 @@ class LeaseHolder:
         lost = [delivery for delivery in deliveries if delivery.claimed]
         if not lost:
             return
-        runtime = self._runtime
+        shared = self.shared
         logger.warning("Lost the lease on %d messages: %s", len(lost), describe(lost))
-        runtime.settlement.forget(lost)
+        self.settlement.forget(lost)
         self._cancel_etas()
         for task, count in Counter(delivery.task for delivery in lost).items():
             telemetry.measure("lost_leases", count, task)
         if lease_lost.receivers:
-            for request in messages.readable(runtime, lost):
-                lease_lost.send(sender=runtime.tasks[request.task], request=request)
+            for request in self.messages.readable(lost):
+                lease_lost.send(sender=shared.tasks[request.task], request=request)
 
     def _cancel_etas(self) -> None:
         def gone(request: Any) -> bool:
             delivery = getattr(request.message, "batches_delivery", None)
             return delivery is not None and delivery.state is State.DONE
 
-        compat.cancel_etas(self._runtime.consumer, gone)
+        compat.cancel_etas(self.shared.consumer, gone)
 
     def _say_once(self, warning: str) -> None:
         if warning not in self._said:

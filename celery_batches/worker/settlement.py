@@ -5,13 +5,16 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
+from typing import Any
 
 from celery.utils.log import get_logger
 
 from .. import telemetry
-from ..brokers import Broker
-from ..core.inflight import Delivery, Registry, State, Verdict
+from ..core.inflight import Delivery, State, Verdict
+from .keeper import Keeper
+from .shared import Shared
 
 logger = get_logger(__name__)
 
@@ -19,15 +22,8 @@ _RETURNS = (Verdict.HAND_BACK, Verdict.REPUBLISH)
 
 
 class Settlement:
-    def __init__(
-        self,
-        registry: Registry,
-        wake: Callable[[], None],
-        unbuffer: Callable[[Delivery], None],
-        await_renewal: Callable[[], None],
-    ) -> None:
-        self._registry, self._wake = registry, wake
-        self._unbuffer, self._await_renewal = unbuffer, await_renewal
+    def __init__(self, shared: Shared, keeper: Keeper) -> None:
+        self._shared, self._registry, self._keeper = shared, shared.registry, keeper
         self._retry_at = 0.0
 
     @property
@@ -55,6 +51,15 @@ class Settlement:
                 direct.append(delivery)
         self.settle(direct, verdict)
 
+    def callbacks_for(self, delivery: Delivery) -> tuple[Callable[..., None], Callable[..., None]]:
+        """Return a ``Request``'s ``on_ack`` and ``on_reject``, which any thread may call."""
+        settle = partial(self._shared.loop.call, self.settle, [delivery])
+
+        def reject(logger: Any, errors: Any, requeue: bool = False) -> None:
+            settle(Verdict.REQUEUE if requeue else Verdict.REJECT)
+
+        return lambda *_: settle(Verdict.ACK), reject
+
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
         self._registry.hand_back(leaving)
@@ -70,17 +75,17 @@ class Settlement:
         for verdict in set(Verdict) - {Verdict.REPUBLISH}:
             self._registry.owed.pop(verdict, None)
 
-    def send(self, broker: Broker, fatal: tuple[type[BaseException], ...] = ()) -> None:
+    def send(self, fatal: tuple[type[BaseException], ...] = ()) -> None:
         """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
-        owed = self._registry.owed
-        if not owed or time.monotonic() < self._retry_at:
+        owed, broker = self._registry.owed, self._shared.broker
+        if not (owed and broker) or time.monotonic() < self._retry_at:
             return
         for verdict in Verdict:
             if verdict not in owed:
                 continue
             if verdict in _RETURNS:
                 owed[verdict].sort(key=attrgetter("serial"))
-                self._await_renewal()  # or one under way could hide the message again
+                self._keeper.await_renewal()  # or one under way could hide the message again
             try:
                 broker.settle(verdict, owed[verdict])
             except Exception as exc:
@@ -108,12 +113,12 @@ class Settlement:
         self._registry.owed.clear()
 
     def _leaving(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        waiting = State.READY, State.SCHEDULED
+        lanes, waiting = self._shared.lanes, (State.READY, State.SCHEDULED)
         for delivery in deliveries:
-            if delivery.state in waiting:
-                self._unbuffer(delivery)
+            if delivery.state in waiting and (lane := lanes.get(delivery.task)):
+                lane.buffer.discard(delivery)
         if deliveries:
-            self._wake()
+            self._shared.loop.wake()
         return deliveries
 
 

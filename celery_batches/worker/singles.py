@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.exceptions import InvalidTaskError, TaskRevokedError
 from celery.utils.log import get_logger
@@ -13,11 +14,12 @@ from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from ..core.inflight import Delivery, Event, State, Verdict
-from . import messages
-from .jobs import Job
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .jobs import Job, Jobs
+from .leases import LeaseHolder
+from .messages import Messages, check_headers
+from .settlement import Settlement
+from .shared import TICK, Shared
+from .slots import Slots
 
 logger = get_logger(__name__)
 
@@ -27,21 +29,28 @@ WITHDRAWN_KEY = "celery_batches_withdrawn"
 _MALFORMED = (InvalidTaskError, ContentDisallowed, DecodeError, ValueError, TypeError, KeyError)
 
 
+@dataclass
 class Singles:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._process = runtime.consumer.on_task_request
-        runtime.consumer.on_task_request = self._on_request
+    shared: Shared
+    settlement: Settlement
+    messages: Messages
+    jobs: Jobs
+    slots: Slots
+    leases: LeaseHolder
+
+    def __post_init__(self) -> None:
+        self._process = self.shared.consumer.on_task_request
+        self.shared.consumer.on_task_request = self._on_request
 
     def track(self, name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap Celery's strategy for a task."""
-        runtime = self._runtime
+        shared = self.shared
 
         def on_message(message: Any, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
-            delivery = message.batches_delivery = runtime.admit(name, message, body)
-            runtime.registry.move([delivery], Event.DEFER)  # until Celery says that it is due
-            runtime.loop.wake_at(delivery.received + runtime.TICK)
-            own_ack, own_reject = runtime.settlers(delivery)
+            delivery = message.batches_delivery = self.messages.admit(name, message, body)
+            shared.registry.move([delivery], Event.DEFER)  # until Celery says that it is due
+            shared.loop.wake_at(delivery.received + TICK)
+            own_ack, own_reject = self.settlement.callbacks_for(delivery)
             message.ack = lambda multiple=False: own_ack()
             message.reject = lambda requeue=False: own_reject(None, None, requeue)
             message.requeue = partial(message.reject, True)
@@ -49,10 +58,10 @@ class Singles:
             callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
             headers, message.headers = message.headers, dict(message.headers)  # 5.2 writes to them
             try:
-                messages.check_headers(headers)
+                check_headers(headers)
                 return handler(message, body, *callbacks, *rest)
             except _MALFORMED as exc:
-                messages.reject_malformed(runtime, delivery, exc)
+                self.messages.reject_malformed(delivery, exc)
             finally:
                 message.headers = headers
 
@@ -60,14 +69,14 @@ class Singles:
 
     def _on_request(self, request: Any) -> None:
         """Stand between Celery and the pool, for every ordinary task."""
-        runtime = self._runtime
+        shared = self.shared
         delivery = getattr(request.message, "batches_delivery", None)
         if delivery is not None:
-            runtime.loop.call(self._ready, delivery, request)
-        elif runtime.stopping:
+            shared.loop.call(self._ready, delivery, request)
+        elif shared.stopping:
             state.task_ready(request)  # it returns to its queue when the connection closes
-        elif runtime.slots.must_queue(holding=len(runtime.registry) > 0):
-            runtime.slots.claim(partial(self._start_foreign, request))
+        elif self.slots.must_queue(holding=len(shared.registry) > 0):
+            self.slots.claim(partial(self._start_foreign, request))
         else:
             self._process(request)
 
@@ -76,17 +85,17 @@ class Singles:
         return True
 
     def _ready(self, delivery: Delivery, request: Any) -> None:
-        if self._runtime.registry.move([delivery], Event.DUE):
+        if self.shared.registry.move([delivery], Event.DUE):
             delivery.request = request
-            self._runtime.slots.claim(partial(self._start, delivery))
+            self.slots.claim(partial(self._start, delivery))
         else:
             state.task_ready(request)
 
     def _start(self, delivery: Delivery) -> bool:
-        runtime, request = self._runtime, delivery.request
+        shared, request = self.shared, delivery.request
         if delivery.expires <= time.monotonic():
-            runtime.leases.verify([delivery])
-        if not runtime.registry.move([delivery], Event.TAKE):
+            self.leases.verify([delivery])
+        if not shared.registry.move([delivery], Event.TAKE):
             state.task_ready(request)
             return False
 
@@ -96,32 +105,32 @@ class Singles:
         job = Job(
             request.task, request.id, [delivery], withdraw, partial(state.task_ready, request)
         )
-        runtime.jobs.add(job)
+        self.jobs.add(job)
         self._watch(job, request)
         try:
-            job.handle = request.execute_using_pool(runtime.consumer.pool)
+            job.handle = request.execute_using_pool(shared.consumer.pool)
         except Exception as exc:
-            runtime.jobs.end(job)
+            self.jobs.end(job)
             state.task_ready(request)
             if isinstance(exc, TaskRevokedError):
-                runtime.settlement.settle([delivery], Verdict.ACK)
+                self.settlement.settle([delivery], Verdict.ACK)
             else:
-                messages.reject_malformed(runtime, delivery, exc)
+                self.messages.reject_malformed(delivery, exc)
             return False
         return True
 
     def _watch(self, job: Job, request: Any) -> None:
         """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
-        runtime, loop = self._runtime, self._runtime.loop
+        loop = self.shared.loop
         on_accepted, on_timeout = request.on_accepted, request.on_timeout
         on_success, on_failure = request.on_success, request.on_failure
 
         def accepted(pid: int, time_accepted: float) -> None:
-            if job in runtime.jobs:
-                loop.call(runtime.jobs.start, job, pid)
+            if job in self.jobs:
+                loop.call(self.jobs.start, job, pid)
                 on_accepted(pid, time_accepted)
-                if runtime.slots.inline:
-                    runtime.send()
+                if self.slots.inline:
+                    self.settlement.send()
 
         def ending(callback: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             if WITHDRAWN_KEY in request.delivery_info:
@@ -149,13 +158,13 @@ class Singles:
         request.on_failure = partial(ending, on_failure)
 
     def _ended(self, job: Job, request: Any) -> None:
-        runtime, (delivery,) = self._runtime, job.deliveries
-        if runtime.jobs.end(job) and delivery.state is not State.DONE:
+        (delivery,) = job.deliveries
+        if self.jobs.end(job) and delivery.state is not State.DONE:
             state.task_ready(request)
             if delivery.claimed:  # cancelled: Celery leaves it for the connection's end
-                runtime.settlement.hand_back([delivery])
+                self.settlement.hand_back([delivery])
             else:
-                runtime.settlement.settle([delivery], Verdict.ACK)
+                self.settlement.settle([delivery], Verdict.ACK)
 
 
 def _both(first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:

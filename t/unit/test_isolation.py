@@ -7,16 +7,16 @@ from celery_batches.core.isolation import Search
 def isolate(size, bad):
     """Return the requests that fail, and the number of extra runs."""
     search, failed, runs = Search(size), set(), 0
-    search.failed(list(range(size)))
+    search.record(True, list(range(size)))
     while search:
         part, runs = search.take(), runs + 1
         if bad.isdisjoint(part):
-            search.passed()
+            search.record(False, [])
         elif len(part) > 1 and search.may_split:
-            search.failed(part)
+            search.record(True, part)
         else:
             failed.update(part)
-            search.failed([])
+            search.record(True, [])
     return failed, runs
 
 

@@ -1,0 +1,46 @@
+"""Spans and metrics for OpenTelemetry, and a scope and span for Sentry.
+
+Neither library is imported here. Each is used only if the application has imported it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from celery.exceptions import Ignore, Reject, Retry
+
+from ..request import SimpleRequest
+from ..wire import Batch, Ending, Fate, Observer
+from .metrics import has_opentelemetry, measure
+from .sentry import batch_scope
+from .spans import batch_span
+
+__all__ = ["measure", "observe"]
+
+
+@contextlib.contextmanager
+def observe(
+    task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float | None = None
+) -> Iterator[Observer]:
+    """Surround a batch's run. The caller tells the observer how it went."""
+    with contextlib.ExitStack() as stack:
+        observers = []
+        sentry = sys.modules.get("sentry_sdk")
+        if sentry and hasattr(sentry, "isolation_scope") and sentry.is_initialized():
+            observers.append(stack.enter_context(batch_scope(sentry, task, batch, requests)))
+        if has_opentelemetry():
+            observers.append(
+                stack.enter_context(batch_span(task, batch, requests, began or time.monotonic()))
+            )
+
+        def tell(error: Exception | None, endings: Sequence[Ending]) -> None:
+            if observers and isinstance(error, Retry):  # it is an error once retries run out
+                error = next((e.value for e in endings if e.fate is Fate.FAILED), None)
+            for observer in observers:
+                observer(None if isinstance(error, (Ignore, Reject)) else error, endings)
+
+        yield tell

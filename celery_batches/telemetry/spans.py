@@ -1,0 +1,63 @@
+"""An OpenTelemetry span for a batch, linked to each producer's."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..request import SimpleRequest
+from ..wire import Batch, Ending, Fate, Observer
+from .metrics import measure
+
+
+@contextlib.contextmanager
+def batch_span(
+    task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float
+) -> Iterator[Observer]:
+    from opentelemetry import propagate, trace
+
+    links = []
+    # Many libraries import the API. Reading each request's context is wasted without an SDK.
+    unset = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+    for request in () if isinstance(trace.get_tracer_provider(), unset) else requests:
+        carrier = {key: value for key, value in request.headers.items() if isinstance(value, str)}
+        producer = trace.get_current_span(propagate.extract(carrier)).get_span_context()
+        if producer.is_valid:
+            links.append(trace.Link(producer, {"messaging.message.id": request.id}))
+    attributes = {
+        "messaging.system": "celery",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
+        "messaging.batch.message_count": len(requests),
+        "celery.task_name": task.name,
+        "celery_batches.batch_id": batch.id,
+        "celery_batches.flush_reason": batch.reason,
+    }
+    name = "process"
+    queues = {request.delivery_info.get("routing_key") for request in requests}
+    if len(queues) == 1 and (queue := queues.pop()):
+        attributes["messaging.destination.name"] = queue
+        name = f"process {queue}"
+
+    start = time.time_ns() - int((time.monotonic() - began) * 1e9)
+    with trace.get_tracer("celery_batches").start_as_current_span(
+        name, kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links, start_time=start
+    ) as span:
+
+        def observer(error: Exception | None, endings: Sequence[Ending]) -> None:
+            failed = sum(ending.fate is Fate.FAILED for ending in endings)
+            span.set_attribute("celery_batches.failed_count", failed)
+            if error is not None:
+                span.record_exception(error)
+                span.set_attribute("error.type", type(error).__qualname__)
+                span.set_status(trace.StatusCode.ERROR, str(error))
+
+        try:
+            yield observer
+        finally:
+            measure("size", len(requests), task.name)
+            measure("wait", batch.wait, task.name)
+            measure("duration", time.monotonic() - began, task.name)
+            measure("flushes", 1, task.name, batch.reason)
