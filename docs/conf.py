@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+from docutils import nodes
+
 DOCS = Path(__file__).parent
 sys.path[:0] = [str(DOCS / "_ext"), str(DOCS.parent)]
 
@@ -11,7 +13,8 @@ project = "celery-batches"
 # tomllib needs Python 3.11.
 release = re.search(r'^version = "(.+)"', (DOCS.parent / "pyproject.toml").read_text(), re.M)[1]
 
-extensions = ["sphinx.ext.autodoc", "option_table"]
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel", "option_table"]
+autosectionlabel_prefix_document = True
 exclude_patterns = ["_build", "figures/*.rst"]  # the figures are included, not pages
 highlight_language = "python"
 autodoc_member_order = "bysource"
@@ -23,3 +26,15 @@ html_title = f"{project} {release}"
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
 html_show_copyright = False
+
+
+def wrap_figures(app, doctree):
+    """Give each figure a box to scroll in, for on a phone it would shrink past reading."""
+    for figure in list(doctree.findall(lambda node: isinstance(node, (nodes.image, nodes.raw)))):
+        box = nodes.container(classes=["figure-box"])
+        figure.parent.replace(figure, box)
+        box += figure
+
+
+def setup(app):
+    app.connect("doctree-read", wrap_figures)
