@@ -165,6 +165,31 @@ def keep_hub_at_shutdown(hub: Any) -> None:
     hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else _reset_hub(hub)
 
 
+class _SteadySet(set[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.copy())
+
+
+def let_tick_handlers_leave(hub: Any) -> None:
+    """kombu 5.2 removes one while it iterates over them, which would end the worker."""
+    if VERSION < (5, 3):
+        hub.on_tick = _SteadySet(hub.on_tick)
+
+
+def keep_time_limits(timer: Any) -> None:
+    """Up to 5.6 a reconnect clears the timer, and with it the time limits of running jobs.
+
+    A job that hangs would then keep its slot and its lease for ever.
+    """
+
+    def clear() -> None:
+        limits = "_on_soft_timeout", "_on_hard_timeout"
+        kept = [w for w in timer._queue if getattr(w.entry.fun, "__name__", None) in limits]
+        timer._queue[:] = sorted(kept)  # a sorted list is a heap
+
+    timer.clear = clear
+
+
 def _reset_hub(hub: Any) -> None:
     type(hub).reset(hub)
 
@@ -243,6 +268,8 @@ def recover_after_flush(pool: Any, handle: Any) -> bool:
         if not (process and (handle.accepted() or process._is_alive())):
             handle.discard()
             return False
+        if process._is_alive():  # up to 5.6 the next job could be queued behind this one
+            pool._pool._busy_workers.add(process.inqW_fd)
     handle._cache[handle._job] = handle
     return True
 

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from celery.exceptions import Ignore
+from celery import Task
+from celery.exceptions import Ignore, Reject
+from kombu.exceptions import OperationalError
 
 from .options import app_default
 from .request import SimpleRequest
 from .worker.bootstep import runtime_of
-from .worker.singles import WITHDRAWN_KEY
+from .worker.single_runs import WITHDRAWN_KEY
 
 Duration = float | str | timedelta
 
 
 class _Tracked:
     """A task whose messages are kept in the worker's registry. It goes before ``Task``."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if _is_hidden(cls) and not any(map(_is_hidden, cls.__bases__)):
+            text = f"{cls.__name__} has Task before a batches mixin, so the mixin does nothing"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     @property
     def _task(self) -> Any:
@@ -36,7 +45,12 @@ class _Tracked:
 
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         self._stop_if_withdrawn()
-        return self._task.retry(*args, **kwargs)
+        try:
+            return self._task.retry(*args, **kwargs)
+        except Reject as refusal:  # Celery drops a request whose retry it could not publish
+            if isinstance(refusal.reason, OperationalError):
+                raise Reject(refusal.reason, requeue=True) from refusal.reason
+            raise
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:
         # A task with its own __call__ goes through Task.__call__, which on older versions of
@@ -46,6 +60,11 @@ class _Tracked:
     def _stop_if_withdrawn(self) -> None:
         if (self._task.request.delivery_info or {}).get(WITHDRAWN_KEY):
             raise Ignore("The request has gone to another worker")
+
+
+def _is_hidden(cls: type) -> bool:
+    order = cls.__mro__
+    return Task in order and _Tracked in order[order.index(Task) :]
 
 
 class RescheduleMixin(_Tracked):

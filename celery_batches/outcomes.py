@@ -7,6 +7,7 @@ a batch dies without a report.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,6 @@ from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
-from celery.utils.log import get_logger
 from celery.utils.serialization import get_pickleable_exception
 from celery.utils.time import get_exponential_backoff_interval
 from kombu.exceptions import OperationalError
@@ -26,7 +26,7 @@ from . import compat, results
 from .request import Outcome, SimpleRequest
 from .wire import Ending, Fate
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 ACKED = Ending(Fate.ACKED)
 
@@ -141,7 +141,9 @@ class Recorder:
         if outcome.kind == "ignore":
             return Ending(Fate.IGNORED)
         # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
-        if self._outage:
+        # But a request that is acked already has only its retry to bring it back.
+        retries = outcome.kind == "retry" and may_retry(self.task, request, outcome)
+        if self._outage and (self.task.acks_late or not retries):
             return self._outage
         step: Callable[[SimpleRequest, Outcome], Ending] = getattr(self, f"_{outcome.kind}")
         try:
@@ -214,13 +216,23 @@ class Recorder:
         text = self._traceback(exc) if exc else None
         with self._as_current(request) as context:
             # RETRY goes in first, or it could overwrite what the next run stores.
-            if self._keeps_error(request):
-                self.backend.mark_as_retry(request.id, exc, text, request=context)
+            if self._keeps_error(request) and not self._outage:
+                self._store_retry(context, exc, text)
             try:
                 retry = Task.retry(self.task, exc=exc, throw=False, **options)
             except Reject as refusal:  # how Celery says that it could not publish
                 raise refusal.reason from None
         return Ending(Fate.RETRIED, retry, text)
+
+    def _store_retry(self, context: Any, exc: BaseException | None, text: str | None) -> None:
+        try:
+            self.backend.mark_as_retry(context.id, exc, text, request=context)
+        except Exception as cause:
+            if self.task.acks_late:
+                raise
+            logger.exception("Could not record the retry of %s[%s]", context.task, context.id)
+            if isinstance(cause, self._outages):
+                self._outage = Ending(Fate.UNRECORDED, cause)
 
     def _reject(self, request: SimpleRequest, outcome: Outcome) -> Ending:
         if outcome.value.requeue:

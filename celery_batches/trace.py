@@ -14,7 +14,6 @@ from billiard.einfo import ExceptionInfo
 from celery import signals, states, uuid
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry
-from celery.utils.log import get_logger
 from celery.utils.nodenames import gethostname
 from celery.utils.saferepr import saferepr
 from kombu.serialization import prepare_accept_content
@@ -25,7 +24,7 @@ from .outcomes import Mode, Recorder
 from .request import SimpleRequest
 from .wire import Batch, Ending, Fate, Report
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 WITHDRAWN = Ending(Fate.WITHDRAWN)
 

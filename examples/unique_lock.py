@@ -41,6 +41,9 @@ class Unique(RescheduleMixin, Task):
 @app.task(name="build_report", base=Unique, bind=True, acks_late=True, reschedule_on_shutdown=True)
 def build_report(self, report):
     if not lock(report).acquire(blocking=False, token=self.request.id):
+        if redis.get(f"lock:{report}") in (None, self.request.id.encode()):
+            # An earlier run of this very request may have crashed. Try until its lock expires.
+            raise self.retry(countdown=2, max_retries=2000)
         return f"{report} is already being built"
     try:
         print(f"building {report}")

@@ -1,3 +1,4 @@
+import os
 import tempfile
 
 import pytest
@@ -6,6 +7,7 @@ from t.harness.brokers import RabbitMQ, Redis, SharedRabbitMQ, Sqs
 from t.harness.cluster import Cluster
 from t.harness.proxy import Proxy
 
+REDIS = os.environ.get("T_REDIS", "redis-server")
 _SHARED = pytest.StashKey()
 
 
@@ -18,7 +20,7 @@ def _serve(broker):
 
 @pytest.fixture(scope="session")
 def redis(tmp_path_factory):
-    yield from _serve(Redis(tmp_path_factory.mktemp("redis")))
+    yield from _serve(Redis(tmp_path_factory.mktemp("redis"), REDIS))
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +61,7 @@ def sqs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _backend(tmp_path_factory):
-    yield from _serve(Redis(tmp_path_factory.mktemp("backend")))
+    yield from _serve(Redis(tmp_path_factory.mktemp("backend"), REDIS))
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ jobs:
           - py311-celery57
           - py311-celery57-core-slow
           - py312-celery57-core
+          - py312-celery57-core-valkey-rabbitmq310
           - py313-celery57-core
           - py314-celery57-core
     steps:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
-
-from celery.utils.log import get_logger
 
 from .generic import PATIENCE, Broker, Host, Leases
 from .sealed import Sealed
 
 __all__ = ["PATIENCE", "Broker", "Host", "Leases", "Sealed", "connect", "prepare"]
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def _adapter(connection: Any) -> type[Broker]:

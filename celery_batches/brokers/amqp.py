@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import struct
 from typing import Any
 
 import amqp
 from amqp.exceptions import MessageNacked
-from celery.utils.log import get_logger
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ..core.inflight import Delivery, State, Verdict
@@ -16,7 +16,7 @@ from .amqp_windows import Windows
 from .generic import PATIENCE, Broker, Host, absent, publish_copy
 from .sealed import Sealed, open_frames, peek_frames
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 # A method frame with a delivery tag and one flag. ``multiple=True`` would be no faster, and
 # would ack other tasks' messages.
@@ -57,7 +57,7 @@ class AmqpBroker(Broker):
 
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         if verdict is Verdict.REPUBLISH:
-            self._publish(deliveries, redelivered=True)
+            self.requeue_copies(deliveries, redelivered=True)
         elif not self.host.settings.fast_path:
             super().settle(verdict, deliveries)
         else:
@@ -73,8 +73,38 @@ class AmqpBroker(Broker):
                 raise ConnectionResetError("The connection is closed")
             self._amqp.transport.write(b"".join(frames))
 
-    def requeue_copies(self, deliveries: list[Delivery]) -> None:
-        self._publish(deliveries, redelivered=False)
+    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
+        """Publish copies and wait for the confirms.
+
+        An alarm blocks a connection that publishes, so this must not be the consumer's.
+        """
+        options = {"confirm_publish": False, "read_timeout": PATIENCE, "write_timeout": PATIENCE}
+        connection = self._connection.clone(heartbeat=0, connect_timeout=PATIENCE)
+        connection.transport_options = {**connection.transport_options, **options}
+        unanswered = dict(enumerate(deliveries, 1))
+        refused: list[Delivery] = []
+
+        def answered(tag: int, multiple: bool) -> list[Delivery]:
+            tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
+            return [unanswered.pop(tag) for tag in tags]
+
+        own = connection.transport.establish_connection()
+        try:
+            own.sock.settimeout(PATIENCE)
+            channel = own.channel()
+            channel.events["basic_ack"].add(answered)
+            channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
+            channel.confirm_select()
+            for delivery in deliveries:
+                publish_copy(channel, delivery, redelivered)
+            while unanswered:
+                own.drain_events(timeout=PATIENCE)
+            own.close()
+        finally:
+            deliveries[:] = [*refused, *unanswered.values()]
+            own.collect()
+        if refused:
+            raise MessageNacked(f"The broker refused {len(refused)} messages")
 
     def fetch(self) -> None:
         if self._may_buffer and self.host.allowance.queues:
@@ -121,36 +151,3 @@ class AmqpBroker(Broker):
 
     def _limit(self, prefetch: int) -> int:
         return min(prefetch, int(PREFETCH_COUNT_MAX))
-
-    def _publish(self, deliveries: list[Delivery], redelivered: bool) -> None:
-        """Publish copies and wait for the confirms.
-
-        An alarm blocks a connection that publishes, so this must not be the consumer's.
-        """
-        options = {"confirm_publish": False, "read_timeout": PATIENCE, "write_timeout": PATIENCE}
-        connection = self._connection.clone(heartbeat=0, connect_timeout=PATIENCE)
-        connection.transport_options = {**connection.transport_options, **options}
-        unanswered = dict(enumerate(deliveries, 1))
-        refused: list[Delivery] = []
-
-        def answered(tag: int, multiple: bool) -> list[Delivery]:
-            tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
-            return [unanswered.pop(tag) for tag in tags]
-
-        own = connection.transport.establish_connection()
-        try:
-            own.sock.settimeout(PATIENCE)
-            channel = own.channel()
-            channel.events["basic_ack"].add(answered)
-            channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
-            channel.confirm_select()
-            for delivery in deliveries:
-                publish_copy(channel, delivery, redelivered)
-            while unanswered:
-                own.drain_events(timeout=PATIENCE)
-            own.close()
-        finally:
-            deliveries[:] = [*refused, *unanswered.values()]
-            own.collect()
-        if refused:
-            raise MessageNacked(f"The broker refused {len(refused)} messages")

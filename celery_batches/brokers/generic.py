@@ -120,12 +120,11 @@ class Broker:
         """Return those of these overdue deliveries that another worker may have."""
         return []
 
-    def requeue_copies(self, deliveries: list[Delivery]) -> None:
+    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Queue a copy of each message, and take those that are safely queued out of the list.
 
-        Only a broker with a consumer timeout is asked to.
+        Only a broker that counts requeues toward a limit has a use for copies.
         """
-        raise NotImplementedError
 
     def return_strays(self) -> None:
         """Return the messages that an earlier connection left held for nobody."""

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from queue import Empty
 from typing import Any
 
 import redis
-from celery.utils.log import get_logger
 from kombu.transport import virtual
 from kombu.utils.json import loads
 
@@ -26,7 +26,7 @@ from .redis_gate import Gate
 from .redis_store import RedisStore, lease_in, leases_key, milliseconds
 from .sealed import Sealed, open_envelope, peek_envelope
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 #: What a list item that is no kombu envelope makes kombu raise. Stock Celery exits on it.
 _JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -35,6 +35,7 @@ _NEEDS = (
     *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
     *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
     *("qos.restore_by_tag", "_create_client", "handlers"),
+    "connection.cycle._on_connection_disconnect",
 )
 
 
@@ -53,6 +54,9 @@ class RedisBroker(Broker):
         #: The queue that is delivering, and whether its messages are recorded already.
         self._source: tuple[str, bool] = "", False
         self._patch_channel()
+        self._deaf = False
+        if host.consumer.hub:
+            self._notice_deafness(host.consumer.hub)
 
     @functools.cached_property
     def store(self) -> RedisStore:
@@ -112,6 +116,8 @@ class RedisBroker(Broker):
                 strays.pop()
 
     def fetch(self) -> None:
+        if self._deaf:
+            raise redis.ConnectionError("kombu has stopped listening to Redis")
         self.return_strays()
         if limits := self._gate.poll_limits():
             self._poll(limits)
@@ -210,6 +216,21 @@ class RedisBroker(Broker):
         qos = self.channel.qos
         self.host.strays += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
         qos._delivered.clear()
+
+    def _notice_deafness(self, hub: Any) -> None:
+        """When redis-py quietly replaces a socket, as after a failed health check, kombu up to
+        5.6 leaves the event loop for good. Only a new connection brings it back."""
+        cycle = self.channel.connection.cycle
+        forget = cycle._on_connection_disconnect
+
+        def on_disconnect(connection: Any) -> None:
+            before = len(hub.on_tick)
+            forget(connection)
+            if len(hub.on_tick) < before:
+                self._deaf = True
+                self.host.wake()
+
+        cycle._on_connection_disconnect = on_disconnect
 
     def _patch_channel(self) -> None:
         channel, qos, transport = self.channel, self.channel.qos, self.channel.connection

@@ -19,20 +19,20 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import redis
-from celery.utils.log import get_logger
 from kombu.utils.json import dumps, loads
 
 from ..core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
 from ..core.inflight import Delivery
 from .generic import PATIENCE, open_channel
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 NAMESPACE = "celery-batches:v1"
 

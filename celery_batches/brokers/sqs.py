@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from celery.utils.log import get_logger
-
 from ..core.chunks import chunks
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent, open_channel
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _BATCH = 10
 #: SQS hides a message for at most 12 hours from its receipt. The minute allows for transit.

@@ -44,6 +44,8 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         consumer.start, consumer.connection_for_read = start_then_hand_back, prepared_connection
         if consumer.hub:
             compat.keep_hub_at_shutdown(consumer.hub)
+            compat.let_tick_handlers_leave(consumer.hub)
+            compat.keep_time_limits(consumer.hub.timer)
 
     def start(self, consumer: Any) -> None:
         if self._first_start:

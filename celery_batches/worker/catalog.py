@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
-from celery.utils.log import get_logger
 
 from ..options import Options
 from .lane import Lane
@@ -14,7 +14,7 @@ from .leases import LeaseHolder
 from .shared import Shared
 from .slots import Slots
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -11,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from celery.utils.functional import maybe_list
-from celery.utils.log import get_logger
 from celery.worker import state as worker_state
 
 from .. import compat
@@ -21,7 +21,7 @@ from .messages import Messages
 from .settlement import Settlement, describe
 from .shared import Shared
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _CELERY_STATES = {State.SCHEDULED: "scheduled", State.RUNNING: "active"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -10,7 +11,6 @@ from typing import Any
 
 from celery import uuid
 from celery.exceptions import TimeLimitExceeded, WorkerLostError, WorkerShutdown, WorkerTerminate
-from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import wire
@@ -29,7 +29,7 @@ from .settlement import Settlement
 from .shared import Shared
 from .slots import Slots
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass

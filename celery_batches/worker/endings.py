@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
-from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import compat, telemetry, trace
@@ -25,7 +24,7 @@ from .settlement import Settlement
 from .shared import Shared
 from .slots import Slots
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 #: The other fates are acked.
 _VERDICTS = {
@@ -89,8 +88,7 @@ class Endings:
             return
         timeout, lost = isinstance(error, TimeLimitExceeded), isinstance(error, WorkerLostError)
         on_failure = _on_failure(task, "timeout" if timeout else "failure")
-        # A request that has been isolated would only do the same again.
-        may_requeue = task.acks_late and not run.lane.options.isolate_failures
+        may_requeue = task.acks_late and not self._is_isolated(run)
         if timeout and may_requeue and on_failure is Verdict.REJECT and compat.TIMEOUT_REQUEUES:
             on_failure = Verdict.REQUEUE
         recorder = Recorder(task)
@@ -133,6 +131,16 @@ class Endings:
             request.fail(error)
         endings = [trace.as_text(e, lane.task, events=True) for e in recorder.record(requests)]
         self._settle(lane, deliveries, Report(endings, 0), _on_failure(lane.task, "failure"))
+
+    def _is_isolated(self, run: BatchRun) -> bool:
+        """Say whether the run was of one request, which has shown that it would do the same again.
+
+        One that merely came alone gets a second run, for the cause may not have been its own.
+        """
+        first, *others = run.job.deliveries
+        if others or not run.lane.options.isolate_failures:
+            return False
+        return run.search is not None or any(r.redelivered for r in self.messages.readable([first]))
 
     def _conclude(self, run: BatchRun, report: Report, on_failure: Verdict) -> None:
         lane, batch, deliveries = run.lane, run.batch, run.job.deliveries
@@ -177,7 +185,10 @@ class Endings:
                 verdict = on_failure if fate is Fate.FAILED else _VERDICTS.get(fate, Verdict.ACK)
                 if reporting and verdict is not Verdict.ACK:
                     events.rejected(consumer, group, requeue=verdict is Verdict.REQUEUE)
-                self.settlement.settle_through_requests(group, verdict)
+                if fate is Fate.UNRECORDED:
+                    self.settlement.requeue_unrecorded(group)
+                else:
+                    self.settlement.settle_through_requests(group, verdict)
 
         lane.rest(time.monotonic(), needed=Fate.UNRECORDED in by_fate)
         if Fate.UNANSWERED in by_fate and lane.first_time("unanswered"):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from typing import Any
-
-from celery.utils.log import get_logger
 
 from ..core.inflight import Delivery
 from ..wire import Ending, Fate
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def enabled(consumer: Any, task: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Hashable
@@ -11,7 +12,6 @@ from typing import Any
 
 from celery import signals
 from celery.exceptions import InvalidTaskError
-from celery.utils.log import get_logger
 from celery.utils.time import timezone
 from celery.worker import state
 from kombu.asynchronous.timer import to_timestamp
@@ -25,7 +25,7 @@ from .lane import Lane
 from .messages import Messages, check_headers
 from .shared import TICK, Shared
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)

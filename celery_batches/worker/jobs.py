@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from celery.utils.log import get_logger
-
 from .. import compat
 from ..core.inflight import IN_POOL, Delivery, Event, Registry
 from .settlement import Settlement
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)

@@ -7,12 +7,11 @@ reads the registry, and tells the consumer's thread what it finds.
 
 from __future__ import annotations
 
+import logging
 import random
 import time
 from collections.abc import Callable
 from typing import Any
-
-from celery.utils.log import get_logger
 
 from .. import compat
 from ..brokers import PATIENCE, Leases
@@ -20,7 +19,7 @@ from ..core.chunks import chunks
 from ..core.inflight import Delivery, Registry
 from .loop import Loop
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _PAUSE = 0.2
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery.utils.log import get_logger
-
 from .. import compat, telemetry
 from ..brokers import Broker
-from ..core.inflight import IN_POOL, Delivery, State, Verdict
+from ..core.inflight import IN_POOL, Delivery, State
 from ..options import Options
 from ..signals import lease_lost
 from .keeper import Keeper
@@ -19,7 +18,7 @@ from .messages import Messages
 from .settlement import Settlement, describe
 from .shared import Shared
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 # Shares of RabbitMQ's consumer timeout: a batch is flushed, a message that still waits is
 # replaced by a copy, a run is warned about.
@@ -73,7 +72,7 @@ class LeaseHolder:
             self.settlement.hand_back(claimed)
 
     def outrun_consumer_timeout(self, broker: Broker, now: float) -> None:
-        """Replace waiting messages by copies. A requeue would count as a failed delivery."""
+        """Replace the messages that have waited long by copies, whose time starts anew."""
         shared, timeout = self.shared, self.shared.settings.consumer_timeout
         if not (broker.has_consumer_timeout and self.keeper.shortest) or now < self._next_check:
             return
@@ -96,13 +95,8 @@ class LeaseHolder:
         if len(waiting) > _REPLACED_AT_ONCE:
             self._next_check = now
         if waiting := waiting[:_REPLACED_AT_ONCE]:
-            left = list(waiting)
-            try:
-                broker.requeue_copies(left)
-            except Exception as exc:
-                logger.warning("Could not renew %d waiting messages: %r", len(left), exc)
+            if not self.settlement.replace_by_copies(waiting, redelivered=False):
                 self._next_check = now + timeout / 20
-            self.settlement.settle(list(set(waiting).difference(left)), Verdict.ACK)
             self._cancel_etas()
 
     def _lost(self, deliveries: list[Delivery]) -> None:

@@ -7,6 +7,7 @@ locks. Pool callbacks and other threads ``post`` what they have to say.
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import socket
 import time
@@ -15,10 +16,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery.utils.log import get_logger
 from celery.utils.threads import get_ident
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Loop:

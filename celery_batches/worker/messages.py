@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from typing import Any
 
 from celery import signals
 from celery.exceptions import InvalidTaskError
-from celery.utils.log import get_logger
 from celery.worker.request import Request
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
 
@@ -21,7 +21,7 @@ from ..request import SimpleRequest
 from .settlement import Settlement, describe
 from .shared import Shared
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass

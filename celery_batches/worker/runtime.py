@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
-
-from celery.utils.log import get_logger
 
 from .. import brokers, compat
 from .autoscale import Demand
@@ -25,10 +24,11 @@ from .messages import Messages
 from .settlement import Settlement
 from .shared import TICK, Shared
 from .shutdown import Shutdown
+from .single_runs import SingleRuns
 from .singles import Singles
 from .slots import Slots
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -45,7 +45,8 @@ class Runtime:
         self._catalog = catalog = Catalog(shared, slots, leases)
         self._endings = endings = Endings(shared, settlement, messages, jobs, slots)
         self._dispatcher = Dispatcher(shared, settlement, messages, jobs, slots, leases, endings)
-        self._singles = Singles(shared, settlement, messages, jobs, slots, leases)
+        self._runs = runs = SingleRuns(shared, settlement, messages, jobs, slots, leases)
+        self._singles = Singles(shared, settlement, messages, slots, runs)
         self._intakes: dict[str, Intake] = {}
         self._demand = Demand(consumer)
         host = brokers.Host(
@@ -95,6 +96,7 @@ class Runtime:
             settlement.send()
             return
 
+        self._runs.requeue_rested(time.monotonic())
         errors = shared.consumer.connection_errors
         settlement.send(errors)
         self._catalog.set_budgets()  # the pool may have grown

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,14 +10,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from celery.utils.log import get_logger
-
 from .. import telemetry
 from ..core.inflight import Delivery, State, Verdict
 from .keeper import Keeper
 from .shared import Shared
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _RETURNS = (Verdict.HAND_BACK, Verdict.REPUBLISH)
 
@@ -59,6 +58,26 @@ class Settlement:
             settle(Verdict.REQUEUE if requeue else Verdict.REJECT)
 
         return lambda *_: settle(Verdict.ACK), reject
+
+    def replace_by_copies(self, deliveries: Sequence[Delivery], redelivered: bool) -> bool:
+        """Ack those of which the broker takes a copy, and say whether that was all of them.
+
+        A requeue would count toward a quorum queue's delivery limit, past which it is dropped.
+        """
+        claimed = [delivery for delivery in deliveries if delivery.claimed]
+        left = list(claimed)
+        try:
+            if left and (broker := self._shared.live_broker):
+                broker.requeue_copies(left, redelivered)
+        except Exception as exc:
+            logger.warning("Could not queue a copy of %d messages: %r", len(left), exc)
+        self.settle(list(set(claimed).difference(left)), Verdict.ACK)
+        return not left
+
+    def requeue_unrecorded(self, deliveries: Sequence[Delivery]) -> None:
+        """Have requests run again whose outcome could not be recorded, however long that lasts."""
+        self.replace_by_copies(deliveries, redelivered=True)
+        self.settle_through_requests(deliveries, Verdict.REQUEUE)
 
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]

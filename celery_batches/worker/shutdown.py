@@ -6,6 +6,7 @@ is kept turning meanwhile, so heartbeats, time limits, acks and remote control g
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import threading
@@ -15,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery.exceptions import WorkerShutdown, WorkerTerminate
-from celery.utils.log import get_logger
 from celery.worker import state
 
 from .. import compat
@@ -29,7 +29,7 @@ from .settlement import Settlement, describe
 from .shared import Shared
 from .slots import Slots
 
-logger = get_logger(__name__)
+logger = logging.getLogger(__name__)
 
 #: How long a broker that does not answer is tried, once nothing else is left to wait for.
 _LAST_TRIES = 3

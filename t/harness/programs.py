@@ -15,21 +15,27 @@ HOME = Path(os.environ.get("BROKER_PROGRAMS", ROOT / ".brokers"))
 PROGRAMS = ("redis-server", "valkey-server", "rabbitmq-server")
 
 
-def find(name):
-    """Return the program's path: from PATH, else from conda-forge, else from Debian."""
-    if found := shutil.which(name):
+def find(name, version=None):
+    """Return the program's path: from PATH, else from conda-forge, else from Debian.
+
+    A given version can come only from conda-forge.
+    """
+    if not version and (found := shutil.which(name)):
         return Path(found)
     HOME.mkdir(exist_ok=True)
     with open(HOME / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # A prefix each: Valkey's package also ships a redis-server.
-        program = HOME / name / "bin" / name
+        prefix = HOME / (f"{name}-{version}" if version else name)
+        program = prefix / "bin" / name
         conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if conda and not program.exists():
             create = [conda, "create", "-qy", "--override-channels", "-c", "conda-forge"]
-            subprocess.run([*create, "-p", HOME / name, name], check=True)
+            subprocess.run([*create, "-p", prefix, f"{name}={version or '*'}"], check=True)
         if program.exists():
             return program
+        if version:
+            raise RuntimeError(f"Installing {name} {version} needs micromamba, mamba or conda")
         if not shutil.which("apt-get"):
             raise RuntimeError(f"{name} is not on PATH, and neither micromamba nor apt-get is")
         apt = ["apt-get"] if os.geteuid() == 0 else ["sudo", "apt-get"]
@@ -43,7 +49,7 @@ def rabbitmq():
 
     What is on PATH is often a wrapper that switches to the system's user and data.
     """
-    program = find("rabbitmq-server")
+    program = find("rabbitmq-server", os.environ.get("T_RABBITMQ"))
     prefix = program.parent.parent
     folders = (prefix / "lib/rabbitmq/sbin", prefix / "lib/rabbitmq/bin", program.resolve().parent)
     return next(f for f in folders if (f / "rabbitmq-env").exists()), prefix

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from t.harness.marks import across, on
+from t.harness.marks import CELERY, across, on
 from t.harness.process import wait_for
 
 NEVER = 300
@@ -149,7 +149,7 @@ def test_a_message_that_an_open_brpop_takes_from_a_cancelled_queue_goes_back(clu
 def test_a_bad_option_stops_the_worker_before_it_takes_a_message(cluster):
     cluster.send("batch", [0])
     worker = cluster.worker(batch={"flush_every": "many"}, wait=False)
-    assert worker.wait() != 0
+    assert worker.wait() != 0 or CELERY < (5, 3)  # which ends with 0 after any error
     assert (
         "Task 'batch': flush_every must be a whole number, 1 or more, not 'many'" in worker.logs()
     )

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from t.harness.marks import across
+from t.harness.marks import across, since
 from t.harness.process import wait_for
 from t.harness.programs import ROOT
 
@@ -116,6 +116,7 @@ def test_inspection_shows_batch_work(cluster):
     assert summary["oldest_wait"] > 0
 
 
+@since(5, 4, reason="custom commands on its command line")
 def test_the_command_line_knows_our_commands(cluster):
     worker = cluster.worker()
     (result,) = cluster.send("batch", [0])

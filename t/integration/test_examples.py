@@ -82,7 +82,10 @@ def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cl
     first.kill("SIGTERM")
 
     assert running.get(timeout=60) == "sales built by w2@test"
-    assert waiting.get(timeout=60) == "stock is already being built"
+    wait_for(lambda: waiting.state == "RETRY", "the copy to find its own lock")
+    assert build("stock").get(timeout=60) == "stock is already being built"
     assert first.wait() == 0
     assert redis.keys("lock:*") == [b"lock:stock"]
+    redis.delete("lock:stock")  # it expires
+    assert waiting.get(timeout=60) == "stock built by w2@test"
     cluster.assert_nothing_left()

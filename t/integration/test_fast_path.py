@@ -9,7 +9,7 @@ from celery import Celery
 
 from celery_batches import Batches
 from t.harness.brokers import RabbitMQ
-from t.harness.marks import on
+from t.harness.marks import CELERY, on
 from t.harness.process import free_port, wait_for
 
 NEVER = 300
@@ -42,7 +42,8 @@ def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
     with cluster.broker.connect() as connection:
         connection.default_channel.visibility_timeout = 0
         connection.default_channel.qos.restore_visible(num=None)
-    assert cluster.broker.client.llen(f"{cluster.queue}\x06\x163") == 50
+    priority = "\x06\x163" if CELERY >= (5, 4) else ""  # kombu forgets it before that
+    assert cluster.broker.client.llen(cluster.queue + priority) == 50
     cluster.worker(batch={"flush_every": 50})
     assert cluster.wait(50) == list(range(50))
     cluster.assert_nothing_left()

@@ -6,7 +6,7 @@ import pytest
 
 from t.harness.brokers import RabbitMQ, Redis
 from t.harness.cluster import Cluster
-from t.harness.marks import across, on
+from t.harness.marks import QUORUM, across, on
 from t.harness.process import LocalProcess, free_port, listening, wait_for
 
 NEVER = 300
@@ -175,6 +175,7 @@ def impatient_rabbitmq(tmp_path_factory):
     server.teardown()
 
 
+@QUORUM
 @on("impatient_rabbitmq")
 def test_waiting_messages_outlast_rabbitmqs_consumer_timeout(cluster):
     # A requeue would use up this limit, and the messages would be dropped.

@@ -93,6 +93,22 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
     cluster.assert_nothing_left()
 
 
+@pytest.mark.core
+def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconnect(cluster, proxy):
+    options = {"acks_late": True, "lease": 30, "time_limit": 6}
+    tasks = {"batch": {"flush_every": 1, **options}, "single": options}
+    worker = cluster.worker(concurrency=3, conf=cluster.behind(proxy), **tasks)
+    for task in tasks:
+        cluster.send(task, [0], gate="never")
+    cluster.wait(2, "start")
+    worker.reconnect(proxy.cut)
+    cluster.send("batch", range(1, 11))
+    assert cluster.wait(10) == list(range(1, 11))
+    worker.wait_for_log("Hard time limit (6s) exceeded", 2)
+    assert len(cluster.batches("start")) == 12
+    cluster.assert_nothing_left()
+
+
 @across("redis/prefork", "rabbitmq/prefork", "redis/gevent")
 def test_long_batches_can_be_cancelled_on_connection_loss(cluster, proxy, pool):
     conf = cluster.behind(proxy, worker_cancel_long_running_tasks_on_connection_loss=True)
@@ -141,6 +157,17 @@ def test_a_pool_process_that_is_dying_during_a_reconnect_does_not_end_the_worker
     worker.reconnect(proxy.cut)
     cluster.send("batch", [0])
     assert cluster.wait(1) == [0]
+
+
+@pytest.mark.core
+def test_a_socket_that_redis_py_replaces_does_not_leave_the_worker_deaf(cluster):
+    worker = cluster.worker(module="t.integration.apps.meddling", batch={"flush_every": 1})
+    worker.ask("replace_socket")
+    worker.await_control()
+    for n, task in enumerate(["plain", "plain", "batch"]):  # one BRPOP may yet have been sent
+        cluster.send(task, [n])
+        cluster.wait(n + 1)
+    cluster.assert_nothing_left()
 
 
 def test_a_job_that_the_pool_drops_is_handed_back(cluster):

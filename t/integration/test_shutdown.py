@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from t.harness.marks import across, on
+from t.harness.marks import across, on, since
 from t.harness.process import wait_for
 
 NEVER = 300
@@ -210,6 +210,7 @@ def test_every_way_of_stopping_hands_back_and_acks_nothing_unfinished(cluster, b
     assert {result.state for result in results} == {"PENDING"}
 
 
+@since(5, 5, reason="soft shutdown")
 def test_a_soft_shutdown_keeps_what_ends_in_time(cluster):
     worker = cluster.worker(conf={"worker_soft_shutdown_timeout": NEVER}, **both(acks_late=True))
     cluster.send("batch", range(3), gate="gate")

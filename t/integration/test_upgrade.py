@@ -23,25 +23,28 @@ def test_an_upgrade_and_a_rollback_lose_nothing(cluster):
                 sent.append(len(sent))
 
     def replace(worker, **version):
-        cluster.worker(**version)
+        successor = cluster.worker(**version)
         with publishing:
             worker.kill("SIGTERM")
             assert worker.wait() == 0
         cluster.wait(len(sent) + 30)
+        return successor
 
     first, second = cluster.worker(**old), cluster.worker(**old)
+    cluster.worker(module="t.integration.apps.stock", conf={"worker_prefetch_multiplier": 1})
     publisher = threading.Thread(target=publish)
     publisher.start()
     try:
-        replace(first, **new)
-        replace(second, **new)
-        replace(cluster.workers[2], **old)
-        replace(cluster.workers[3], **old)
+        upgraded = [replace(worker, **new) for worker in (first, second)]
+        for worker in upgraded:
+            cluster.wait(1, worker=worker.name())
+        for worker in upgraded:
+            replace(worker, **old)
     finally:
         stop.set()
         publisher.join()
     wait_for(lambda: set(cluster.numbers()) == set(sent), "every request")
-    assert cluster.numbers(worker="w3") + cluster.numbers(worker="w4")
+    assert cluster.numbers(worker="w3"), "the stock worker took part"
     cluster.assert_nothing_left()
 
 
@@ -53,6 +56,6 @@ def test_a_stock_worker_runs_what_ours_hands_back(cluster):
     ours.holds(3)
     ours.kill("SIGTERM")
     assert ours.wait() == 0
-    cluster.worker(module="t.integration.apps.late")
+    cluster.worker(module="t.integration.apps.stock")
     assert cluster.wait(3) == [0, 1, 2]
     cluster.assert_nothing_left()

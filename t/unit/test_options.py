@@ -86,3 +86,18 @@ def test_a_key_function_may_be_a_plain_function_or_a_method():
     request = SimpleRequest("id")
     assert Options.of(task_with(base=Keyed)).flush_key(request) == ("job", "id")
     assert Options.of(task_with(flush_key=lambda r: r.id)).flush_key(request) == "id"
+
+
+def test_a_mixin_that_comes_after_task_is_warned_about_once():
+    with pytest.warns(RuntimeWarning, match="Backwards has Task before") as caught:
+
+        class Backwards(Task, LeaseMixin):
+            pass
+
+        class Child(Backwards):
+            pass
+
+        class Forwards(LeaseMixin, Task):
+            pass
+
+    assert [warning.filename for warning in caught] == [__file__]

@@ -1,4 +1,4 @@
-"""Commands that put the prefork pool in states that races reach only now and then."""
+"""Commands that put the worker in states that races reach only now and then."""
 
 from celery.worker.control import control_command
 
@@ -19,3 +19,11 @@ def miss_a_death(state):
     pool = state.consumer.pool._pool
     pool._untrack_child_process(pool._pool[0], state.consumer.hub)
     return {"ok": "missed"}
+
+
+@control_command()
+def replace_socket(state):
+    """Do what redis-py does when the health check before a BRPOP fails."""
+    sockets = [state.consumer.task_consumer.channel.client.connection]
+    state.consumer.hub.on_tick.add(lambda: sockets and sockets.pop().disconnect())
+    return {"ok": "replaced"}

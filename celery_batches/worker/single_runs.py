@@ -1,0 +1,176 @@
+"""The run of an ordinary task with a mixin: Celery's own, with us in its pool callbacks."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery.exceptions import BackendError, TaskRevokedError
+from celery.worker import state
+
+from .. import compat
+from ..core.inflight import Delivery, Event, State, Verdict
+from .jobs import Job, Jobs
+from .leases import LeaseHolder
+from .messages import Messages
+from .settlement import Settlement, describe
+from .shared import Shared
+from .slots import Slots
+
+logger = logging.getLogger(__name__)
+
+#: Set in a running request's ``delivery_info``, which a pool in this process shares with us.
+WITHDRAWN_KEY = "celery_batches_withdrawn"
+
+#: Seconds before a request whose outcome could not be stored is requeued, so that it cannot spin.
+_REST = 3
+
+
+class _Callback(partial):  # type: ignore[type-arg]
+    """One of ours, by which a pool's job is known for a run that we wait for."""
+
+
+@dataclass
+class SingleRuns:
+    shared: Shared
+    settlement: Settlement
+    messages: Messages
+    jobs: Jobs
+    slots: Slots
+    leases: LeaseHolder
+    _resting: deque[tuple[float, Delivery]] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        if self.slots.in_process:
+            _report_tracer_errors(self.shared.consumer.pool)
+
+    def start(self, delivery: Delivery) -> bool:
+        """Give a request to the pool, and say whether that used the slot."""
+        shared, request = self.shared, delivery.request
+        if delivery.expires <= time.monotonic():
+            self.leases.verify([delivery])
+        if not shared.registry.move([delivery], Event.TAKE):
+            state.task_ready(request)
+            return False
+
+        def withdraw(positions: list[int]) -> None:
+            request.delivery_info[WITHDRAWN_KEY] = True
+
+        job = Job(
+            request.task, request.id, [delivery], withdraw, partial(state.task_ready, request)
+        )
+        self.jobs.add(job)
+        self._watch(job, request)
+        try:
+            job.handle = request.execute_using_pool(shared.consumer.pool)
+        except Exception as exc:
+            self.jobs.end(job)
+            state.task_ready(request)
+            if isinstance(exc, TaskRevokedError):
+                self.settlement.settle([delivery], Verdict.ACK)
+            else:
+                self.messages.reject_malformed(delivery, exc)
+            return False
+        return True
+
+    def requeue_rested(self, now: float) -> None:
+        rested = []
+        while self._resting and self._resting[0][0] <= now:
+            rested.append(self._resting.popleft()[1])
+        if rested:
+            self.settlement.requeue_unrecorded(rested)
+
+    def _watch(self, job: Job, request: Any) -> None:
+        """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
+        loop = self.shared.loop
+        on_accepted, on_timeout = request.on_accepted, request.on_timeout
+        on_success, on_failure = request.on_success, request.on_failure
+
+        def accepted(pid: int, time_accepted: float) -> None:
+            if job in self.jobs:
+                loop.call(self.jobs.start, job, pid)
+                on_accepted(pid, time_accepted)
+                if self.slots.inline:
+                    self.settlement.send()
+
+        def ending(callback: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            if WITHDRAWN_KEY in request.delivery_info:
+                return
+            try:
+                callback(*args, **kwargs)
+            finally:
+                loop.post(self._ended, job, request)
+
+        def timed_out(soft: bool, timeout: float) -> None:
+            if soft:
+                on_timeout(soft, timeout)
+            else:
+                ending(on_timeout, soft, timeout)
+
+        def failed(info: Any, **kwargs: Any) -> None:
+            # Celery passes what the body raised back through ``on_failure``, with ``return_ok``.
+            error = compat.exception_in(info)
+            if not kwargs and job.task.acks_late and _is_outage(error, job.task.backend):
+                loop.post(self._unrecorded, job, request, error)
+            else:
+                on_failure(info, **kwargs)
+
+        def returned(result: Any, **kwargs: Any) -> None:
+            # Pools in this process report an exit and a kill as if they were results.
+            if not isinstance(result, tuple):
+                try:
+                    failed(result)
+                except Exception:  # as prefork does; the solo pool would raise it in the consumer
+                    logger.exception("Could not record that %s failed", describe(job.deliveries))
+            elif result[0] is not False:
+                on_success(result, **kwargs)
+
+        request.on_accepted, request.on_timeout = accepted, timed_out
+        request.on_success = _Callback(ending, returned)
+        request.on_failure = partial(ending, failed)
+
+    def _unrecorded(self, job: Job, request: Any, error: Exception) -> None:
+        """Keep a request that Celery would ack, though the backend has no word of it."""
+        if self.jobs.end(job):
+            logger.error("Could not record the outcome of %s: %r", describe(job.deliveries), error)
+            state.task_ready(request)
+            self._resting.append((time.monotonic() + _REST, job.deliveries[0]))
+
+    def _ended(self, job: Job, request: Any) -> None:
+        (delivery,) = job.deliveries
+        if self.jobs.end(job) and delivery.state is not State.DONE:
+            state.task_ready(request)
+            if delivery.claimed:  # cancelled: Celery leaves it for the connection's end
+                self.settlement.hand_back([delivery])
+            else:
+                self.settlement.settle([delivery], Verdict.ACK)
+
+
+def _is_outage(error: object, backend: Any) -> bool:
+    if isinstance(error, (BackendError, *getattr(backend, "connection_errors", ()))):
+        return True
+    # kombu and every DB-API driver have an exception of this name, with no common base.
+    return any(cls.__name__ == "OperationalError" for cls in type(error).__mro__)
+
+
+def _report_tracer_errors(pool: Any) -> None:
+    """When Celery's tracer itself raises, only the prefork pool calls back."""
+    on_apply = pool.on_apply
+
+    def reporting(target: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return target(*args, **kwargs)
+            except Exception:
+                return ExceptionInfo()
+
+        ours = isinstance(options.get("callback"), _Callback)
+        return on_apply(run if ours else target, *args, **options)
+
+    pool.on_apply = reporting
