@@ -96,16 +96,16 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
 @pytest.mark.core
 def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconnect(cluster, proxy):
     options = {"acks_late": True, "lease": 30, "time_limit": 6}
-    tasks = {"batch": {"flush_every": 1, **options}, "single": options}
-    worker = cluster.worker(concurrency=3, conf=cluster.behind(proxy), **tasks)
+    tasks = {"batch": {"flush_every": 1, **options}, "single": options, "other": {"flush_every": 1}}
+    worker = cluster.worker(concurrency=4, conf=cluster.behind(proxy), **tasks)
     for task in tasks:
         cluster.send(task, [0], gate="never")
-    cluster.wait(2, "start")
+    cluster.wait(3, "start")
     worker.reconnect(proxy.cut)
     cluster.send("batch", range(1, 11))
     assert cluster.wait(10) == list(range(1, 11))
     worker.wait_for_log("Hard time limit (6s) exceeded", 2)
-    assert len(cluster.batches("start")) == 12
+    assert len(cluster.batches("start")) == 13
     cluster.assert_nothing_left()
 
 
