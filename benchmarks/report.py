@@ -31,7 +31,7 @@ HEADINGS = {
     "returned": "Returned",
     "first": "First, s",
     "all": "All, s",
-    "leases": "All, leases",
+    "leases": "All, in leases",
     "share": "Worker, % of a core",
     "broker_share": "Broker, % of a core",
 }
@@ -42,7 +42,8 @@ METHOD = (
     'WARNING. "ours" is this package, "0.11" is celery-batches 0.11 with a prefetch of two '
     'batches, and "ordinary" is a Celery task. µs are CPU microseconds a message, without '
     "start-up. A worker's CPU and peak resident memory are those of the main process plus the "
-    "pool's. Gain is 0.11's worker CPU divided by the row's."
+    "pool's. Gain is 0.11's worker CPU divided by the row's. A machine's speed drifts, so compare "
+    "rows only within a case, where they ran in turn."
 )
 
 
@@ -91,7 +92,7 @@ def section(table, results):
     widths = [max(map(len, column)) for column in zip(head, *body, strict=True)]
     rule = ["=" * width for width in widths]
     lines = ["  ".join(map(str.ljust, r, widths)).rstrip() for r in (rule, head, rule, *body, rule)]
-    heading = f"{table.title}\n{'-' * len(table.title)}"
+    heading = f"{table.title}\n{'~' * len(table.title)}"
     return "\n\n".join([heading, wrap(table.note), "\n".join(lines)]) + "\n"
 
 

@@ -125,6 +125,19 @@ def exception_in(result: Any) -> Any:
     return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
 
 
+def escaped_the_tracer(app: Any, info: Any, return_ok: bool = False, **_: Any) -> bool:
+    """Say, given the arguments of ``Request.on_failure``, whether the tracer itself raised.
+
+    Only the fast tracer lets the pool see that. An embedded worker's returns the error.
+    """
+    return not return_ok or (info.internal and not app.use_fast_trace_task)
+
+
+def retry_was_sent(info: Any) -> bool:
+    """Say whether the tracer failed as it stored RETRY, which it does after the publish."""
+    return ", in handle_retry\n" in info.traceback  # only the text has the chain of errors
+
+
 def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:
     named = {"name": task.name} if VERSION >= (5, 3) else {}
     return EagerResult(id, value, state, traceback=traceback, **named)
@@ -183,11 +196,22 @@ def keep_time_limits(timer: Any) -> None:
     """
 
     def clear() -> None:
-        limits = "_on_soft_timeout", "_on_hard_timeout"
-        kept = [w for w in timer._queue if getattr(w.entry.fun, "__name__", None) in limits]
-        timer._queue[:] = sorted(kept)  # a sorted list is a heap
+        timer._queue[:] = sorted(filter(_is_time_limit, timer._queue))  # a sorted list is a heap
 
     timer.clear = clear
+
+
+def hear_pool_before_time_limits(timer: Any) -> None:
+    """Timers fire before pipes are read, so a job that ended during an outage would time out."""
+    soon = time.monotonic() + 2
+    timer._queue[:] = sorted(
+        waiting._replace(eta=max(waiting.eta, soon)) if _is_time_limit(waiting) else waiting
+        for waiting in timer._queue
+    )
+
+
+def _is_time_limit(waiting: Any) -> bool:
+    return getattr(waiting.entry.fun, "__name__", None) in ("_on_soft_timeout", "_on_hard_timeout")
 
 
 def _reset_hub(hub: Any) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 from celery import Task
 from celery.exceptions import Ignore, Reject
-from kombu.exceptions import OperationalError
 
 from .options import app_default
+from .outcomes import PUBLISH_ERRORS
 from .request import SimpleRequest
 from .worker.bootstep import runtime_of
-from .worker.single_runs import WITHDRAWN_KEY
+from .worker.single_runs import WITHDRAWN_KEY, RetryNotSent
 
 Duration = float | str | timedelta
 
@@ -48,8 +48,8 @@ class _Tracked:
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
-            if isinstance(refusal.reason, OperationalError):
-                raise Reject(refusal.reason, requeue=True) from refusal.reason
+            if self._task.acks_late and isinstance(refusal.reason, PUBLISH_ERRORS):
+                raise RetryNotSent(repr(refusal.reason), requeue=True) from refusal.reason
             raise
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:

@@ -42,6 +42,7 @@ jobs:
           - py311-celery57-core-slow
           - py312-celery57-core
           - py312-celery57-core-valkey-rabbitmq310
+          - py312-celery57-support
           - py313-celery57-core
           - py314-celery57-core
     steps:

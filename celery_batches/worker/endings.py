@@ -140,7 +140,10 @@ class Endings:
         first, *others = run.job.deliveries
         if others or not run.lane.options.isolate_failures:
             return False
-        return run.search is not None or any(r.redelivered for r in self.messages.readable([first]))
+        if run.search is not None or first.id in run.lane.lone_suspects:
+            return True
+        run.lane.lone_suspects.append(first.id)
+        return any(request.redelivered for request in self.messages.readable([first]))
 
     def _conclude(self, run: BatchRun, report: Report, on_failure: Verdict) -> None:
         lane, batch, deliveries = run.lane, run.batch, run.job.deliveries

@@ -30,6 +30,9 @@ class Lane:
         #: A claim for a slot is under way.
         self.claiming = False
         self.warned: set[str] = set()
+        #: The latest requests that came alone and killed their run. Some brokers do not say
+        #: that a message has been delivered before.
+        self.lone_suspects: deque[str] = deque(maxlen=1000)
         self.reasons: Counter[str] = Counter()
         self.flushed = 0
         self._rest = self._rest_until = 0.0

@@ -48,20 +48,18 @@ class Link:
     def disconnect(self, flushed: bool = True) -> None:
         """Let go of all that waited on a connection that is lost. Running work goes on."""
         shared, consumer, broker = self.shared, self.shared.consumer, self.shared.live_broker
-        if broker is None:
+        if broker is None:  # lost again before we joined it, but the pool is flushed each time
+            if flushed:
+                self._recover_pool(flushed)
             return
         shared.connected = False
         broker.lost()
-        compat.retrack_processes(consumer.pool)
         # Their messages will be delivered again, and 5.6 may leave the timers running.
         compat.cancel_etas(consumer, lambda request: True)
         shared.loop.run_posted()
         if not broker.keeps_claims:
             self.settlement.forget_claims()
-        cancel = consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
-        doomed = [job for job in self.jobs if cancel and job.task.acks_late]
-        for job in doomed + self.jobs.dropped(after_flush=flushed):
-            self.jobs.recall(job)
+        self._recover_pool(flushed)
         if not shared.stopping:
             held = shared.registry.snapshot()
             self.settlement.hand_back([d for d in held if d.state not in IN_POOL])
@@ -75,6 +73,14 @@ class Link:
         self.shared.loop.close()
         if self.shared.broker:
             self.shared.broker.close()
+
+    def _recover_pool(self, flushed: bool) -> None:
+        consumer = self.shared.consumer
+        compat.retrack_processes(consumer.pool)
+        cancel = consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
+        doomed = [job for job in self.jobs if cancel and job.task.acks_late]
+        for job in doomed + self.jobs.dropped(after_flush=flushed):
+            self.jobs.recall(job)
 
     def _catch_decode_errors(self, task_consumer: Any) -> None:
         """A body that does not inflate never reaches a strategy, and Celery would ack it."""

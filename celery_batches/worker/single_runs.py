@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
-from celery.exceptions import BackendError, TaskRevokedError
+from celery.exceptions import Reject, TaskRevokedError
 from celery.worker import state
+from kombu.exceptions import EncodeError
 
 from .. import compat
 from ..core.inflight import Delivery, Event, State, Verdict
@@ -30,6 +31,10 @@ WITHDRAWN_KEY = "celery_batches_withdrawn"
 
 #: Seconds before a request whose outcome could not be stored is requeued, so that it cannot spin.
 _REST = 3
+
+
+class RetryNotSent(Reject):  # type: ignore[misc]
+    """The broker would not take a request's retry, so the request itself must return."""
 
 
 class _Callback(partial):  # type: ignore[type-arg]
@@ -90,7 +95,9 @@ class SingleRuns:
         """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
         loop = self.shared.loop
         on_accepted, on_timeout = request.on_accepted, request.on_timeout
-        on_success, on_failure = request.on_success, request.on_failure
+        on_success, failed = request.on_success, request.on_failure
+        if job.task.acks_late:
+            failed = partial(self._failed_unacked, job, request, failed)
 
         def accepted(pid: int, time_accepted: float) -> None:
             if job in self.jobs:
@@ -113,14 +120,6 @@ class SingleRuns:
             else:
                 ending(on_timeout, soft, timeout)
 
-        def failed(info: Any, **kwargs: Any) -> None:
-            # Celery passes what the body raised back through ``on_failure``, with ``return_ok``.
-            error = compat.exception_in(info)
-            if not kwargs and job.task.acks_late and _is_outage(error, job.task.backend):
-                loop.post(self._unrecorded, job, request, error)
-            else:
-                on_failure(info, **kwargs)
-
         def returned(result: Any, **kwargs: Any) -> None:
             # Pools in this process report an exit and a kill as if they were results.
             if not isinstance(result, tuple):
@@ -135,8 +134,38 @@ class SingleRuns:
         request.on_success = _Callback(ending, returned)
         request.on_failure = partial(ending, failed)
 
+    def _failed_unacked(
+        self, job: Job, request: Any, on_failure: Callable[..., None], info: Any, **kwargs: Any
+    ) -> None:
+        """Let Celery handle a failure, unless it would ack a request that has no outcome."""
+        error = compat.exception_in(info)
+        escaped = compat.escaped_the_tracer(job.task.app, info, **kwargs)
+        unstored = escaped and _while_storing(error, getattr(info, "tb", None))
+        if unstored and compat.retry_was_sent(info):
+            request.acknowledge()  # the retry will bring the outcome
+            return
+        if unstored or isinstance(error, RetryNotSent):
+            self.shared.loop.post(self._unrecorded, job, request, error)
+            return
+
+        # For a lost process Celery acks first and stores second, so its ack is held back.
+        acks: list[Callable[[], None]] = []
+        request.acknowledge = partial(acks.append, request.acknowledge)
+        try:
+            on_failure(info, **kwargs)
+        except MemoryError:  # stored, but Celery raises it again instead of settling
+            request.acknowledge() if compat.acks_on(job.task, "failure") else request.reject()
+        except Exception as exc:
+            if not _while_storing(exc, exc.__traceback__):
+                raise
+            acks.clear()
+            self.shared.loop.post(self._unrecorded, job, request, exc)
+        finally:
+            del request.acknowledge
+            for acknowledge in acks:
+                acknowledge()
+
     def _unrecorded(self, job: Job, request: Any, error: Exception) -> None:
-        """Keep a request that Celery would ack, though the backend has no word of it."""
         if self.jobs.end(job):
             logger.error("Could not record the outcome of %s: %r", describe(job.deliveries), error)
             state.task_ready(request)
@@ -152,11 +181,11 @@ class SingleRuns:
                 self.settlement.settle([delivery], Verdict.ACK)
 
 
-def _is_outage(error: object, backend: Any) -> bool:
-    if isinstance(error, (BackendError, *getattr(backend, "connection_errors", ()))):
-        return True
-    # kombu and every DB-API driver have an exception of this name, with no common base.
-    return any(cls.__name__ == "OperationalError" for cls in type(error).__mro__)
+def _while_storing(error: object, traceback: Any) -> bool:
+    """Say whether the backend refused a write. Backends' errors have no base class in common."""
+    while traceback and traceback.tb_frame.f_code.co_name != "store_result":
+        traceback = traceback.tb_next
+    return bool(traceback) and not isinstance(error, EncodeError)
 
 
 def _report_tracer_errors(pool: Any) -> None:

@@ -76,6 +76,13 @@ class Cluster:
         self.conf.update(conf)
         self.conf["broker_transport_options"].update(transport or {})
 
+    def use_filesystem(self):
+        """Switch to a transport that has only kombu's generic features."""
+        (self.folder / "data").mkdir()
+        folders = {f"data_folder_{end}": str(self.folder / "data") for end in ("in", "out")}
+        control = {"control_folder": str(self.folder / "control")}
+        self.configure(broker_url="filesystem://", transport=folders | control)
+
     def add_queue(self, suffix, **arguments):
         name = f"{suffix}-{self.queue[1:]}"
         self.queues[name] = {**self.queue_arguments, **arguments}

@@ -123,10 +123,7 @@ def test_a_transport_that_lacks_what_we_need_falls_back_and_says_so(cluster):
 
 
 def test_the_filesystem_transport_gives_full_batches_on_prefork(cluster):
-    folders = {f"data_folder_{end}": str(cluster.folder) + "/data" for end in ("in", "out")}
-    (cluster.folder / "data").mkdir()
-    control = {"control_folder": str(cluster.folder / "control")}
-    cluster.configure(broker_url="filesystem://", transport=folders | control)
+    cluster.use_filesystem()
     cluster.send("batch", range(60))
     worker = cluster.worker(batch={"flush_every": 50, "flush_interval": NEVER, "acks_late": True})
     cluster.wait(50)

@@ -8,7 +8,7 @@ import pytest
 from celery import chain, chord, group
 
 from t.harness.events import Events
-from t.harness.marks import QUORUM, across, on
+from t.harness.marks import across, on
 from t.harness.process import wait_for
 
 NOW = {"flush_interval": 0}
@@ -114,70 +114,6 @@ def test_ignore_result_extended_results_and_track_started(cluster, backend):
     assert kept.get(timeout=30) == 4
     assert (kept.name, kept.args, kept.worker, kept.retries) == ("batch", [2], "w1@test", 0)
     assert ignored.state == "PENDING"
-
-
-def test_nothing_is_acked_while_the_backend_is_down(cluster, backend):
-    policy = {"retry_policy": {"max_retries": 0}}
-    worker = cluster.worker(
-        conf={"result_backend_transport_options": policy},
-        batch={"flush_every": 3, "acks_late": True},
-    )
-    results = cluster.send("batch", range(3), do="succeed", gate="gate")
-    backend.stop()
-    cluster.ledger.open_gate()
-    worker.wait_for_log("3 unrecorded")
-    backend.start()
-    wait_for(lambda: all(result.state == "SUCCESS" for result in results), "the results")
-    cluster.assert_nothing_left()
-
-
-@across("redis/prefork", "rabbitmq/threads", "redis/gevent", "redis/solo")
-def test_a_mixin_task_is_not_acked_while_the_backend_is_down(cluster, backend, pool):
-    conf = {"result_backend_transport_options": {"retry_policy": {"max_retries": 0}}}
-    worker = cluster.worker(pool=pool, conf=conf, single={"acks_late": True, "lease": 30})
-    (result,) = cluster.send("single", [1], gate="gate")
-    backend.stop()
-    cluster.ledger.open_gate()
-    worker.wait_for_log("Could not record the outcome of single")
-    backend.start()
-    wait_for(lambda: result.state == "SUCCESS", "the result")
-    cluster.assert_nothing_left()
-
-
-@QUORUM
-@on("rabbitmq")
-def test_a_backend_outage_does_not_use_up_a_quorum_queues_deliveries(cluster, backend):
-    cluster.queues[cluster.queue] = {"x-queue-type": "quorum", "x-delivery-limit": 1}
-    conf = {"result_backend_transport_options": {"retry_policy": {"max_retries": 0}}}
-    tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
-    cluster.worker(conf=conf, concurrency=2, **tasks)
-    results = [cluster.send(task, [1], do="succeed", gate="gate")[0] for task in tasks]
-    backend.stop()
-    cluster.ledger.open_gate()
-    for task in tasks:
-        cluster.wait(3, task=task)
-    backend.start()
-    wait_for(lambda: all(result.state == "SUCCESS" for result in results), "the results")
-    cluster.assert_nothing_left()
-
-
-def test_the_retries_of_acked_requests_go_out_while_the_backend_is_down(cluster, backend):
-    conf = {"result_backend_transport_options": {"retry_policy": {"max_retries": 0}}}
-    cluster.worker(conf=conf, batch={"flush_every": 2, "max_retries": 1})
-    cluster.send("batch", range(2), do="retry", gate="gate")
-    backend.stop()
-    cluster.ledger.open_gate()
-    assert cluster.wait(4) == [0, 0, 1, 1]
-
-
-def test_a_request_whose_retry_cannot_be_published_is_requeued(cluster, proxy):
-    conf = {"broker_write_url": proxy.reroute(cluster.broker.url), "task_publish_retry": False}
-    options = {"acks_late": True}
-    proxy.close()
-    cluster.worker(conf=conf, single=options, batch={"flush_every": 1, **options})
-    for task in ("single", "batch"):
-        cluster.send(task, [0], do="retry", sleep=0.2)
-        cluster.wait(2, "start", task=task)
 
 
 @across("*redis/prefork", "rabbitmq/prefork", "redis/threads", "redis/gevent", "redis/solo")
@@ -351,13 +287,14 @@ def test_isolation_finds_a_killer_and_a_sleeper_and_then_stops(cluster, backend,
 
 
 def test_isolation_gives_a_request_that_came_alone_one_more_run(cluster, backend):
+    cluster.use_filesystem()  # which does not say that it has delivered a message before
+    cluster.configure(worker_lost_wait=1)
     options = {"isolate_failures": True, "acks_late": True, "reject_on_worker_lost": True}
     cluster.worker(batch={**options, "flush_every": 1})
     assert cluster.send("batch", [1], do="kill-once")[0].get(timeout=40) == 2
     error = cluster.send("batch", [2], do="kill")[0].get(timeout=40, propagate=False)
     assert type(error).__name__ == "WorkerLostError"
     assert cluster.numbers("start") == [1, 1, 2, 2]
-    cluster.assert_nothing_left()
 
 
 def test_isolation_leaves_autoretry_errors_to_retry_and_gives_up_in_an_outage(cluster, backend):

@@ -1,6 +1,7 @@
 """Broker restarts, cut connections and ``pool_restart``."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from t.harness.marks import across, on
 from t.harness.process import wait_for
 
 NEVER = 300
+MEDDLING = "t.integration.apps.meddling"
 ALARMS = {
     "memory": ("set_vm_memory_high_watermark", "0"),
     "disk": ("set_disk_free_limit", "999999GB"),
@@ -97,7 +99,8 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
 def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconnect(cluster, proxy):
     options = {"acks_late": True, "lease": 30, "time_limit": 6}
     tasks = {"batch": {"flush_every": 1, **options}, "single": options, "other": {"flush_every": 1}}
-    worker = cluster.worker(concurrency=4, conf=cluster.behind(proxy), **tasks)
+    worker = cluster.worker(module=MEDDLING, concurrency=4, conf=cluster.behind(proxy), **tasks)
+    worker.ask("stumble")
     for task in tasks:
         cluster.send(task, [0], gate="never")
     cluster.wait(3, "start")
@@ -107,6 +110,21 @@ def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconne
     worker.wait_for_log("Hard time limit (6s) exceeded", 2)
     assert len(cluster.batches("start")) == 13
     cluster.assert_nothing_left()
+
+
+def test_work_that_ended_during_an_outage_is_not_timed_out_after_it(cluster):
+    worker = cluster.worker(batch={"flush_every": 1, "acks_late": True, "time_limit": 8})
+    cluster.send("batch", [0], gate="gate")
+    cluster.wait(1, "start")
+    wait_for(lambda: worker.ask("active"), "the time limit to be set")
+    cluster.broker.stop()
+    worker.wait_for_log("Cannot connect")
+    cluster.ledger.open_gate()
+    time.sleep(8)  # the outage
+    cluster.broker.start()
+    cluster.assert_nothing_left()
+    assert "time limit" not in worker.logs()
+    assert cluster.numbers("start") == cluster.numbers() == [0]
 
 
 @across("redis/prefork", "rabbitmq/prefork", "redis/gevent")
@@ -152,7 +170,7 @@ def test_pool_restart_neither_strands_nor_doubles(cluster, pool):
 @pytest.mark.core
 def test_a_pool_process_that_is_dying_during_a_reconnect_does_not_end_the_worker(cluster, proxy):
     options = {"conf": cluster.behind(proxy), "batch": {"flush_every": 1}}
-    worker = cluster.worker(module="t.integration.apps.meddling", **options)
+    worker = cluster.worker(module=MEDDLING, **options)
     worker.ask("miss_a_death")
     worker.reconnect(proxy.cut)
     cluster.send("batch", [0])
@@ -161,7 +179,7 @@ def test_a_pool_process_that_is_dying_during_a_reconnect_does_not_end_the_worker
 
 @pytest.mark.core
 def test_a_socket_that_redis_py_replaces_does_not_leave_the_worker_deaf(cluster):
-    worker = cluster.worker(module="t.integration.apps.meddling", batch={"flush_every": 1})
+    worker = cluster.worker(module=MEDDLING, batch={"flush_every": 1})
     worker.ask("replace_socket")
     worker.await_control()
     for n, task in enumerate(["plain", "plain", "batch"]):  # one BRPOP may yet have been sent
@@ -172,7 +190,7 @@ def test_a_socket_that_redis_py_replaces_does_not_leave_the_worker_deaf(cluster)
 
 def test_a_job_that_the_pool_drops_is_handed_back(cluster):
     options = {"flush_every": 2, "acks_late": True, "lease": 30}
-    worker = cluster.worker(module="t.integration.apps.meddling", batch=options)
+    worker = cluster.worker(module=MEDDLING, batch=options)
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
     wait_for(lambda: len(worker.ask("active")) == 2, "the main process to know of it")

@@ -22,6 +22,19 @@ def miss_a_death(state):
 
 
 @control_command()
+def stumble(state):
+    """Lose the next connection too, before the consumer has started on it."""
+    consumer = state.consumer
+
+    def lose_it():
+        del consumer.update_strategies
+        raise ConnectionResetError
+
+    consumer.update_strategies = lose_it
+    return {"ok": "will stumble"}
+
+
+@control_command()
 def replace_socket(state):
     """Do what redis-py does when the health check before a BRPOP fails."""
     sockets = [state.consumer.task_consumer.channel.client.connection]
