@@ -22,6 +22,8 @@ Duration = float | str | timedelta
 class _Tracked:
     """A task whose messages are kept in the worker's registry. It goes before ``Task``."""
 
+    acks_late: bool
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if _is_hidden(cls) and not any(map(_is_hidden, cls.__bases__)):
@@ -48,7 +50,7 @@ class _Tracked:
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
-            if self._task.acks_late and isinstance(refusal.reason, PUBLISH_ERRORS):
+            if self.acks_late and isinstance(refusal.reason, PUBLISH_ERRORS):
                 raise RetryNotSent(repr(refusal.reason), requeue=True) from refusal.reason
             raise
 

@@ -73,6 +73,9 @@ class AmqpBroker(Broker):
                 raise ConnectionResetError("The connection is closed")
             self._amqp.transport.write(b"".join(frames))
 
+    def counts_requeues(self, delivery: Delivery) -> bool:
+        return bool(delivery.message.headers.get("x-delivery-count"))  # from a quorum queue
+
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Publish copies and wait for the confirms.
 

@@ -120,11 +120,16 @@ class Broker:
         """Return those of these overdue deliveries that another worker may have."""
         return []
 
+    def counts_requeues(self, delivery: Delivery) -> bool:
+        """Say whether the broker has begun to count this message's requeues toward a limit."""
+        return False
+
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Queue a copy of each message, and take those that are safely queued out of the list.
 
-        Only a broker that counts requeues toward a limit has a use for copies.
+        Only a broker that counts requeues or has a consumer timeout is asked to.
         """
+        raise NotImplementedError
 
     def return_strays(self) -> None:
         """Return the messages that an earlier connection left held for nobody."""

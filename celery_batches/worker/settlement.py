@@ -76,7 +76,9 @@ class Settlement:
 
     def requeue_unrecorded(self, deliveries: Sequence[Delivery]) -> None:
         """Have requests run again whose outcome could not be recorded, however long that lasts."""
-        self.replace_by_copies(deliveries, redelivered=True)
+        if broker := self._shared.live_broker:
+            counted = [d for d in deliveries if d.claimed and broker.counts_requeues(d)]
+            self.replace_by_copies(counted, redelivered=True)
         self.settle_through_requests(deliveries, Verdict.REQUEUE)
 
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:

@@ -32,7 +32,9 @@ def total():
     app = Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
     app.conf.worker_hijack_root_logger = False
 
-    @app.task(name="total", base=Batches, flush_every=2, flush_interval=0.1, lazy=False)
+    @app.task(
+        name="total", base=Batches, flush_every=2, flush_interval=0.1, lazy=False, shared=False
+    )
     def total(requests):
         total.seen += [r.args[0] for r in requests]
         return sum(r.args[0] for r in requests)

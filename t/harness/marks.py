@@ -12,10 +12,12 @@ def since(*version, reason):
 
 
 QUORUM = since(5, 5, reason="quorum queues")
+SQS = since(5, 3, reason="an SQS transport that gets messages from moto on prefork")
 
 
 def _marks(case):
-    return [pytest.mark.core] * ("*" in case) + [QUORUM] * ("quorum" in case)
+    marks = {"*": pytest.mark.core, "quorum": QUORUM, "sqs": SQS}
+    return [mark for word, mark in marks.items() if word in case]
 
 
 def on(*brokers):

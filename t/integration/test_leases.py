@@ -6,7 +6,7 @@ import pytest
 
 from t.harness.brokers import RabbitMQ, Redis
 from t.harness.cluster import Cluster
-from t.harness.marks import QUORUM, across, on
+from t.harness.marks import QUORUM, SQS, across, on
 from t.harness.process import LocalProcess, free_port, listening, wait_for
 
 NEVER = 300
@@ -32,7 +32,7 @@ def bystander(cluster, **options):
         ("redis", "solo", {"sleep": 7}),
         pytest.param("redis", "gevent", {"spin": 7}, marks=pytest.mark.core),
         ("redis", "eventlet", {"spin": 7}),
-        ("sqs", "prefork", {"sleep": 7}),
+        pytest.param("sqs", "prefork", {"sleep": 7}, marks=SQS),
     ],
 )
 def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, pool, work):
