@@ -20,23 +20,23 @@ jobs:
       matrix:
         env:
           - lint,docs,package,compat011
-          - py310-celery52-core
+          - py310-celery52
           - py311-celery52-core
-          - py310-celery53-core
+          - py310-celery53
           - py311-celery53-core
           - py312-celery53-core
           - py310-celery54-core
           - py311-celery54-core
-          - py312-celery54-core
+          - py312-celery54
           - py310-celery55-core
           - py311-celery55-core
           - py312-celery55-core
-          - py313-celery55-core
+          - py313-celery55
           - py310-celery56-core
           - py311-celery56-core
           - py312-celery56-core
           - py313-celery56-core
-          - py314-celery56-core
+          - py314-celery56
           - py310-celery57-core
           - py311-celery57
           - py311-celery57-core-slow
