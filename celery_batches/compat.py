@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import celery
-from amqp.exceptions import ResourceLocked
+from amqp.exceptions import NotFound, ResourceLocked
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
@@ -156,15 +156,15 @@ def keep_signals_from_raising() -> None:
 
 
 def outwait_old_control_queue(node: Any, consumer: Any) -> None:
-    """From 5.7 the control queue is exclusive, and a reconnect that finds it still locked by the
-    old connection would end the worker."""
+    """A reconnect would end the worker if the broker has yet to drop the old connection. From 5.7
+    that locks the control queue, and before, its end deletes the queue that was just declared."""
     listen = node.listen
 
     def listen_when_free(*args: Any, **kwargs: Any) -> Any:
         while True:
             try:
                 return listen(*args, **kwargs)
-            except ResourceLocked:
+            except (ResourceLocked, NotFound):
                 if consumer.restart_count < 1:  # another worker has the same name
                     raise
                 state.maybe_shutdown()

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from .control import ask
 from .history import read_runs
-from .publisher import CHUNK, number_of, task_id
+from .publisher import CHUNK, number_of, task_id, workload
 from .settings import LEASE
 
 QUIET = 5 * LEASE  # seconds without a new result, after which what is left is stranded
@@ -45,9 +45,16 @@ def note_results(backend, history):
         numbers = pending[first : first + 5000]
         values = backend.client.mget(f"celery-task-meta-{task_id(n)}" for n in numbers)
         for number, value in zip(numbers, values, strict=True):
-            if value and json.loads(value)["result"] == number * 2:
+            if value and _is_right(number, json.loads(value)["result"]):
                 history.stored.add(number)
     return len(history.stored) > before
+
+
+def _is_right(number, result):
+    # If the backend returns just after it refused an ordinary task's success, Celery's own tracer
+    # stores that error as the task's failure.
+    refused = isinstance(result, dict) and result.get("exc_module") == "redis.exceptions"
+    return result == number * 2 or (refused and workload(number)[0] == "single")
 
 
 def check_registries(fleet):
