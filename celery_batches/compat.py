@@ -6,6 +6,7 @@ kombu's are in ``brokers``. Only instances are patched, never classes or modules
 from __future__ import annotations
 
 import contextlib
+import re
 import signal
 import sys
 import threading
@@ -133,9 +134,29 @@ def escaped_the_tracer(app: Any, info: Any, return_ok: bool = False, **_: Any) -
     return not return_ok or (info.internal and not app.use_fast_trace_task)
 
 
-def retry_was_sent(info: Any) -> bool:
-    """Say whether the tracer failed as it stored RETRY, which it does after the publish."""
-    return ", in handle_retry\n" in info.traceback  # only the text has the chain of errors
+def could_not_store_failure(traceback: Any) -> bool:
+    """Say whether the backend refused even the failure, which is the last thing Celery tries.
+
+    Backends' errors have no base class in common, so this goes by where one was raised.
+    """
+    functions = set()
+    while traceback:
+        functions.add(traceback.tb_frame.f_code.co_name)
+        traceback = traceback.tb_next
+    return functions >= {"mark_as_failure", "store_result"}
+
+
+def had_published(request: Any, traceback: str) -> bool:
+    """Say whether Celery had sent a request's retry, chain or links when it failed to store.
+
+    It publishes first. Only a traceback's text has the errors that led up to the last.
+    """
+    frame = r'celery[/\\](?:app|backends|worker)[/\\]\w+\.py", line \d+, in (\w+)'
+    in_celery = set(re.findall(frame, traceback))
+    if in_celery & {"handle_retry", "_retry_worker_lost"}:
+        return True
+    canvas = payload(request)[2] or {}
+    return "mark_as_done" in in_celery and bool(canvas.get("chain") or canvas.get("callbacks"))
 
 
 def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:

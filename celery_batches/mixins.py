@@ -7,11 +7,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from amqp.exceptions import MessageNacked
 from celery import Task
 from celery.exceptions import Ignore, Reject
+from kombu.exceptions import OperationalError
 
 from .options import app_default
-from .outcomes import PUBLISH_ERRORS
 from .request import SimpleRequest
 from .worker.bootstep import runtime_of
 from .worker.single_runs import WITHDRAWN_KEY, RetryNotSent
@@ -50,7 +51,7 @@ class _Tracked:
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
-            if self.acks_late and isinstance(refusal.reason, PUBLISH_ERRORS):
+            if self.acks_late and isinstance(refusal.reason, (OperationalError, MessageNacked)):
                 raise RetryNotSent(repr(refusal.reason), requeue=True) from refusal.reason
             raise
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from amqp.exceptions import MessageNacked
 from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
@@ -30,9 +29,6 @@ from .wire import Ending, Fate
 logger = logging.getLogger(__name__)
 
 ACKED = Ending(Fate.ACKED)
-
-#: The broker cannot be reached, or will not take a message now.
-PUBLISH_ERRORS = OperationalError, MessageNacked
 
 
 class Mode(Enum):
@@ -85,7 +81,7 @@ class Recorder:
         self.stored = results.Stored(dry=mode is Mode.DRY)
         self._pipeline = pipeline and results.can_pipeline(self.backend)
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
-        self._outages = (*PUBLISH_ERRORS, *getattr(self.backend, "connection_errors", ()))
+        self._outages = (OperationalError, *getattr(self.backend, "connection_errors", ()))
         self._outage: Ending | None = None
         self._tracebacks: dict[int, tuple[BaseException, str]] = {}
 

@@ -35,7 +35,7 @@ _NEEDS = (
     *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
     *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
     *("qos.restore_by_tag", "_create_client", "handlers"),
-    "connection.cycle._on_connection_disconnect",
+    *("connection.cycle._on_connection_disconnect", "connection.cycle.poller.close"),
 )
 
 

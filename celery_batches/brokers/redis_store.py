@@ -177,7 +177,10 @@ def leases_key(channel: Any) -> str:
 
 
 class RedisStore:
-    """Serves one thread. kombu's client prefixes only some keys, so here all are done by hand."""
+    """Serves one thread. kombu's client prefixes only some keys, so here all are done by hand.
+
+    It takes a connection that is only a pattern for its own, and is never used to consume.
+    """
 
     renews_on_arrival = False
 
@@ -191,6 +194,9 @@ class RedisStore:
             options["sentinel_kwargs"] = {**options, **given["sentinel_kwargs"]}
         # A second take would overwrite the first one's entries, so nothing is retried.
         self._channel = channel = open_channel(connection, retry_on_timeout=False, **options)
+        # Each transport opens an epoll descriptor, which nothing here uses and nothing closes.
+        for transport in (connection.transport, channel.connection):
+            transport.cycle.poller.close()
         self._client: Any = redis.Redis(connection_pool=channel.pool)
         self._prefix = channel.global_keyprefix
         self._keys = [

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from traceback import format_exc
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -139,31 +141,33 @@ class SingleRuns:
     ) -> None:
         """Let Celery handle a failure, unless it would ack a request that has no outcome."""
         error = compat.exception_in(info)
+        keep = partial(self.shared.loop.post, self._unrecorded, job, request)
         escaped = compat.escaped_the_tracer(job.task.app, info, **kwargs)
-        unstored = escaped and _while_storing(error, getattr(info, "tb", None))
-        if unstored and compat.retry_was_sent(info):
-            request.acknowledge()  # the retry will bring the outcome
+        if escaped and _is_outage(error, getattr(info, "tb", None)):
+            # Each further run would publish the same again, and each of those would do likewise.
+            if compat.had_published(request, info.traceback):
+                request.acknowledge()
+            else:
+                keep(error)
             return
-        if unstored or isinstance(error, RetryNotSent):
-            self.shared.loop.post(self._unrecorded, job, request, error)
+        if isinstance(error, RetryNotSent):
+            keep(error)
             return
 
-        # For a lost process Celery acks first and stores second, so its ack is held back.
-        acks: list[Callable[[], None]] = []
-        request.acknowledge = partial(acks.append, request.acknowledge)
-        try:
-            on_failure(info, **kwargs)
-        except MemoryError:  # stored, but Celery raises it again instead of settling
-            request.acknowledge() if compat.acks_on(job.task, "failure") else request.reject()
-        except Exception as exc:
-            if not _while_storing(exc, exc.__traceback__):
-                raise
-            acks.clear()
-            self.shared.loop.post(self._unrecorded, job, request, exc)
-        finally:
-            del request.acknowledge
-            for acknowledge in acks:
-                acknowledge()
+        # For a lost process Celery settles first and stores second, so its verdict is held back.
+        with _verdicts_held(request) as verdicts:
+            try:
+                on_failure(info, **kwargs)
+            except MemoryError:  # stored, but Celery raises it again instead of settling
+                (request.acknowledge if compat.acks_on(job.task, "failure") else request.reject)()
+            except Exception as exc:
+                if compat.had_published(request, format_exc()):
+                    request.acknowledge()
+                elif _is_outage(exc, exc.__traceback__):
+                    verdicts.clear()
+                    keep(exc)
+                else:
+                    raise
 
     def _unrecorded(self, job: Job, request: Any, error: Exception) -> None:
         if self.jobs.end(job):
@@ -181,11 +185,23 @@ class SingleRuns:
                 self.settlement.settle([delivery], Verdict.ACK)
 
 
-def _while_storing(error: object, traceback: Any) -> bool:
-    """Say whether the backend refused a write. Backends' errors have no base class in common."""
-    while traceback and traceback.tb_frame.f_code.co_name != "store_result":
-        traceback = traceback.tb_next
-    return bool(traceback) and not isinstance(error, EncodeError)
+def _is_outage(error: object, traceback: Any) -> bool:
+    return compat.could_not_store_failure(traceback) and not isinstance(error, EncodeError)
+
+
+@contextlib.contextmanager
+def _verdicts_held(request: Any) -> Iterator[list[Callable[[], None]]]:
+    """Collect the request's acks and rejects, and at the end carry out those still listed."""
+    acknowledge, reject = request.acknowledge, request.reject
+    verdicts: list[Callable[[], None]] = []
+    request.acknowledge = partial(verdicts.append, acknowledge)
+    request.reject = lambda requeue=False: verdicts.append(partial(reject, requeue=requeue))
+    try:
+        yield verdicts
+    finally:
+        del request.acknowledge, request.reject
+        for verdict in verdicts:
+            verdict()
 
 
 def _report_tracer_errors(pool: Any) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +18,15 @@ ALARMS = {
     "memory": ("set_vm_memory_high_watermark", "0"),
     "disk": ("set_disk_free_limit", "999999GB"),
 }
+
+
+def pollers(process):
+    """Count a process's epoll descriptors, where the system shows them."""
+    count = 0
+    for link in Path(f"/proc/{process.pid}/fd").glob("*"):
+        with suppress(OSError):  # it has just been closed
+            count += "eventpoll" in os.readlink(link)
+    return count
 
 
 @pytest.mark.parametrize(
@@ -66,7 +77,7 @@ def test_repeated_reconnects_leak_nothing_and_keep_the_prefetch(cluster, proxy, 
     for round in range(4):
         cluster.send("batch", range(round * 50, round * 50 + 30))
         worker.holds(30)
-        used.append((process.num_threads(), process.num_fds()))
+        used.append((process.num_threads(), process.num_fds(), pollers(process)))
         worker.reconnect(proxy.cut)
         cluster.send("batch", range(round * 50 + 30, round * 50 + 50))
         cluster.wait(round * 50 + 50)
@@ -74,6 +85,7 @@ def test_repeated_reconnects_leak_nothing_and_keep_the_prefetch(cluster, proxy, 
     assert cluster.numbers("start") == list(range(200))
     assert used[3][0] <= used[1][0]
     assert used[3][1] <= used[1][1] + 3
+    assert used[3][2] <= used[1][2]
     cluster.assert_nothing_left()
 
 

@@ -1,5 +1,10 @@
 """Outcomes that the result backend or the broker will not take."""
 
+from functools import partial
+
+import pytest
+from celery import chain
+
 from t.harness.marks import QUORUM, across, on
 from t.harness.process import free_port, wait_for
 
@@ -68,8 +73,10 @@ def test_a_request_whose_retry_cannot_be_published_is_requeued(cluster, proxy):
         cluster.wait(2, "start", task=task)
 
 
-def test_a_read_only_backend_loses_no_mixin_task_even_if_it_is_killed(cluster, backend):
-    worker = cluster.worker(conf=IMPATIENT, single={"acks_late": True})
+@pytest.mark.parametrize("acks_failures", [True, False])
+def test_a_read_only_backend_loses_no_mixin_task_even_if_killed(cluster, backend, acks_failures):
+    options = {"acks_late": True, "acks_on_failure_or_timeout": acks_failures}
+    worker = cluster.worker(conf={**IMPATIENT, "worker_lost_wait": 1}, single=options)
     backend.client.replicaof("127.0.0.1", free_port())  # as after a failover
     results = cluster.send("single", [1], do="kill-once") + cluster.send("single", [2])
     try:
@@ -92,6 +99,19 @@ def test_a_mixin_tasks_retries_do_not_multiply_while_the_backend_is_down(cluster
     cluster.assert_nothing_left()
     retries = [run["seen"][0]["retries"] for run in cluster.ledger.read("start")]
     assert (retries[:3], set(retries[3:])) == ([0, 1, 2], {3})
+
+
+def test_a_chain_of_mixin_tasks_does_not_multiply_while_the_backend_is_down(cluster, backend):
+    worker = cluster.worker(conf=IMPATIENT, single={"acks_late": True})
+    step = partial(cluster.app.signature, "single")
+    result = chain(step((1,), {"gate": "gate"}), step(), step())()
+    backend.stop()
+    cluster.ledger.open_gate()
+    worker.wait_for_log("Could not record the outcome of single", 2)
+    backend.start()
+    await_outcomes([result])
+    cluster.assert_nothing_left()
+    assert cluster.numbers()[:3] == [1, 2, 4]
 
 
 def test_an_error_that_is_not_the_backends_ends_a_mixin_task(cluster, backend):
