@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from kombu.utils.objects import cached_property
 
 from ..core.inflight import Delivery, Verdict
 from ..core.prefetch import Allowance
@@ -180,7 +185,7 @@ def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
     headers = {key: value for key, value in message.headers.items() if key != "compression"}
     if redelivered:
         headers["redelivered"] = True
-    copy = channel.prepare_message(
+    twin = channel.prepare_message(
         message.body,
         message.properties.get("priority"),
         message.content_type,
@@ -189,16 +194,32 @@ def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
         {key: value for key, value in message.properties.items() if key not in _NOT_COPIED},
     )
     if delivery.queue:  # its exchange might route it to other queues as well
-        channel.basic_publish(copy, exchange="", routing_key=delivery.queue)
+        channel.basic_publish(twin, exchange="", routing_key=delivery.queue)
     else:
         route = message.delivery_info
-        channel.basic_publish(copy, exchange=route["exchange"], routing_key=route["routing_key"])
+        channel.basic_publish(twin, exchange=route["exchange"], routing_key=route["routing_key"])
 
 
 def open_channel(connection: Any, **options: Any) -> Any:
     """Open a channel of a virtual transport on a connection of its own, with no retries."""
     own = connection.clone(transport_options={**connection.transport_options, **options})
-    return own.transport.create_channel(own.transport)
+    transport = own.transport
+    transport.Channel = _with_own_locks(transport.Channel)
+    return transport.create_channel(transport)
+
+
+def _with_own_locks(cls: type) -> type:
+    """Return a subclass for the lease thread, whose cached properties have locks of their own.
+
+    kombu has one lock for all instances. From Python 3.12 gevent and eventlet make that a green
+    one, and two native threads that meet at it end the worker or hang.
+    """
+    properties = {}
+    for name in dir(cls):
+        if isinstance(found := inspect.getattr_static(cls, name, None), cached_property):
+            properties[name] = copy.copy(found)
+            properties[name].lock = threading.RLock()
+    return type(cls.__name__, (cls,), properties)
 
 
 def absent(subject: Any, names: Iterable[str]) -> list[str]:

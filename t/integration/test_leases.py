@@ -50,6 +50,16 @@ def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, po
     assert (cluster.numbers("start"), cluster.numbers("lost")) == ([0, 1, 2, 3, 4], [])
 
 
+@across("redis/gevent", "redis/eventlet")
+def test_the_lease_thread_shares_no_green_lock_with_the_consumer(cluster, pool):
+    worker = cluster.worker(pool=pool, module="t.integration.apps.busy_lock", **both(lease=4))
+    cluster.send("batch", range(2), sleep=6)
+    assert cluster.wait(2) == [0, 1]
+    cluster.assert_nothing_left()
+    assert "Traceback" not in worker.logs()
+    assert cluster.numbers("start") == [0, 1]
+
+
 @pytest.mark.parametrize("hand_back", [0, 1])
 def test_renewal_goes_on_during_the_drain(cluster, hand_back):
     first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **both())
@@ -233,6 +243,7 @@ def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
         cluster.send("single", [2], sleep=5)  # two leases more
         cluster.wait(1)
         assert cluster.numbers("start") == [0, 1, 2]
+        wait_for(lambda: replica.held() == 2, "the single task's ack")
         first.kill()
         cluster.ledger.open_gate()
         assert cluster.wait(3) == [0, 1, 2]

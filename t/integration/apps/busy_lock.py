@@ -1,0 +1,24 @@
+"""A lock of kombu's is held as the lease thread starts, which a race brings about now and then.
+
+The lock is a green one from Python 3.12.
+"""
+
+import time
+
+from kombu.transport.redis import Channel
+
+from celery_batches.worker.keeper import Keeper
+from t.harness.tasks import app
+
+__all__ = ["app"]
+
+start = Keeper.start
+
+
+def start_under_lock(*args):
+    with vars(Channel)["client"].lock:
+        start(*args)
+        time.sleep(1)
+
+
+Keeper.start = start_under_lock
