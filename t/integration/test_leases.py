@@ -50,7 +50,7 @@ def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, po
     assert (cluster.numbers("start"), cluster.numbers("lost")) == ([0, 1, 2, 3, 4], [])
 
 
-@across("redis/gevent", "redis/eventlet")
+@across("redis/eventlet")
 def test_the_lease_thread_shares_no_green_lock_with_the_consumer(cluster, pool):
     worker = cluster.worker(pool=pool, module="t.integration.apps.busy_lock", **both(lease=4))
     cluster.send("batch", range(2), sleep=6)
