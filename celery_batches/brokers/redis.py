@@ -23,7 +23,8 @@ from ..core.chunks import CHUNK
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent
 from .redis_gate import Gate
-from .redis_store import RedisStore, lease_in, leases_key, milliseconds
+from .redis_patches import notice_deafness, reuse_client, spare_leased_messages
+from .redis_store import RedisStore, lease_in, milliseconds
 from .sealed import Sealed, open_envelope, peek_envelope
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _NEEDS = (
     *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
     *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
     *("qos.restore_by_tag", "_create_client", "handlers"),
-    *("connection.cycle._on_connection_disconnect", "connection.cycle.poller.close"),
+    "connection.cycle.poller.close",
 )
 
 
@@ -54,9 +55,11 @@ class RedisBroker(Broker):
         #: The queue that is delivering, and whether its messages are recorded already.
         self._source: tuple[str, bool] = "", False
         self._patch_channel()
+        if host.settings.fast_path:
+            reuse_client(self.channel)
         self._deaf = False
         if host.consumer.hub:
-            self._notice_deafness(host.consumer.hub)
+            notice_deafness(self.channel, host.consumer.hub, self._on_deaf)
 
     @functools.cached_property
     def store(self) -> RedisStore:
@@ -75,7 +78,7 @@ class RedisBroker(Broker):
     def prepare(connection: Any) -> None:
         for channel in connection.transport.channels:
             if channel.ack_emulation:
-                _spare_leased_messages(channel)
+                spare_leased_messages(channel)
 
     def admit(self, delivery: Delivery) -> None:
         delivery.queue, recorded = self._source
@@ -217,20 +220,9 @@ class RedisBroker(Broker):
         self.host.strays += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
         qos._delivered.clear()
 
-    def _notice_deafness(self, hub: Any) -> None:
-        """When redis-py quietly replaces a socket, as after a failed health check, kombu up to
-        5.6 leaves the event loop for good. Only a new connection brings it back."""
-        cycle = self.channel.connection.cycle
-        forget = cycle._on_connection_disconnect
-
-        def on_disconnect(connection: Any) -> None:
-            before = len(hub.on_tick)
-            forget(connection)
-            if len(hub.on_tick) < before:
-                self._deaf = True
-                self.host.wake()
-
-        cycle._on_connection_disconnect = on_disconnect
+    def _on_deaf(self) -> None:
+        self._deaf = True
+        self.host.wake()
 
     def _patch_channel(self) -> None:
         channel, qos, transport = self.channel, self.channel.qos, self.channel.connection
@@ -273,26 +265,6 @@ class RedisBroker(Broker):
 
         transport._deliver, qos.append = _deliver, _append
         channel.handlers["BRPOP"], qos.restore_unacked_once = _read, _restore_once
-
-        if self.host.settings.fast_path:
-            # kombu builds a client for each command, which is a quarter of a message's cost.
-            client_for = functools.lru_cache(1)(lambda pool: channel._create_client())
-            channel.conn_or_acquire = lambda client=None: contextlib.nullcontext(
-                client or client_for(channel.pool)
-            )
-
-
-def _spare_leased_messages(channel: Any) -> None:
-    """Keep kombu's sweep, which trusts this worker's clock and timeout, off leased messages."""
-    restore = channel.qos.restore_by_tag
-
-    def restore_by_tag(tag: Any, *args: Any, **kwargs: Any) -> None:
-        # A sweep has its tags from Redis, as bytes.
-        client = redis.Redis(connection_pool=channel.pool) if isinstance(tag, bytes) else None
-        if client is None or client.zscore(leases_key(channel), tag) is None:
-            restore(tag, *args, **kwargs)
-
-    channel.qos.restore_by_tag = restore_by_tag
 
 
 def _log_junk(queue: str, exc: Exception) -> None:

@@ -1,0 +1,119 @@
+"""The pools and their jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import time
+from typing import Any
+
+
+def exception_in(result: Any) -> Any:
+    """Unwrap billiard's ``ExceptionInfo``, which from billiard 4 has a second layer."""
+    error = getattr(result, "exception", result)
+    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+
+
+def pool_size(pool: Any) -> int:
+    """Before 5.7 the gevent pool's ``num_processes`` counts the greenlets that are running."""
+    return int(pool._pool.size if pool.is_green and pool._pool is not None else pool.num_processes)
+
+
+def is_tended_by_event_loop(pool: Any) -> bool:
+    """Say whether this is a prefork pool with no supervisor thread to reap its processes."""
+    return not pool.options.get("threads", True)
+
+
+def forget_waiting_tasks(semaphore: Any) -> None:
+    semaphore._waiting.clear()
+
+
+def retrack_processes(pool: Any) -> None:
+    """A prefork process that was dying as the connection went is no longer watched, and Celery
+    would exit when it next joins the event loop."""
+    for process in getattr(pool._pool, "_pool", ()) if pool.uses_semaphore else ():
+        if getattr(process, "_sentinel_poll", 0) is None:
+            del process._sentinel_poll
+
+
+def keep_time_limits(timer: Any) -> None:
+    """Up to 5.6 a reconnect clears the timer, and with it the time limits of running jobs.
+
+    A job that hangs would then keep its slot and its lease for ever.
+    """
+
+    def clear() -> None:
+        timer._queue[:] = sorted(filter(_is_time_limit, timer._queue))  # a sorted list is a heap
+
+    timer.clear = clear
+
+
+def hear_pool_before_time_limits(timer: Any) -> None:
+    """Timers fire before pipes are read, so a job that ended during an outage would time out."""
+    soon = time.monotonic() + 2
+    timer._queue[:] = sorted(
+        waiting._replace(eta=max(waiting.eta, soon)) if _is_time_limit(waiting) else waiting
+        for waiting in timer._queue
+    )
+
+
+def _is_time_limit(waiting: Any) -> bool:
+    return getattr(waiting.entry.fun, "__name__", None) in ("_on_soft_timeout", "_on_hard_timeout")
+
+
+def _is_billiard_job(handle: Any) -> bool:
+    return hasattr(handle, "_cache") and hasattr(handle, "_job")
+
+
+def is_dropped(handle: Any) -> bool:
+    """Say whether the prefork pool has forgotten a job, which then gets no callback."""
+    # In this order, for another thread may be finishing it.
+    return _is_billiard_job(handle) and handle._job not in handle._cache and not handle.ready()
+
+
+def recover_after_flush(pool: Any, handle: Any) -> bool:
+    """Make the prefork pool remember a job that it has begun, and say whether it had.
+
+    A reconnect flushes the pool. That forgets every job on 5.3 to 5.5, and on all versions those
+    that a process has been sent but has not yet accepted, which it will still run.
+    """
+    if not _is_billiard_job(handle) or handle.ready() or not pool._pool:
+        return True
+    if not getattr(pool._pool, "threads", False):
+        process = handle._write_to
+        if not (process and (handle.accepted() or process._is_alive())):
+            handle.discard()
+            return False
+        if process._is_alive():  # up to 5.6 the next job could be queued behind this one
+            pool._pool._busy_workers.add(process.inqW_fd)
+    handle._cache[handle._job] = handle
+    return True
+
+
+def kill_job(pool: Any, handle: Any, pid: int | None) -> None:
+    """End a job where the pool can, with no chance for it to store anything."""
+    if _is_billiard_job(handle):
+        if handle.ready():
+            return
+        handle.discard()
+        with contextlib.suppress(AttributeError, ValueError):
+            pool._pool.outbound_buffer.remove(handle)
+        pid = handle._worker_pid or getattr(handle._write_to, "pid", None)
+        if pid and not any(other._worker_pid == pid for other in list(handle._cache.values())):
+            pool.terminate_job(pid, signal.SIGKILL)
+        elif pool._pool._putlock:  # otherwise released when the process is replaced
+            pool._pool._putlock.release()
+    elif hasattr(handle, "kill"):  # a greenlet; gevent's pool has terminate_job only from 5.5
+        handle.kill(block=False)
+    elif pid and pool.is_green:
+        pool.terminate_job(pid)
+
+
+def native(module: str, name: str) -> Any:
+    """Return a standard library function as it was before gevent or eventlet patched it."""
+    if "gevent.monkey" in sys.modules:
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    if "eventlet.patcher" in sys.modules:
+        return getattr(sys.modules["eventlet.patcher"].original(module), name)
+    return getattr(sys.modules[module], name)
