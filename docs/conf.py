@@ -15,6 +15,8 @@ release = re.search(r'^version = "(.+)"', (DOCS.parent / "pyproject.toml").read_
 
 extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel", "option_table"]
 autosectionlabel_prefix_document = True
+# Every release has the same headings.
+suppress_warnings = ["autosectionlabel.changelog"]
 exclude_patterns = ["_build", "figures/*.rst"]  # the figures are included, not pages
 highlight_language = "python"
 autodoc_member_order = "bysource"
