@@ -14,7 +14,7 @@ def sizes(cluster, **match):
     return [len(batch) for batch in cluster.batches(**match)]
 
 
-@across("*redis/prefork", "*rabbitmq/prefork", "quorum/prefork", "redis/gevent")
+@across("redis/prefork", "*rabbitmq/prefork", "quorum/prefork", "redis/gevent")
 def test_default_settings_give_full_batches_to_several_tasks(cluster, pool):
     cluster.configure(transport={"confirm_publish": False})
     options = {"flush_every": 1000, "flush_interval": NEVER, "acks_late": True}

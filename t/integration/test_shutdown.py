@@ -43,7 +43,7 @@ def test_a_second_worker_finishes_what_the_first_was_running(cluster, backend, b
     cluster.assert_nothing_left()
 
 
-@across("*redis/prefork", "*rabbitmq/prefork", "sqs/prefork", "*rabbitmq/threads", "*redis/gevent")
+@across("*redis/prefork", "rabbitmq/prefork", "sqs/prefork", "*rabbitmq/threads", "*redis/gevent")
 def test_unstarted_work_returns_before_the_drain_and_the_rest_is_acked_as_it_ends(cluster, pool):
     cluster.configure(broker_heartbeat=1)
     worker = cluster.worker(pool=pool, concurrency=2, **both(acks_late=True))
