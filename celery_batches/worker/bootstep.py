@@ -60,7 +60,6 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.runtime.shutdown.postpone_cold_signals()
 
     def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
-        compat.hear_pool_before_time_limits(hub.timer)
         self.runtime.shared.loop.join_hub(hub)
 
     def stop(self, consumer: Any) -> None:

@@ -18,6 +18,8 @@ from typing import Any
 
 from celery.utils.threads import get_ident
 
+from .. import compat
+
 logger = logging.getLogger(__name__)
 
 
@@ -84,6 +86,7 @@ class Loop:
         They are started by a socket: only from kombu 5.7 does ``call_soon`` wake the loop from
         another thread, and a turn in a timer would come too late for this round's poll.
         """
+        compat.hear_pool_before_time_limits(hub.timer)
         self.adopt()
         self._hub = hub
         if self._sockets is None:

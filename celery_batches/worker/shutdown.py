@@ -189,6 +189,5 @@ class Shutdown:
 
     def _listen_to_pool_only(self, hub: Any) -> None:
         compat.clear_hub(hub)
-        compat.hear_pool_before_time_limits(hub.timer)
         self.shared.consumer.controller.register_with_event_loop(hub)
         self.shared.loop.join_hub(hub)
