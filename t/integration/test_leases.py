@@ -1,22 +1,21 @@
 """Long work runs once, and a dead worker's work comes back."""
 
 import time
+from functools import partial
 
 import pytest
 
 from t.harness.brokers import RabbitMQ, Redis
 from t.harness.cluster import Cluster
 from t.harness.marks import QUORUM, SQS, across, on
+from t.harness.options import both
 from t.harness.process import LocalProcess, free_port, listening, wait_for
 
-NEVER = 300
 #: A stock worker that looks for overdue messages several times a second.
 SWEEPING = {"visibility_timeout": 3, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1}
 
 
-def both(**options):
-    options = {"acks_late": True, "lease": 2, **options}
-    return {"batch": {"flush_every": 2, "flush_interval": NEVER, **options}, "single": options}
+leased = partial(both, acks_late=True, lease=2)
 
 
 def bystander(cluster, **options):
@@ -38,7 +37,7 @@ def bystander(cluster, **options):
 def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, pool, work):
     cluster.configure(transport=SWEEPING)
     cluster.add_queue("idle")
-    cluster.worker("-Q", cluster.queue, pool=pool, concurrency=2, **both(lease=3))
+    cluster.worker("-Q", cluster.queue, pool=pool, concurrency=2, **leased(lease=3))
     bystander(cluster)
     bystander(cluster, module="t.integration.apps.late")
     seconds = sum(work.values())
@@ -52,7 +51,7 @@ def test_work_that_outlasts_the_visibility_timeout_runs_once(cluster, broker, po
 
 @across("redis/eventlet")
 def test_the_lease_thread_shares_no_green_lock_with_the_consumer(cluster, pool):
-    worker = cluster.worker(pool=pool, module="t.integration.apps.busy_lock", **both(lease=4))
+    worker = cluster.worker(pool=pool, module="t.integration.apps.busy_lock", **leased(lease=4))
     cluster.send("batch", range(2), sleep=6)
     assert cluster.wait(2) == [0, 1]
     cluster.assert_nothing_left()
@@ -62,11 +61,11 @@ def test_the_lease_thread_shares_no_green_lock_with_the_consumer(cluster, pool):
 
 @pytest.mark.parametrize("hand_back", [0, 1])
 def test_renewal_goes_on_during_the_drain(cluster, hand_back):
-    first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **both())
+    first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **leased())
     cluster.send("single", [0], sleep=8)
     cluster.wait(1, "start")
     first.kill("SIGTERM")
-    cluster.worker(**both())
+    cluster.worker(**leased())
     assert first.wait() == 0
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0]
@@ -75,12 +74,12 @@ def test_renewal_goes_on_during_the_drain(cluster, hand_back):
 @across("*redis/prefork", "valkey/threads", "sqs/prefork")
 def test_a_killed_workers_work_returns_and_other_tasks_keep_their_timeout(cluster, broker, pool):
     cluster.configure(transport={"visibility_timeout": 3600, "global_keyprefix": "app:"})
-    first = cluster.worker(pool=pool, concurrency=3, plain={"acks_late": True}, **both())
+    first = cluster.worker(pool=pool, concurrency=3, plain={"acks_late": True}, **leased())
     cluster.send("batch", range(3), gate="gate")
     cluster.send("single", [3], gate="gate")
     cluster.send("plain", [100], gate="gate")
     cluster.wait(4, "start")
-    cluster.worker(**both())
+    cluster.worker(**leased())
     first.kill("SIGKILL")
     cluster.ledger.open_gate()
     cluster.wait(3)
@@ -94,7 +93,7 @@ def test_a_killed_workers_work_returns_and_other_tasks_keep_their_timeout(cluste
 
 def test_a_worker_with_a_fast_clock_and_a_short_timeout_steals_nothing(cluster):
     cluster.add_queue("idle")
-    cluster.worker("-Q", cluster.queue, **both())
+    cluster.worker("-Q", cluster.queue, **leased())
     cluster.send("single", [0], sleep=5)
     cluster.wait(1, "start")
     # To kombu's sweep, a negative timeout is a clock that runs a day ahead.
@@ -109,10 +108,10 @@ def test_a_worker_with_a_fast_clock_and_a_short_timeout_steals_nothing(cluster):
 @pytest.mark.parametrize("outage", ["restart", "freeze"])
 def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
     cluster.configure(transport={"visibility_timeout": 1})
-    owner = cluster.worker(concurrency=2, **both(lease=6))
+    owner = cluster.worker(concurrency=2, **leased(lease=6))
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
-    cluster.worker(**both(lease=6))
+    cluster.worker(**leased(lease=6))
     owner.kill("SIGSTOP")
     cluster.broker.stop() if outage == "restart" else cluster.broker.kill("SIGSTOP")
     time.sleep(7)  # the outage
@@ -129,13 +128,13 @@ def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
 
 @on("redis", "sqs")
 def test_a_paused_worker_gives_up_what_another_has_taken(cluster, broker):
-    first = cluster.worker(**both())
+    first = cluster.worker(**leased())
     cluster.send("batch", range(2), gate="first")
     cluster.wait(2, "start")
     cluster.send("single", [4], gate="second")
     cluster.send("batch", range(2, 4), gate="second")
     wait_for(lambda: cluster.broker.held(cluster.queue) == 5, "the worker to take them")
-    cluster.worker(concurrency=3, **both())
+    cluster.worker(concurrency=3, **leased())
     first.kill("SIGSTOP")
     cluster.wait(5, "start", worker="w2")
     first.kill("SIGCONT")
@@ -154,11 +153,11 @@ def test_a_paused_worker_gives_up_what_another_has_taken(cluster, broker):
 
 
 def test_past_lease_max_the_work_goes_to_another(cluster):
-    first = cluster.worker(**both(lease_max=1))
+    first = cluster.worker(**leased(lease_max=1))
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
     first.ask("cancel_consumer", queue=cluster.queue)
-    cluster.worker(**both())
+    cluster.worker(**leased())
     cluster.wait(2, "start", worker="w2")
     assert "longer than lease_max" in first.logs()
     cluster.ledger.open_gate()
@@ -171,7 +170,7 @@ def test_a_lease_without_acks_late_is_warned_about(cluster):
 
 
 def test_another_transport_says_that_leases_do_nothing(cluster):
-    worker = cluster.worker(pool="solo", conf={"broker_url": "memory://"}, **both())
+    worker = cluster.worker(pool="solo", conf={"broker_url": "memory://"}, **leased())
     assert worker.logs().count("Leases do nothing on this transport") == 1
 
 
@@ -190,7 +189,7 @@ def impatient_rabbitmq(tmp_path_factory):
 def test_waiting_messages_outlast_rabbitmqs_consumer_timeout(cluster):
     # A requeue would use up this limit, and the messages would be dropped.
     quorum = cluster.add_queue("quorum", **{"x-queue-type": "quorum", "x-delivery-limit": 1})
-    worker = cluster.worker(conf={"batches_consumer_timeout": 4}, concurrency=2, **both())
+    worker = cluster.worker(conf={"batches_consumer_timeout": 4}, concurrency=2, **leased())
     for n, queue in enumerate([cluster.queue, quorum]):
         cluster.send("batch", [n], {"countdown": 10, "queue": queue})
         cluster.send("single", [n + 2], {"countdown": 10, "queue": queue})
@@ -233,10 +232,10 @@ def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
     cluster = Cluster(replica, tmp_path)
     cluster.configure(broker_url=url, transport={"master_name": "main"})
     try:
-        first = cluster.worker(concurrency=2, **both())
+        first = cluster.worker(concurrency=2, **leased())
         cluster.send("batch", range(2), gate="gate")
         cluster.wait(2, "start")
-        cluster.worker(**both())
+        cluster.worker(**leased())
         wait_for(lambda: replica.held() == 2, "the replica to catch up")
         master.kill()
         wait_for(lambda: "+switch-master" in watcher.logs(), "the failover")

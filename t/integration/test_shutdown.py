@@ -6,14 +6,10 @@ import threading
 import pytest
 
 from t.harness.marks import across, on, since
+from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
-NEVER = 300
 SAFE = {"acks_late": True, "reschedule_on_shutdown": True}
-
-
-def both(**options):
-    return {"batch": {"flush_every": 2, "flush_interval": NEVER, **options}, "single": options}
 
 
 def queued(cluster, count):

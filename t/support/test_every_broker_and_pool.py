@@ -1,10 +1,12 @@
 """The manual's support table: one short test of each feature, on each broker and pool."""
 
 import time
+from functools import partial
 
 from celery import chain, chord
 
 from t.harness.marks import across
+from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
 BROKERS = "redis", "rabbitmq", "quorum", "sqs"
@@ -13,16 +15,13 @@ POOLS = "prefork", "threads", "gevent", "eventlet", "solo"
 CONNECTED = BROKERS[:3]
 #: The solo pool hears nothing while a body runs.
 CONCURRENT = POOLS[:4]
-NEVER = 300
 
 
 def each(brokers=BROKERS, pools=POOLS):
     return across(*(f"{broker}/{pool}" for broker in brokers for pool in pools))
 
 
-def both(**options):
-    options = {"acks_late": True, **options}
-    return {"batch": {"flush_every": 2, "flush_interval": NEVER, **options}, "single": options}
+acking_late = partial(both, acks_late=True)
 
 
 def values(results):
@@ -71,7 +70,7 @@ def test_an_async_body(cluster, backend, pool):
 
 @each(pools=["prefork", "gevent"])
 def test_a_hard_time_limit(cluster, backend, pool):
-    cluster.worker(pool=pool, **both(time_limit=1))
+    cluster.worker(pool=pool, **acking_late(time_limit=1))
     assert values(cluster.send("batch", range(2), gate="never")) == ["TimeLimitExceeded(1)"] * 2
     assert values(cluster.send("batch", range(2), do="succeed")) == ["0", "2"]
     cluster.assert_nothing_left()
@@ -79,7 +78,7 @@ def test_a_hard_time_limit(cluster, backend, pool):
 
 @each(CONNECTED, CONCURRENT)
 def test_terminating_a_request(cluster, backend, pool):
-    worker = cluster.worker(pool=pool, **both())
+    worker = cluster.worker(pool=pool, **acking_late())
     revoked, kept = cluster.send("batch", range(2), do="succeed", gate="gate")
     cluster.wait(2, "start")
     worker.ask("revoke", task_id=revoked.id, terminate=True)
@@ -91,7 +90,7 @@ def test_terminating_a_request(cluster, backend, pool):
 
 @each(CONNECTED)
 def test_reconnecting(cluster, proxy, pool):
-    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), **both())
+    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), **acking_late())
     cluster.send("batch", [0])
     worker.holds(1)
     worker.reconnect(proxy.cut)
@@ -103,7 +102,7 @@ def test_reconnecting(cluster, proxy, pool):
 @each()
 def test_unstarted_work_is_handed_back(cluster, pool):
     cluster.configure(transport={"visibility_timeout": 3600})
-    worker = cluster.worker(pool=pool, **both())
+    worker = cluster.worker(pool=pool, **acking_late())
     cluster.send("batch", [0])
     cluster.send("single", [1], {"countdown": NEVER})
     wait_for(lambda: cluster.broker.held(cluster.queue) == 2, "the worker to take them")
@@ -118,7 +117,7 @@ def test_unstarted_work_is_handed_back(cluster, pool):
 @each(pools=CONCURRENT)
 def test_running_work_is_handed_back(cluster, pool):
     cluster.configure(transport={"visibility_timeout": 3600})
-    worker = cluster.worker(pool=pool, concurrency=2, **both(reschedule_on_shutdown=True))
+    worker = cluster.worker(pool=pool, concurrency=2, **acking_late(reschedule_on_shutdown=True))
     cluster.send("batch", range(2), gate="never")
     cluster.send("single", [2], gate="never")
     cluster.wait(3, "start")
@@ -130,10 +129,10 @@ def test_running_work_is_handed_back(cluster, pool):
 @each()
 def test_leased_work_stays_with_a_live_worker_and_leaves_a_killed_one(cluster, pool):
     cluster.configure(transport={"visibility_timeout": 3600})
-    first = cluster.worker(pool=pool, **both(lease=3))
+    first = cluster.worker(pool=pool, **acking_late(lease=3))
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
-    cluster.worker(**both(lease=3))
+    cluster.worker(**acking_late(lease=3))
     time.sleep(7)  # two leases
     assert cluster.numbers("start") == [0, 1]
     first.kill("SIGKILL")
