@@ -44,6 +44,10 @@ class Worker(CeleryTestWorker):
         """Wait until commands are heard. Those sent before that are dropped."""
         wait_for(lambda: self.app.control.ping([self.hostname()], timeout=0.3), "a pong")
 
+    def runs(self, count):
+        """Wait until the main process counts this many as active. A body starts before that."""
+        wait_for(lambda: len(self.ask("active")) == count, f"{count} active requests")
+
     def holds(self, count):
         """Wait until the worker's registry has this many deliveries."""
         wait_for(lambda: len(self.ask("inflight")) == count, f"{count} deliveries in flight")

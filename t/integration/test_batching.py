@@ -5,9 +5,8 @@ import time
 import pytest
 
 from t.harness.marks import CELERY, across, on
+from t.harness.options import NEVER
 from t.harness.process import wait_for
-
-NEVER = 300
 
 
 def sizes(cluster, **match):

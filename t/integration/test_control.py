@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from t.harness.marks import across, since
+from t.harness.options import NEVER
 from t.harness.process import wait_for
 from t.harness.programs import ROOT
-
-NEVER = 300
 
 
 @pytest.mark.core
@@ -35,7 +34,7 @@ def test_terminating_one_request_costs_its_neighbours_nothing(cluster, backend, 
     worker = cluster.worker(pool=pool, batch={"flush_every": 3, "acks_late": True})
     results = cluster.send("batch", range(3), do="succeed", gate="gate")
     cluster.wait(3, "start")
-    wait_for(lambda: len(worker.ask("active")) == 3, "the main process to know of it")
+    worker.runs(3)
     worker.ask("revoke", task_id=results[1].id, terminate=True)
     worker.holds(2)
     cluster.ledger.open_gate()
@@ -49,7 +48,7 @@ def test_terminating_one_request_costs_its_neighbours_nothing(cluster, backend, 
 def test_terminating_every_request_ends_the_batch(cluster, backend, pool):
     worker = cluster.worker(pool=pool, batch={"flush_every": 2})
     results = cluster.send("batch", range(2), gate="never")
-    wait_for(lambda: len(worker.ask("active")) == 2, "the batch to start")
+    worker.runs(2)
     worker.ask("revoke", task_id=[result.id for result in results], terminate=True)
     cluster.send("batch", [2, 3])
     assert cluster.wait(2) == [2, 3]
@@ -74,6 +73,8 @@ def test_autoscale_grows_the_pool_for_batches(cluster):
     worker = cluster.worker("--autoscale=3,0", batch={"flush_every": 2})
     cluster.send("batch", range(8), gate="gate")
     cluster.wait(6, "start")
+    worker.runs(6)
+    worker.holds(8)
     assert [request["args"] for request in worker.ask("reserved")] == [[6], [7]]
     cluster.ledger.open_gate()
     assert cluster.wait(8) == list(range(8))

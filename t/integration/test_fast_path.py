@@ -10,9 +10,8 @@ from celery import Celery
 from celery_batches import Batches
 from t.harness.brokers import RabbitMQ
 from t.harness.marks import CELERY, on
+from t.harness.options import NEVER
 from t.harness.process import free_port, wait_for
-
-NEVER = 300
 
 
 def test_bulk_fetch_keeps_priorities_and_takes_turns_between_queues(cluster):

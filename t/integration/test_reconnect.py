@@ -10,9 +10,9 @@ import pytest
 
 from t.harness import baseline
 from t.harness.marks import across, on
+from t.harness.options import NEVER
 from t.harness.process import wait_for
 
-NEVER = 300
 MEDDLING = "t.integration.apps.meddling"
 ALARMS = {
     "memory": ("set_vm_memory_high_watermark", "0"),
@@ -205,7 +205,7 @@ def test_a_job_that_the_pool_drops_is_handed_back(cluster):
     worker = cluster.worker(module=MEDDLING, batch=options)
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
-    wait_for(lambda: len(worker.ask("active")) == 2, "the main process to know of it")
+    worker.runs(2)
     worker.ask("drop_jobs")
     cluster.wait(4, "start")
     cluster.ledger.open_gate()
