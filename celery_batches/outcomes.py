@@ -83,6 +83,7 @@ class Recorder:
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
         self._outages = (OperationalError, *getattr(self.backend, "connection_errors", ()))
         self._outage: Ending | None = None
+        self._must_check = mode is Mode.WORKER and task.acks_late
         self._tracebacks: dict[int, tuple[BaseException, str]] = {}
 
     def start(self, requests: Sequence[SimpleRequest]) -> None:
@@ -110,13 +111,13 @@ class Recorder:
 
     def has_succeeded(self, request: SimpleRequest) -> bool:
         """Ask the backend whether an earlier run, or one that was cut short, stored a result."""
-        if self._outage or not (self.backend.persistent and self._keeps_result(request)):
+        if self._outage or not (results.keeps_states(self.backend) and self._keeps_result(request)):
             return False
         try:
             return bool(self.backend.get_task_meta(request.id, cache=False)["status"] == "SUCCESS")
         except self._outages as exc:
             self._outage = Ending(Fate.UNRECORDED, exc)
-        except Exception:  # also how a backend that cannot be read, or none at all, answers
+        except Exception:  # also how a backend that cannot be read answers
             logger.debug("Could not read the state of %s", request.id, exc_info=True)
         return False
 
@@ -165,13 +166,22 @@ class Recorder:
             if not (disabled or compat.ignores_result(self.task, request)):
                 self.backend.encode(self.backend.prepare_value(outcome.value))
             return Ending(Fate.SUCCEEDED, outcome.value)
+        unstored, keep = request.id not in self.stored.results, self._keeps_result(request)
         with self._as_current(request) as context:
+            if unstored and keep and (request.chain or request.callbacks):
+                self._check_backend_once(context)
             self._continue_canvas(context, outcome.value)
-            if request.id not in self.stored.results:
-                self.backend.mark_as_done(
-                    request.id, outcome.value, context, self._keeps_result(request)
-                )
+            if unstored:
+                self.backend.mark_as_done(request.id, outcome.value, context, keep)
         return Ending(Fate.SUCCEEDED, outcome.value)
+
+    def _check_backend_once(self, context: Any) -> None:
+        if self._must_check:
+            self._must_check = False
+            try:
+                results.check_writable(self.backend, context)
+            except Exception as cause:
+                raise Unreachable(repr(cause)) from cause
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Ending:
         if request.id in self.stored.results:

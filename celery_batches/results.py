@@ -1,4 +1,4 @@
-"""Two things that a batch needs of a result backend and Celery does not offer."""
+"""What we need of a result backend and Celery does not offer."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from celery import states
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
 
 from . import compat
@@ -59,6 +61,28 @@ def watching(backend: Any, stored: Stored) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+def keeps_states(backend: Any) -> bool:
+    """Say whether a worker can read a state back. On ``rpc://`` trying would declare a queue."""
+    return bool(backend.persistent) and not isinstance(backend, (DisabledBackend, RPCBackend))
+
+
+def check_writable(backend: Any, context: Any) -> None:
+    """Store a request's present state again, so as to raise if the backend is out of order.
+
+    A chain is sent before the result is stored. Unchecked, each rerun in an outage would send it.
+    """
+    if not keeps_states(backend):
+        return
+    try:
+        meta = backend.get_task_meta(context.id, cache=False)
+    except Exception:  # the write tells an outage from a backend that cannot be read
+        meta = {"result": None, "status": states.PENDING}
+    with contextlib.suppress(EncodeError):  # which is the request's own failure
+        backend.store_result(
+            context.id, meta["result"], meta["status"], meta.get("traceback"), request=context
+        )
 
 
 def can_pipeline(backend: Any) -> bool:

@@ -14,7 +14,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any
 
 from ..core.chunks import CHUNK
@@ -26,14 +25,6 @@ from .redis_store import NAMESPACE
 _LINGER = 1
 #: The pause between polls grows from the first to the second while there is nothing to take.
 _PAUSES = 0.01, 0.2
-
-
-class _Brpop(Enum):
-    """What the latest BRPOP listens on."""
-
-    BELL = auto()  # alone, while we poll
-    BELL_AND_QUEUES = auto()
-    OUT_OF_REACH = auto()  # it is kombu's own, or its bell has been rung
 
 
 class Gate:
@@ -48,7 +39,8 @@ class Gate:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._single: dict[str, Delivery] = {}
-        self._brpop = _Brpop.OUT_OF_REACH
+        #: Whether the bell would end the latest BRPOP: not one of kombu's own, nor a second time.
+        self._can_ring = False
         #: The queues of the latest BRPOP of ours, and of the latest poll.
         self._listening: list[str] = []
         self._polled: list[str] = []
@@ -72,7 +64,7 @@ class Gate:
 
     def on_ours(self, delivery: Delivery | None = None) -> None:
         self._last_ours = time.monotonic()
-        if self._brpop is not _Brpop.BELL and self._polling():
+        if not self._on_bell_alone() and self._polling():
             self._host.wake()  # it came by BRPOP, so begin to poll
         if delivery and delivery.task not in self._allowance.budgets:
             self._single[delivery.queue or ""] = delivery
@@ -131,7 +123,10 @@ class Gate:
 
     def _brpop_is_open(self) -> bool:
         """Say whether a BRPOP may yet bring a message, which a poll would overtake."""
-        return bool(self._channel._in_poll) and self._brpop is not _Brpop.BELL
+        return bool(self._channel._in_poll) and not self._on_bell_alone()
+
+    def _on_bell_alone(self) -> bool:
+        return self._can_ring and not self._listening
 
     def _spare(self) -> int:
         """Count what is left of Celery's prefetch."""
@@ -167,7 +162,7 @@ class Gate:
             queues: list[str] = self._in_turn(count)
             return queues
         self._listening = [] if self._polling() else self._open()
-        self._brpop = _Brpop.BELL_AND_QUEUES if self._listening else _Brpop.BELL
+        self._can_ring = True
         return [] if self._shut else [self._bell, *self._listening]
 
     def _can_consume(self) -> bool:
@@ -188,6 +183,6 @@ class Gate:
         return bool(queues or (self._channel.active_fanout_queues and self._spare()))
 
     def _interrupt(self) -> None:
-        if self._channel._in_poll and self._brpop is not _Brpop.OUT_OF_REACH:
-            self._brpop = _Brpop.OUT_OF_REACH
+        if self._channel._in_poll and self._can_ring:
+            self._can_ring = False
             self._ring(self._bell)

@@ -46,8 +46,9 @@ def acks_on(task: Any, what: str) -> bool:
 
 def ignores_result(task: Any, request: Any) -> bool:
     """In newer versions a message's ``ignore_result=False`` overrides the task's option."""
-    overrides = hasattr(celery_trace, "get_actual_ignore_result")
-    return bool(request.ignore_result or (task.ignore_result and not overrides))
+    if actual := getattr(celery_trace, "get_actual_ignore_result", None):
+        return bool(actual(task, request))
+    return bool(request.ignore_result or task.ignore_result)
 
 
 def success_extras(runtime: float) -> dict[str, Any]:
@@ -115,17 +116,13 @@ def could_not_store_failure(traceback: Any) -> bool:
     return functions >= {"mark_as_failure", "store_result"}
 
 
-def had_published(request: Any, traceback: str) -> bool:
-    """Say whether Celery had sent a request's retry, chain or links when it failed to store.
+def had_retried(traceback: str) -> bool:
+    """Say whether Celery had sent a request's retry when it failed to store the state.
 
     It publishes first. Only a traceback's text has the errors that led up to the last.
     """
     frame = r'celery[/\\](?:app|backends|worker)[/\\]\w+\.py", line \d+, in (\w+)'
-    in_celery = set(re.findall(frame, traceback))
-    if in_celery & {"handle_retry", "_retry_worker_lost"}:
-        return True
-    canvas = payload(request)[2] or {}
-    return "mark_as_done" in in_celery and bool(canvas.get("chain") or canvas.get("callbacks"))
+    return not {"handle_retry", "_retry_worker_lost"}.isdisjoint(re.findall(frame, traceback))
 
 
 def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:

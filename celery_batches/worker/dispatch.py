@@ -24,6 +24,7 @@ from .endings import BatchRun, Endings
 from .jobs import Job, Jobs
 from .lane import Lane
 from .leases import LeaseHolder
+from .local_pool import TakesErrors
 from .messages import Messages
 from .settlement import Settlement
 from .shared import Shared
@@ -152,7 +153,7 @@ class Dispatcher:
                 partial(self._run_here, run) if self.slots.in_process else run_in_pool,
                 args=(task, batch),
                 accept_callback=partial(self._on_accepted, run),
-                callback=partial(post, self.endings.returned, run),
+                callback=TakesErrors(post, self.endings.returned, run),
                 error_callback=partial(post, self.endings.returned, run),
                 timeout_callback=partial(self._on_timeout, run),
                 timeout=hard,
@@ -176,7 +177,7 @@ class Dispatcher:
         return packing.pickled(deliveries, items, self.messages.reject_malformed)
 
     def _run_here(self, run: BatchRun, task: Any, batch: wire.Batch) -> Any:
-        """Run a batch in a pool of this process, which calls back for few exceptions."""
+        """Run a batch in a pool of this process, where an exit would end more than the batch."""
         try:
             return run_in_pool(task, batch)
         except (WorkerShutdown, WorkerTerminate):
@@ -184,8 +185,6 @@ class Dispatcher:
             raise
         except (SystemExit, KeyboardInterrupt) as exc:
             return WorkerLostError(f"The task exited: {exc!r}")
-        except Exception as exc:
-            return exc
 
     def _on_accepted(self, run: BatchRun, pid: int, time_accepted: float) -> None:
         if self.slots.inline:  # the next turn comes after the body

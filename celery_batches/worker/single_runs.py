@@ -12,7 +12,6 @@ from functools import partial
 from traceback import format_exc
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
 from celery.exceptions import Reject, TaskRevokedError
 from celery.worker import state
 from kombu.exceptions import EncodeError
@@ -21,6 +20,7 @@ from .. import compat
 from ..core.inflight import Delivery, Event, State, Verdict
 from .jobs import Job, Jobs
 from .leases import LeaseHolder
+from .local_pool import TakesErrors
 from .messages import Messages
 from .settlement import Settlement, describe
 from .shared import Shared
@@ -35,12 +35,8 @@ WITHDRAWN_KEY = "celery_batches_withdrawn"
 _REST = 3
 
 
-class RetryNotSent(Reject):  # type: ignore[misc]
-    """The broker would not take a request's retry, so the request itself must return."""
-
-
-class _Callback(partial):  # type: ignore[type-arg]
-    """One of ours, by which a pool's job is known for a run that we wait for."""
+class Unrecordable(Reject):  # type: ignore[misc]
+    """The backend will not take a request's state, or the broker its retry, so it must return."""
 
 
 @dataclass
@@ -52,10 +48,6 @@ class SingleRuns:
     slots: Slots
     leases: LeaseHolder
     _resting: deque[tuple[float, Delivery]] = field(default_factory=deque)
-
-    def __post_init__(self) -> None:
-        if self.slots.in_process:
-            _report_tracer_errors(self.shared.consumer.pool)
 
     def start(self, delivery: Delivery) -> bool:
         """Give a request to the pool, and say whether that used the slot."""
@@ -133,7 +125,7 @@ class SingleRuns:
                 on_success(result, **kwargs)
 
         request.on_accepted, request.on_timeout = accepted, timed_out
-        request.on_success = _Callback(ending, returned)
+        request.on_success = TakesErrors(ending, returned)
         request.on_failure = partial(ending, failed)
 
     def _failed_unacked(
@@ -144,13 +136,13 @@ class SingleRuns:
         keep = partial(self.shared.loop.post, self._unrecorded, job, request)
         escaped = compat.escaped_the_tracer(job.task.app, info, **kwargs)
         if escaped and _is_outage(error, getattr(info, "tb", None)):
-            # Each further run would publish the same again, and each of those would do likewise.
-            if compat.had_published(request, info.traceback):
+            # Each further run would send the retry again, and each of those would do likewise.
+            if compat.had_retried(info.traceback):
                 request.acknowledge()
             else:
                 keep(error)
             return
-        if isinstance(error, RetryNotSent):
+        if isinstance(error, Unrecordable):
             keep(error)
             return
 
@@ -161,7 +153,7 @@ class SingleRuns:
             except MemoryError:  # stored, but Celery raises it again instead of settling
                 (request.acknowledge if compat.acks_on(job.task, "failure") else request.reject)()
             except Exception as exc:
-                if compat.had_published(request, format_exc()):
+                if compat.had_retried(format_exc()):
                     request.acknowledge()
                 elif _is_outage(exc, exc.__traceback__):
                     verdicts.clear()
@@ -202,20 +194,3 @@ def _verdicts_held(request: Any) -> Iterator[list[Callable[[], None]]]:
         del request.acknowledge, request.reject
         for verdict in verdicts:
             verdict()
-
-
-def _report_tracer_errors(pool: Any) -> None:
-    """When Celery's tracer itself raises, only the prefork pool calls back."""
-    on_apply = pool.on_apply
-
-    def reporting(target: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return target(*args, **kwargs)
-            except Exception:
-                return ExceptionInfo()
-
-        ours = isinstance(options.get("callback"), _Callback)
-        return on_apply(run if ours else target, *args, **options)
-
-    pool.on_apply = reporting

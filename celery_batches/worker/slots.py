@@ -13,6 +13,7 @@ from typing import Any
 from celery.concurrency import solo, thread
 
 from .. import compat
+from .local_pool import LocalPool
 from .loop import Loop
 
 #: Uses a slot, and says whether it did.
@@ -23,15 +24,13 @@ class Slots:
     def __init__(self, consumer: Any, loop: Loop, own_jobs: Callable[[], int]) -> None:
         self._pool = pool = consumer.pool
         self._controller = consumer.controller
-        self._loop, self._own_jobs = loop, own_jobs
+        self._loop = loop
         self._claims: deque[Start] = deque()
         # On prefork, ordinary tasks queue for this.
         self._semaphore = consumer.controller.semaphore if pool.uses_semaphore else None
         self.inline = isinstance(pool, solo.TaskPool)
         self.in_process = self.inline or pool.is_green or isinstance(pool, thread.TaskPool)
-        self._in_pool: set[object] = set()
-        if self.in_process:
-            self._count_jobs()
+        self._busy = LocalPool(pool, self._on_free).busy if self.in_process else own_jobs
 
     @property
     def most(self) -> int:
@@ -79,39 +78,8 @@ class Slots:
 
     def _has_room(self) -> bool:
         # Also on prefork: its semaphore is refilled by a reconnect and by each replaced process.
-        busy = len(self._in_pool) if self.in_process else self._own_jobs()
-        return busy < compat.pool_size(self._pool)
+        return self._busy() < compat.pool_size(self._pool)
 
-    def _count_jobs(self) -> None:
-        """Count every job in the pool, for Celery has no count that outlasts a reconnect."""
-        on_apply = self._pool.on_apply
-
-        def counted(target: Callable[..., Any], *args: Any, **options: Any) -> Any:
-            def leave(*_: object) -> None:
-                self._in_pool.discard(run)
-                if self._claims:
-                    self._loop.post(lambda: None)
-
-            def run(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return target(*args, **kwargs)
-                finally:
-                    leave()
-
-            accept = options.get("accept_callback")
-
-            def accepted(*args: Any) -> None:
-                try:
-                    if accept:
-                        accept(*args)
-                except BaseException:  # then the pool does not run the target
-                    leave()
-                    raise
-
-            self._in_pool.add(run)
-            handle = on_apply(run, *args, **{**options, "accept_callback": accepted})
-            if hasattr(handle, "rawlink"):  # a greenlet can be killed before it starts
-                handle.rawlink(leave)
-            return handle
-
-        self._pool.on_apply = counted
+    def _on_free(self) -> None:
+        if self._claims:
+            self._loop.post(lambda: None)

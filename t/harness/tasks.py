@@ -48,6 +48,8 @@ def misbehave(task, do, number, retries):
         raise ConnectionError("flaky")
     elif do == "self-retry":
         raise task.retry(exc=ValueError(f"bad {number}"), countdown=0)
+    elif do == "quiet-retry" and not retries:
+        task.retry(countdown=0, throw=False)
     elif do == "MemoryError":
         raise MemoryError
     elif do == "Ignore":
