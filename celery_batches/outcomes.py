@@ -17,7 +17,7 @@ from typing import Any
 from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 from celery.utils.serialization import get_pickleable_exception
 from celery.utils.time import get_exponential_backoff_interval
 from kombu.exceptions import OperationalError
@@ -87,10 +87,16 @@ class Recorder:
         self._tracebacks: dict[int, tuple[BaseException, str]] = {}
 
     def start(self, requests: Sequence[SimpleRequest]) -> None:
-        if self.mode is Mode.WORKER and self.task.track_started:
+        if self.mode is not Mode.WORKER or not self.task.track_started:
+            return
+        try:
             for request in filter(self._keeps_result, requests):
                 meta = {"pid": os.getpid(), "hostname": request.hostname}
                 self.backend.store_result(request.id, meta, states.STARTED, request=request)
+        except SoftTimeLimitExceeded:  # it comes once, so the body would have no limit
+            raise
+        except Exception:
+            logger.exception("Could not record the start of %s", self.task.name)
 
     def record(
         self, requests: Sequence[SimpleRequest], error: Exception | None = None, split: bool = False
@@ -115,6 +121,8 @@ class Recorder:
             return False
         try:
             return bool(self.backend.get_task_meta(request.id, cache=False)["status"] == "SUCCESS")
+        except SoftTimeLimitExceeded:
+            raise
         except self._outages as exc:
             self._outage = Ending(Fate.UNRECORDED, exc)
         except Exception:  # also how a backend that cannot be read answers

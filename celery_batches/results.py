@@ -12,6 +12,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
 from . import compat
@@ -77,6 +78,8 @@ def check_writable(backend: Any, context: Any) -> None:
         return
     try:
         meta = backend.get_task_meta(context.id, cache=False)
+    except SoftTimeLimitExceeded:
+        raise
     except Exception:  # the write tells an outage from a backend that cannot be read
         meta = {"result": None, "status": states.PENDING}
     with contextlib.suppress(EncodeError):  # which is the request's own failure

@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 from t.harness.brokers import Redis
+from t.harness.process import wait_for
 
 from .control import ask
 from .history import Fault
@@ -74,7 +75,13 @@ class Injector:
         fault.note = f"pid {fault.pid}"
 
     def cut(self, step, seat, fault):
+        worker, noticed = seat.worker, "Connection to broker lost"
+        before = worker.logs().count(noticed)
         seat.proxy.cut()
+        # RabbitMQ has taken its messages back, and until the worker knows that, it may run them.
+        if not isinstance(self.fleet.cluster.broker, Redis):
+            with suppress(AssertionError):  # it had no connection
+                wait_for(lambda: worker.logs().count(noticed) > before, timeout=3)
 
     def half_open(self, step, seat, fault):
         seat.proxy.half_open()

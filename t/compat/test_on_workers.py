@@ -118,5 +118,5 @@ def test_protocols_serializers_compression_and_countdown(cluster):
     due = time.time() + 1
     cluster.send("inspect", [4], {"countdown": 1})
     assert cluster.wait(5) == [0, 1, 2, 3, 4]
-    assert cluster.ledger.read("end", numbers=[4])[0]["at"] >= due
+    assert all(run["at"] >= due for run in cluster.ledger.read("end") if 4 in run["numbers"])
     cluster.assert_nothing_left()

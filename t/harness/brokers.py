@@ -75,7 +75,7 @@ class Redis(Broker):
 
     def depth(self, queue):
         lists = self.client.scan_iter(f"*{queue}*", _type="list")
-        return sum(self.client.llen(key) for key in lists)
+        return sum(self.client.llen(key) for key in lists if b"celery-batches:" not in key)
 
     def held(self, queue=None):
         return sum(self.client.hlen(key) for key in self.client.keys("*unacked") if self._hash(key))

@@ -165,11 +165,14 @@ class Cluster:
             for worker in self.workers:
                 worker.wait()
         else:
-            for queue in self.queues:
-                wait_for(lambda q=queue: not self.broker.held(q), f"nothing to be held of {queue}")
+            wait_for(self._is_drained, "nothing to wait or be held")
         assert {q: self.broker.depth(q) for q in self.queues} == dict.fromkeys(self.queues, 0)
         if isinstance(self.broker, Redis):
             assert self.broker.client.keys("*celery-batches:v1:leases*") == []
+
+    def _is_drained(self):
+        counts = self.broker.held, self.broker.depth, self.broker.held  # it can move either way
+        return not any(count(queue) for count in counts for queue in self.queues)
 
     def close(self):
         for worker in self.workers:

@@ -120,12 +120,12 @@ class Proxy:
                 client, _ = self._listener.accept()
                 if self._closed:
                     return client.close()
-                try:
-                    server = socket.create_connection(("127.0.0.1", self.target))
-                except OSError:
-                    client.close()
-                    continue
-                with self._lock:
+                with self._lock:  # so that a fault finds any connection that the server has seen
+                    try:
+                        server = socket.create_connection(("127.0.0.1", self.target))
+                    except OSError:
+                        client.close()
+                        continue
                     link = _Link(client, server, silent=self._hole)
                     self._links.add(link)
                 threading.Thread(target=self._serve, args=(link,), daemon=True).start()

@@ -34,8 +34,8 @@ def test_async_bodies_keep_one_loop_and_their_own_request(cluster, backend, pool
 
 
 def test_a_soft_time_limit_cancels_the_body_and_keeps_the_loop(cluster, backend):
-    cluster.worker(module=MODULE, batch={"flush_every": 1, "soft_time_limit": 1})
-    [hung] = cluster.send("batch", [1], do="hang")
+    cluster.worker(module=MODULE, batch={"flush_every": 1})
+    [hung] = cluster.send("batch", [1], {"soft_time_limit": 1}, do="hang")
     with pytest.raises(SoftTimeLimitExceeded):
         hung.get(timeout=60)
     assert cluster.numbers("interrupted", error="CancelledError") == [1]

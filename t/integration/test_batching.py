@@ -115,6 +115,7 @@ def test_a_mixed_queue_reserves_a_bounded_number_of_ordinary_tasks(cluster, most
     cluster.send("batch", [0])
     cluster.wait(1)
     cluster.send("plain", range(100), gate="gate")
+    worker.runs(1)
     wait_for(lambda: len(worker.ask("reserved")) >= 4, "reserved tasks")
     assert len(worker.ask("reserved")) <= most
 

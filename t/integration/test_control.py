@@ -19,10 +19,9 @@ def test_revoked_and_expired_requests_are_dropped_up_to_dispatch(cluster, backen
     _, revoked, _ = cluster.send("batch", range(3))
     (expired,) = cluster.send("batch", [3], {"expires": 1})
     (clock,) = cluster.send("other", [101], {"countdown": 1})
+    wait_for(lambda: worker.ask("query_task", ids=[clock.id]), "the last message to arrive")
     worker.ask("revoke", task_id=revoked.id)
-    wait_for(
-        lambda: worker.ask("query_task", ids=[clock.id])[clock.id][0] == "reserved", "a second"
-    )
+    wait_for(lambda: not worker.ask("scheduled"), "a second")
     cluster.ledger.open_gate()
     cluster.wait(3)
     assert cluster.batches(task="batch") == [[0, 2]]

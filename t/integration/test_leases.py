@@ -23,6 +23,19 @@ def bystander(cluster, **options):
     return cluster.worker("-Q", cluster.add_queue("idle"), **options)
 
 
+def await_renewals(cluster, seconds):
+    """Wait until the lease on the one held message has moved on by this much."""
+
+    def expiry():
+        leases = cluster.broker.client.zrange(
+            "celery-batches:v1:leases:unacked", 0, 0, withscores=True
+        )
+        return leases[0][1] if leases else 0
+
+    first = wait_for(expiry, "a lease")
+    wait_for(lambda: expiry() >= first + seconds, "renewals")
+
+
 @pytest.mark.parametrize(
     ("broker", "pool", "work"),
     [
@@ -61,11 +74,13 @@ def test_the_lease_thread_shares_no_green_lock_with_the_consumer(cluster, pool):
 
 @pytest.mark.parametrize("hand_back", [0, 1])
 def test_renewal_goes_on_during_the_drain(cluster, hand_back):
-    first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **leased())
-    cluster.send("single", [0], sleep=8)
+    first = cluster.worker(env={"CELERY_BATCHES_RESCHEDULE": hand_back}, **leased(lease=3))
+    cluster.send("single", [0], gate="gate")
     cluster.wait(1, "start")
     first.kill("SIGTERM")
-    cluster.worker(**leased())
+    cluster.worker(**leased(lease=3))
+    await_renewals(cluster, 5)
+    cluster.ledger.open_gate()
     assert first.wait() == 0
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0]
@@ -93,13 +108,15 @@ def test_a_killed_workers_work_returns_and_other_tasks_keep_their_timeout(cluste
 
 def test_a_worker_with_a_fast_clock_and_a_short_timeout_steals_nothing(cluster):
     cluster.add_queue("idle")
-    cluster.worker("-Q", cluster.queue, **leased())
-    cluster.send("single", [0], sleep=5)
+    cluster.worker("-Q", cluster.queue, **leased(lease=3))
+    cluster.send("single", [0], gate="gate")
     cluster.wait(1, "start")
     # To kombu's sweep, a negative timeout is a clock that runs a day ahead.
     bystander(
         cluster, conf={"broker_transport_options": {**SWEEPING, "visibility_timeout": -86400}}
     )
+    await_renewals(cluster, 3)
+    cluster.ledger.open_gate()
     cluster.wait(1)
     cluster.assert_nothing_left()
     assert (cluster.numbers("start"), cluster.numbers("lost")) == ([0], [])
@@ -128,13 +145,13 @@ def test_an_outage_longer_than_the_lease_causes_no_stampede(cluster, outage):
 
 @on("redis", "sqs")
 def test_a_paused_worker_gives_up_what_another_has_taken(cluster, broker):
-    first = cluster.worker(**leased())
+    first = cluster.worker(**leased(lease=3))
     cluster.send("batch", range(2), gate="first")
     cluster.wait(2, "start")
     cluster.send("single", [4], gate="second")
     cluster.send("batch", range(2, 4), gate="second")
     wait_for(lambda: cluster.broker.held(cluster.queue) == 5, "the worker to take them")
-    cluster.worker(concurrency=3, **leased())
+    cluster.worker(concurrency=3, **leased(lease=3))
     first.kill("SIGSTOP")
     cluster.wait(5, "start", worker="w2")
     first.kill("SIGCONT")
@@ -154,9 +171,13 @@ def test_a_paused_worker_gives_up_what_another_has_taken(cluster, broker):
 
 def test_past_lease_max_the_work_goes_to_another(cluster):
     first = cluster.worker(**leased(lease_max=1))
+    cluster.send("plain", [100], gate="cancelled")
+    cluster.wait(1, "start")
     cluster.send("batch", range(2), gate="gate")
-    cluster.wait(2, "start")
-    first.ask("cancel_consumer", queue=cluster.queue)
+    first.holds(2)
+    first.ask("cancel_consumer", queue=cluster.queue)  # or it would take them again itself
+    wait_for(lambda: not first.ask("active_queues"), "the cancel")
+    cluster.ledger.open_gate("cancelled")
     cluster.worker(**leased())
     cluster.wait(2, "start", worker="w2")
     assert "longer than lease_max" in first.logs()
@@ -178,7 +199,7 @@ def test_another_transport_says_that_leases_do_nothing(cluster):
 def impatient_rabbitmq(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rabbitmq")
     (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
-    server = RabbitMQ(folder, "consumer_timeout = 4000\n")
+    server = RabbitMQ(folder, "consumer_timeout = 6000\n")
     server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
     yield server.start()
     server.teardown()
@@ -194,9 +215,10 @@ def test_waiting_messages_outlast_rabbitmqs_consumer_timeout(cluster):
         cluster.send("batch", [n], {"countdown": 10, "queue": queue})
         cluster.send("single", [n + 2], {"countdown": 10, "queue": queue})
     cluster.send("batch", [4])
-    cluster.send("single", [5], sleep=3.6)
+    cluster.send("single", [5], gate="gate")
+    worker.wait_for_log("Still running near RabbitMQ's consumer timeout")
+    cluster.ledger.open_gate()
     assert cluster.wait(6) == list(range(6))
-    assert "Still running near RabbitMQ's consumer timeout" in worker.logs()
     assert "PRECONDITION_FAILED" not in worker.logs()
     cluster.assert_nothing_left()
 

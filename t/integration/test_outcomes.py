@@ -1,6 +1,7 @@
 """Each request gets what an ordinary task gets. Most tests run both and compare."""
 
 import re
+import time
 from datetime import datetime
 
 import celery
@@ -118,16 +119,16 @@ def test_ignore_result_extended_results_and_track_started(cluster, backend):
 
 @across("*redis/prefork", "rabbitmq/prefork", "redis/threads", "redis/gevent", "redis/solo")
 def test_the_worker_goes_on_however_batches_end(cluster, backend, pool):
-    options = {"flush_every": 2, "acks_late": True, "time_limit": 1}
     cluster.configure(worker_prefetch_multiplier=1)
-    cluster.worker(pool=pool, batch=options)
+    cluster.worker(pool=pool, batch={"flush_every": 2, "acks_late": True})
     ends = [({"do": "raise"}, "ValueError"), ({"do": "exit"}, "WorkerLostError")]
     if pool == "prefork":
         ends += [({"do": "kill"}, "WorkerLostError")] * 2
     if pool in ("prefork", "gevent"):
         ends += [({"gate": "never"}, "TimeLimitExceeded")]
     for kwargs, error in ends:
-        for result in cluster.send("batch", range(2), **kwargs):
+        limit = {"time_limit": 1} if "gate" in kwargs else {}
+        for result in cluster.send("batch", range(2), limit, **kwargs):
             assert type(result.get(timeout=30, propagate=False)).__name__ == error
     cluster.send("batch", [2, 3], unpicklable=True)
     assert cluster.wait(2) == [2, 3]
@@ -136,11 +137,11 @@ def test_the_worker_goes_on_however_batches_end(cluster, backend, pool):
 
 @on("redis", "rabbitmq")
 def test_reject_on_worker_lost_requeues_all_but_what_the_body_stored(cluster, backend):
-    options = {"flush_every": 3, "flush_interval": 1, "acks_late": True}
-    cluster.worker(batch={**options, "reject_on_worker_lost": True})
+    cluster.worker(batch={"flush_every": 3, "acks_late": True, "reject_on_worker_lost": True})
     results = cluster.send("batch", [0], do="store") + cluster.send("batch", [1, 2], do="kill-once")
-    assert [result.get(timeout=30) for result in results] == [0, 2, 4]
-    assert cluster.numbers("start") == [0, 1, 1, 2, 2]
+    results += cluster.send("batch", [3], do="succeed")  # it fills the next batch
+    assert [result.get(timeout=30) for result in results] == [0, 2, 4, 6]
+    assert cluster.numbers("start") == [0, 1, 1, 2, 2, 3]
     cluster.assert_nothing_left()
 
 
@@ -166,6 +167,30 @@ def test_a_soft_time_limit_is_raised_in_the_body(cluster, backend):
     cluster.worker(batch={"flush_every": 2})
     for result in cluster.send("batch", range(2), {"soft_time_limit": 0.5}, gate="never"):
         assert type(result.get(timeout=30, propagate=False)).__name__ == "SoftTimeLimitExceeded"
+
+
+class SlowToDecode:
+    def __reduce__(self):
+        return time.sleep, (1.5,)
+
+
+def test_a_soft_time_limit_before_the_body_is_not_taken_for_a_bad_message(cluster, backend):
+    cluster.configure(accept_content=["json", "pickle"])
+    cluster.worker(batch={"flush_every": 2, "acks_late": True, "soft_time_limit": 0.5})
+    results = cluster.send("batch", [0], {"serializer": "pickle"}, slow=SlowToDecode())
+    results += cluster.send("batch", [1], gate="never")
+    for result in results:
+        assert type(result.get(timeout=30, propagate=False)).__name__ == "SoftTimeLimitExceeded"
+    cluster.assert_nothing_left()
+
+
+def test_a_soft_time_limit_is_not_lost_while_the_start_is_stored(cluster, backend):
+    worker = cluster.worker(batch={"flush_every": 1, "track_started": True, "soft_time_limit": 0.5})
+    backend.client.client_pause(60_000, all=False)  # writes only
+    (result,) = cluster.send("batch", [0], gate="never")
+    worker.wait_for_log("Soft time limit (0.5s) exceeded")
+    backend.client.client_unpause()
+    assert type(result.get(timeout=30, propagate=False)).__name__ == "SoftTimeLimitExceeded"
 
 
 @pytest.mark.core
@@ -276,11 +301,11 @@ def test_isolation_fails_only_the_bad_rows(cluster, backend, pool):
 
 @pytest.mark.parametrize("acks_late", [True, False])
 def test_isolation_finds_a_killer_and_a_sleeper_and_then_stops(cluster, backend, acks_late):
-    options = {"flush_every": 4, "isolate_failures": True, "time_limit": 1, "acks_late": acks_late}
-    stubborn = {"reject_on_worker_lost": True, "acks_on_failure_or_timeout": False}
-    cluster.worker(batch={**options, **stubborn, "lease": 5})
-    asks = [{"do": "succeed"}, {"do": "kill"}, {"do": "succeed"}, {"gate": "never"}]
-    results = [cluster.send("batch", [n], **ask)[0] for n, ask in enumerate(asks)]
+    options = {"flush_every": 2, "isolate_failures": True, "acks_late": acks_late, "lease": 5}
+    options |= {"reject_on_worker_lost": True, "acks_on_failure_or_timeout": False}
+    cluster.worker(batch=options, other={**options, "time_limit": 2})
+    results = cluster.send("batch", [0], do="succeed") + cluster.send("batch", [1], do="kill")
+    results += cluster.send("other", [2], do="succeed") + cluster.send("other", [3], gate="never")
     values = [type(result.get(timeout=40, propagate=False)).__name__ for result in results]
     assert values == ["int", "WorkerLostError", "int", "TimeLimitExceeded"]
     cluster.assert_nothing_left()

@@ -115,7 +115,7 @@ def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconne
     worker.ask("stumble")
     for task in tasks:
         cluster.send(task, [0], gate="never")
-    cluster.wait(3, "start")
+    worker.runs(3)
     worker.reconnect(proxy.cut)
     cluster.send("batch", range(1, 11))
     assert cluster.wait(10) == list(range(1, 11))
@@ -127,8 +127,7 @@ def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconne
 def test_work_that_ended_during_an_outage_is_not_timed_out_after_it(cluster):
     worker = cluster.worker(batch={"flush_every": 1, "acks_late": True, "time_limit": 8})
     cluster.send("batch", [0], gate="gate")
-    cluster.wait(1, "start")
-    wait_for(lambda: worker.ask("active"), "the time limit to be set")
+    worker.runs(1)  # so the time limit is set
     cluster.broker.stop()
     worker.wait_for_log("Cannot connect")
     cluster.ledger.open_gate()

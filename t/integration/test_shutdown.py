@@ -33,15 +33,16 @@ def test_a_second_worker_finishes_what_the_first_was_running(cluster, backend, b
     assert [result.state for result in results] == ["PENDING"] * 3
     assert cluster.numbers("rescheduled", started=True) == [0, 1, 2]
     cluster.ledger.open_gate()
-    cluster.worker(**both(**SAFE))
+    second = cluster.worker(**both(**SAFE))
     assert [result.get(timeout=30) for result in results] == [0, 2, 4]
     assert cluster.numbers(worker="w2") == cluster.numbers() == [0, 1, 2]
+    if broker != "sqs":
+        second.holds(0)  # or the check's SIGTERM could hand back a run that is just ending
     cluster.assert_nothing_left()
 
 
 @across("*redis/prefork", "rabbitmq/prefork", "sqs/prefork", "*rabbitmq/threads", "*redis/gevent")
 def test_unstarted_work_returns_before_the_drain_and_the_rest_is_acked_as_it_ends(cluster, pool):
-    cluster.configure(broker_heartbeat=1)
     worker = cluster.worker(pool=pool, concurrency=2, **both(acks_late=True))
     cluster.send("batch", range(2), gate="first")
     cluster.send("single", [2], gate="last")
@@ -49,8 +50,8 @@ def test_unstarted_work_returns_before_the_drain_and_the_rest_is_acked_as_it_end
     cluster.send("batch", range(3, 6))
     cluster.send("single", [6])
     cluster.send("batch", [7], {"countdown": NEVER})
-    cluster.send("single", [8], {"countdown": NEVER})
-    queued(cluster, 0)
+    (last,) = cluster.send("single", [8], {"countdown": NEVER})
+    worker.wait_for_log(f"single[{last.id}] received")
     worker.kill("SIGTERM")
     queued(cluster, 6)
     cluster.ledger.open_gate("first")
@@ -64,9 +65,9 @@ def test_unstarted_work_returns_before_the_drain_and_the_rest_is_acked_as_it_end
 
 @across("*rabbitmq/prefork", "rabbitmq/threads", "rabbitmq/gevent")
 def test_heartbeats_go_on_during_a_long_drain(cluster, pool):
-    cluster.configure(broker_heartbeat=1)
+    cluster.configure(broker_heartbeat=2)  # RabbitMQ gives up after at most three
     worker = cluster.worker(pool=pool, **both(acks_late=True))
-    cluster.send("batch", range(2), sleep=6)
+    cluster.send("batch", range(2), sleep=7)
     cluster.wait(2, "start")
     worker.kill("SIGTERM")
     assert worker.wait() == 0

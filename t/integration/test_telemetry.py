@@ -94,8 +94,10 @@ def test_metrics_give_size_wait_run_time_flush_reason_and_hand_backs(cluster, st
         batch={"flush_every": 3, "flush_interval": 0.5},
         other={"flush_interval": 300},
     )
+    worker.kill("SIGSTOP")  # so that they arrive together
     cluster.send("other", range(5))
     cluster.send("batch", range(4), sleep=0.1)
+    worker.kill("SIGCONT")
     batch_spans(cluster, 2)
     worker.holds(5)
     stop(worker)

@@ -70,8 +70,9 @@ def test_an_async_body(cluster, backend, pool):
 
 @each(pools=["prefork", "gevent"])
 def test_a_hard_time_limit(cluster, backend, pool):
-    cluster.worker(pool=pool, **acking_late(time_limit=1))
-    assert values(cluster.send("batch", range(2), gate="never")) == ["TimeLimitExceeded(1)"] * 2
+    cluster.worker(pool=pool, **acking_late())
+    hung = cluster.send("batch", range(2), {"time_limit": 1}, gate="never")
+    assert values(hung) == ["TimeLimitExceeded(1)"] * 2
     assert values(cluster.send("batch", range(2), do="succeed")) == ["0", "2"]
     cluster.assert_nothing_left()
 
@@ -82,7 +83,7 @@ def test_terminating_a_request(cluster, backend, pool):
     revoked, kept = cluster.send("batch", range(2), do="succeed", gate="gate")
     cluster.wait(2, "start")
     worker.ask("revoke", task_id=revoked.id, terminate=True)
-    wait_for(lambda: revoked.state == "REVOKED", "the revocation")
+    worker.holds(1)
     cluster.ledger.open_gate()
     assert (values([kept]), revoked.state) == (["2"], "REVOKED")
     cluster.assert_nothing_left()
