@@ -13,7 +13,7 @@ from t.harness.process import LocalProcess, free_port, listening, wait_for
 
 #: A stock worker that looks for overdue messages several times a second.
 SWEEPING = {"visibility_timeout": 3, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1}
-
+LEASES = "celery-batches:v1:leases:unacked"
 
 leased = partial(both, acks_late=True, lease=2)
 
