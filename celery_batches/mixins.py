@@ -16,7 +16,7 @@ from . import compat, results
 from .options import app_default
 from .request import SimpleRequest
 from .worker.bootstep import runtime_of
-from .worker.single_runs import WITHDRAWN_KEY, Unrecordable
+from .worker.single_runs import CHECK_KEY, WITHDRAWN_KEY, Unrecordable
 
 Duration = float | str | timedelta
 
@@ -42,26 +42,18 @@ class _Tracked:
         return runtime_of(consumer).track(self, handler)
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
-        # This spares the body a rerun in vain, and holds where a subclass replaces ``__call__``.
-        request = self._task.request
-        again = (request.delivery_info or {}).get("redelivered") or request.get("redelivered")
-        if again and (request.chain or request.callbacks):
-            self._stop_if_unrecordable()
+        self._stop_if_unrecordable()
         self._task.before_start(task_id, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_unrecordable()  # subclasses often replace one of these two without super()
         try:
-            result = self._task.__call__(*args, **kwargs)
+            return self._task.__call__(*args, **kwargs)
         finally:
             self._stop_if_withdrawn()
-        if self._task.request.chain or self._task.request.callbacks:
-            self._stop_if_unrecordable()
-        return result
 
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         self._stop_if_withdrawn()
-        if not kwargs.get("throw", True):  # then nothing will show that the retry was sent
-            self._stop_if_unrecordable()
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
@@ -80,12 +72,12 @@ class _Tracked:
 
     def _stop_if_unrecordable(self) -> None:
         request = self._task.request
-        in_worker = not (request.called_directly or request.is_eager)
-        if self.acks_late and in_worker and not compat.ignores_result(self, request):
+        asked = (request.delivery_info or {}).pop(CHECK_KEY, False)
+        if asked and not compat.ignores_result(self, request):
             try:
                 results.check_writable(self._task.backend, request)
-            except Exception as cause:
-                raise Unrecordable(repr(cause), requeue=True) from cause
+            except results.Unreachable as refusal:
+                raise Unrecordable(str(refusal), requeue=True) from refusal.__cause__
 
 
 def _is_hidden(cls: type) -> bool:

@@ -17,13 +17,14 @@ from typing import Any
 from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.utils.serialization import get_pickleable_exception
 from celery.utils.time import get_exponential_backoff_interval
 from kombu.exceptions import OperationalError
 
 from . import compat, results
 from .request import Outcome, SimpleRequest
+from .results import Unreachable
 from .wire import Ending, Fate
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,6 @@ class Mode(Enum):
     WORKER = "worker"
     EAGER = "eager"
     DRY = "dry"  # stores and publishes nothing
-
-
-class Unreachable(Exception):
-    """The backend or the broker would not take an outcome."""
 
 
 def outcome_of(error: Exception, task: Any, request: SimpleRequest) -> Outcome:
@@ -93,9 +90,8 @@ class Recorder:
             for request in filter(self._keeps_result, requests):
                 meta = {"pid": os.getpid(), "hostname": request.hostname}
                 self.backend.store_result(request.id, meta, states.STARTED, request=request)
-        except SoftTimeLimitExceeded:  # it comes once, so the body would have no limit
-            raise
-        except Exception:
+        except Exception as exc:
+            compat.raise_soft_limit_in(exc)
             logger.exception("Could not record the start of %s", self.task.name)
 
     def record(
@@ -121,11 +117,10 @@ class Recorder:
             return False
         try:
             return bool(self.backend.get_task_meta(request.id, cache=False)["status"] == "SUCCESS")
-        except SoftTimeLimitExceeded:
-            raise
         except self._outages as exc:
             self._outage = Ending(Fate.UNRECORDED, exc)
-        except Exception:  # also how a backend that cannot be read answers
+        except Exception as exc:  # also how a backend that cannot be read answers
+            compat.raise_soft_limit_in(exc)
             logger.debug("Could not read the state of %s", request.id, exc_info=True)
         return False
 
@@ -176,20 +171,13 @@ class Recorder:
             return Ending(Fate.SUCCEEDED, outcome.value)
         unstored, keep = request.id not in self.stored.results, self._keeps_result(request)
         with self._as_current(request) as context:
-            if unstored and keep and (request.chain or request.callbacks):
-                self._check_backend_once(context)
+            if self._must_check and unstored and keep and (request.chain or request.callbacks):
+                self._must_check = False
+                results.check_writable(self.backend, context)
             self._continue_canvas(context, outcome.value)
             if unstored:
                 self.backend.mark_as_done(request.id, outcome.value, context, keep)
         return Ending(Fate.SUCCEEDED, outcome.value)
-
-    def _check_backend_once(self, context: Any) -> None:
-        if self._must_check:
-            self._must_check = False
-            try:
-                results.check_writable(self.backend, context)
-            except Exception as cause:
-                raise Unreachable(repr(cause)) from cause
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Ending:
         if request.id in self.stored.results:

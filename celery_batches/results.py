@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,7 +14,6 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
 from . import compat
@@ -27,6 +28,10 @@ for n, key in ipairs(KEYS) do
   redis.call('PUBLISH', key, ARGV[n])
 end
 """
+
+
+class Unreachable(Exception):
+    """The backend or the broker would not take an outcome."""
 
 
 @dataclass
@@ -70,22 +75,26 @@ def keeps_states(backend: Any) -> bool:
 
 
 def check_writable(backend: Any, context: Any) -> None:
-    """Store a request's present state again, so as to raise if the backend is out of order.
+    """Store STARTED for a request, and raise ``Unreachable`` if the backend is out of order.
 
     A chain is sent before the result is stored. Unchecked, each rerun in an outage would send it.
     """
     if not keeps_states(backend):
         return
+    state = states.STARTED
+    # Without the time, SQLAlchemy would see no change in a rerun, and write nothing.
+    info = {"pid": os.getpid(), "hostname": context.hostname, "time": time.time()}
     try:
-        meta = backend.get_task_meta(context.id, cache=False)
-    except SoftTimeLimitExceeded:
-        raise
-    except Exception:  # the write tells an outage from a backend that cannot be read
-        meta = {"result": None, "status": states.PENDING}
-    with contextlib.suppress(EncodeError):  # which is the request's own failure
-        backend.store_result(
-            context.id, meta["result"], meta["status"], meta.get("traceback"), request=context
-        )
+        with contextlib.suppress(AttributeError, NotImplementedError):  # a backend that only writes
+            old = backend.get_task_meta(context.id, cache=False)
+            if old["status"] not in (states.PENDING, states.STARTED, states.RETRY):
+                state, info = old["status"], old["result"]  # a rerun may look for its checkpoint
+        if state not in states.READY_STATES:
+            backend.store_result(context.id, info, state, request=context)
+    except Exception as exc:
+        compat.raise_soft_limit_in(exc)
+        if not compat.is_codec_error(exc, exc.__traceback__):
+            raise Unreachable(repr(exc)) from exc
 
 
 def can_pipeline(backend: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery import signals, states, uuid
 from celery.app.task import Context
-from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.nodenames import gethostname
 from celery.utils.saferepr import saferepr
 from kombu.serialization import prepare_accept_content
@@ -65,9 +65,7 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
                 try:
                     requests[position] = wire.unpack(item, task, batch.hostname, accept)
                 except Exception as exc:
-                    for cause in (exc, exc.__context__):  # kombu wraps it in a DecodeError
-                        if isinstance(cause, SoftTimeLimitExceeded):
-                            raise cause from None
+                    compat.raise_soft_limit_in(exc)
                     endings[position] = Ending(Fate.INVALID, exc)
 
     if task.acks_late and task.app.conf.worker_deduplicate_successful_tasks:

@@ -6,13 +6,17 @@ import contextlib
 import re
 import signal
 from collections.abc import Callable, Iterator
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any
 
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
+from celery.exceptions import SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.result import EagerResult
+from kombu.exceptions import EncodeError
 
 from .version import VERSION
 
@@ -104,16 +108,29 @@ def escaped_the_tracer(app: Any, info: Any, return_ok: bool = False, **_: Any) -
     return not return_ok or (info.internal and not app.use_fast_trace_task)
 
 
-def could_not_store_failure(traceback: Any) -> bool:
+def raise_soft_limit_in(error: Exception) -> None:
+    """Let a soft time limit through a handler, for it comes only once. kombu's codecs wrap it."""
+    for cause in (error, error.__context__):
+        if isinstance(cause, SoftTimeLimitExceeded):
+            raise cause from None
+
+
+def is_outage(error: object, traceback: TracebackType | None) -> bool:
     """Say whether the backend refused even the failure, which is the last thing Celery tries.
 
     Backends' errors have no base class in common, so this goes by where one was raised.
     """
-    functions = set()
-    while traceback:
-        functions.add(traceback.tb_frame.f_code.co_name)
-        traceback = traceback.tb_next
-    return functions >= {"mark_as_failure", "store_result"}
+    refused = _functions_in(traceback) >= {"mark_as_failure", "store_result"}
+    return refused and not is_codec_error(error, traceback)
+
+
+def is_codec_error(error: object, traceback: TracebackType | None) -> bool:
+    """Say whether a store failed on the new state, or on the old one, which it reads first."""
+    return isinstance(error, EncodeError) or "decode_result" in _functions_in(traceback)
+
+
+def _functions_in(traceback: TracebackType | None) -> set[str]:
+    return {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
 
 
 def had_retried(traceback: str) -> bool:

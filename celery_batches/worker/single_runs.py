@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +15,6 @@ from typing import Any
 
 from celery.exceptions import Reject, TaskRevokedError
 from celery.worker import state
-from kombu.exceptions import EncodeError
 
 from .. import compat
 from ..core.inflight import Delivery, Event, State, Verdict
@@ -30,9 +30,13 @@ logger = logging.getLogger(__name__)
 
 #: Set in a running request's ``delivery_info``, which a pool in this process shares with us.
 WITHDRAWN_KEY = "celery_batches_withdrawn"
+#: Set there before a run that must first test the result backend.
+CHECK_KEY = "celery_batches_check_backend"
 
 #: Seconds before a request whose outcome could not be stored is requeued, so that it cannot spin.
 _REST = 3
+#: Seconds for which the backend is then tested before every run.
+_DOUBT = 30
 
 
 class Unrecordable(Reject):  # type: ignore[misc]
@@ -48,6 +52,7 @@ class SingleRuns:
     slots: Slots
     leases: LeaseHolder
     _resting: deque[tuple[float, Delivery]] = field(default_factory=deque)
+    _doubt_until: float = -math.inf
 
     def start(self, delivery: Delivery) -> bool:
         """Give a request to the pool, and say whether that used the slot."""
@@ -61,6 +66,9 @@ class SingleRuns:
         def withdraw(positions: list[int]) -> None:
             request.delivery_info[WITHDRAWN_KEY] = True
 
+        doubted = time.monotonic() < self._doubt_until
+        if request.task.acks_late and (doubted or _may_resend_canvas(request)):
+            request.delivery_info[CHECK_KEY] = True
         job = Job(
             request.task, request.id, [delivery], withdraw, partial(state.task_ready, request)
         )
@@ -135,7 +143,7 @@ class SingleRuns:
         error = compat.exception_in(info)
         keep = partial(self.shared.loop.post, self._unrecorded, job, request)
         escaped = compat.escaped_the_tracer(job.task.app, info, **kwargs)
-        if escaped and _is_outage(error, getattr(info, "tb", None)):
+        if escaped and compat.is_outage(error, getattr(info, "tb", None)):
             # Each further run would send the retry again, and each of those would do likewise.
             if compat.had_retried(info.traceback):
                 request.acknowledge()
@@ -155,7 +163,7 @@ class SingleRuns:
             except Exception as exc:
                 if compat.had_retried(format_exc()):
                     request.acknowledge()
-                elif _is_outage(exc, exc.__traceback__):
+                elif compat.is_outage(exc, exc.__traceback__):
                     verdicts.clear()
                     keep(exc)
                 else:
@@ -166,6 +174,7 @@ class SingleRuns:
             logger.error("Could not record the outcome of %s: %r", describe(job.deliveries), error)
             state.task_ready(request)
             self._resting.append((time.monotonic() + _REST, job.deliveries[0]))
+            self._doubt_until = time.monotonic() + _DOUBT
 
     def _ended(self, job: Job, request: Any) -> None:
         (delivery,) = job.deliveries
@@ -177,8 +186,10 @@ class SingleRuns:
                 self.settlement.settle([delivery], Verdict.ACK)
 
 
-def _is_outage(error: object, traceback: Any) -> bool:
-    return compat.could_not_store_failure(traceback) and not isinstance(error, EncodeError)
+def _may_resend_canvas(request: Any) -> bool:
+    canvas = compat.payload(request)[2] or {}
+    again = request.delivery_info.get("redelivered") or request.request_dict.get("redelivered")
+    return bool(again and (canvas.get("chain") or canvas.get("callbacks")))
 
 
 @contextlib.contextmanager

@@ -50,6 +50,8 @@ def misbehave(task, do, number, retries):
         raise task.retry(exc=ValueError(f"bad {number}"), countdown=0)
     elif do == "quiet-retry" and not retries:
         task.retry(countdown=0, throw=False)
+    elif do == "garble":  # Celery cannot read this state back, and so can store no other
+        task.update_state(state="FAILURE", meta={"reason": "no exception"})
     elif do == "MemoryError":
         raise MemoryError
     elif do == "Ignore":

@@ -27,9 +27,7 @@ def await_renewals(cluster, seconds):
     """Wait until the lease on the one held message has moved on by this much."""
 
     def expiry():
-        leases = cluster.broker.client.zrange(
-            "celery-batches:v1:leases:unacked", 0, 0, withscores=True
-        )
+        leases = cluster.broker.client.zrange(LEASES, 0, 0, withscores=True)
         return leases[0][1] if leases else 0
 
     first = wait_for(expiry, "a lease")

@@ -187,9 +187,12 @@ def test_a_soft_time_limit_before_the_body_is_not_taken_for_a_bad_message(cluste
 def test_a_soft_time_limit_is_not_lost_while_the_start_is_stored(cluster, backend):
     worker = cluster.worker(batch={"flush_every": 1, "track_started": True, "soft_time_limit": 0.5})
     backend.client.client_pause(60_000, all=False)  # writes only
-    (result,) = cluster.send("batch", [0], gate="never")
-    worker.wait_for_log("Soft time limit (0.5s) exceeded")
-    backend.client.client_unpause()
+    try:
+        (result,) = cluster.send("batch", [0], gate="never")
+        worker.wait_for_log("Soft time limit (0.5s) exceeded")
+        assert worker.ask("ping")  # it logs that before it sends the signal
+    finally:
+        backend.client.client_unpause()
     assert type(result.get(timeout=30, propagate=False)).__name__ == "SoftTimeLimitExceeded"
 
 

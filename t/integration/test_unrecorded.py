@@ -1,6 +1,7 @@
 """Outcomes that the result backend or the broker will not take."""
 
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 
 import pytest
 from celery import chain
@@ -30,10 +31,11 @@ def read_only(backend):
         backend.client.replicaof("NO", "ONE")
 
 
-def two_steps(cluster, task, **options):
-    """Send a chain from this task, which waits at the gate, to "plain" with these options."""
+def steps(cluster, task, count):
+    """Send a chain of this task that doubles 1, and begins at the gate."""
     first = cluster.app.signature(task, (1,), {"do": "succeed", "gate": "gate"})
-    return chain(first, cluster.app.signature("plain", **options))()
+    rest = [cluster.app.signature(task, (), {"do": "succeed"}) for _ in range(count - 1)]
+    return chain(first, *rest)()
 
 
 def retries_of(cluster):
@@ -71,12 +73,12 @@ def test_a_mixin_task_is_not_acked_while_the_backend_is_down(cluster, backend, p
 def test_a_backend_outage_does_not_use_up_a_quorum_queues_deliveries(cluster, backend):
     cluster.queues[cluster.queue] = {"x-queue-type": "quorum", "x-delivery-limit": 1}
     tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
-    cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
+    worker = cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
     results = [cluster.send(task, [1], do="succeed", gate="gate")[0] for task in tasks]
     with down(backend):
         cluster.ledger.open_gate()
         for task in tasks:
-            cluster.wait(3, task=task)
+            worker.wait_for_log(f"Could not record the outcome of {task}", 3)
     await_outcomes(results)
     cluster.assert_nothing_left()
 
@@ -124,43 +126,88 @@ def test_a_mixin_tasks_retries_do_not_multiply_while_the_backend_is_down(cluster
 
 
 @pytest.mark.parametrize("outage", [down, read_only])
-def test_chains_wait_for_the_backend_and_go_on_once(cluster, backend, outage):
-    tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
-    worker = cluster.worker(conf=IMPATIENT, **tasks)
-    results = [two_steps(cluster, task) for task in tasks]
+def test_a_batchs_chain_waits_for_the_backend(cluster, backend, outage):
+    worker = cluster.worker(conf=IMPATIENT, batch={"flush_every": 1, "acks_late": True})
+    result = steps(cluster, "batch", 2)
     with outage(backend):
         cluster.ledger.open_gate()
-        for task in tasks:
-            worker.wait_for_log(f"Could not record the outcome of {task}", 2)
-        assert cluster.numbers("start", task="plain") == []
-    wait_for(lambda: all(result.ready() for result in results), "the second steps")
-    cluster.assert_nothing_left()
-    assert [(result.parent.result, result.result) for result in results] == [(2, 4), (2, 4)]
-    assert cluster.numbers(task="plain") == [2, 2]
-
-
-def test_a_chain_does_not_multiply_when_a_subclass_calls_the_body_itself(cluster, backend):
-    worker = cluster.worker(conf=IMPATIENT, module="t.integration.apps.overrides")
-    result = two_steps(cluster, "own_call", ignore_result=True)
-    with down(backend):
-        cluster.ledger.open_gate()
-        worker.wait_for_log("Could not record the outcome of own_call", 3)
-    await_outcomes([result.parent])
-    cluster.wait(2, task="plain")
-    cluster.assert_nothing_left()
-    assert cluster.numbers() == [1, 1, 2, 2]
-
-
-def test_a_retry_after_which_the_body_returns_waits_for_the_backend(cluster, backend):
-    worker = cluster.worker(conf=IMPATIENT, single={"acks_late": True})
-    (result,) = cluster.send("single", [1], do="quiet-retry", gate="gate", show=True)
-    with down(backend):
-        cluster.ledger.open_gate()
-        worker.wait_for_log("Could not record the outcome of single", 2)
-    wait_for(lambda: any(retries_of(cluster)), "the retry")
+        worker.wait_for_log("1 unrecorded", 2)
     await_outcomes([result])
     cluster.assert_nothing_left()
-    assert retries_of(cluster).count(1) == 1
+    assert (result.parent.result, result.result, cluster.numbers().count(2)) == (2, 4, 1)
+
+
+def test_a_batchs_chain_waits_for_a_database_that_takes_no_updates(cluster):
+    path = cluster.folder / "results.db"
+    cluster.configure(result_backend=f"db+sqlite:///{path}")
+    worker = cluster.worker(batch={"flush_every": 1, "acks_late": True, "track_started": True})
+    assert cluster.send("plain", [0])[0].get(timeout=30, interval=0.05) == 0  # it makes the tables
+    result = steps(cluster, "batch", 2)
+    cluster.wait(1, "start", task="batch")
+    with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as database:
+        refusal = "BEGIN SELECT RAISE(ABORT, 'read only'); END"
+        database.execute(f"CREATE TRIGGER refusal BEFORE UPDATE ON celery_taskmeta {refusal}")
+        cluster.ledger.open_gate()
+        worker.wait_for_log("1 unrecorded", 2)
+        assert 2 not in cluster.numbers("start")
+        database.execute("DROP TRIGGER refusal")
+    await_outcomes([result])
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize(("task", "outage"), [("own_call", down), ("own_start", read_only)])
+def test_a_mixin_tasks_chain_stops_in_an_outage_and_loses_no_result(cluster, backend, task, outage):
+    worker = cluster.worker(conf=IMPATIENT, module="t.integration.apps.overrides")
+    last = steps(cluster, task, 3)
+    results = [last.parent.parent, last.parent, last]
+    with outage(backend):
+        cluster.ledger.open_gate()
+        for result in results[:2]:
+            worker.wait_for_log(f"Could not record the outcome of {task}[{result.id}]", 2)
+        assert cluster.numbers("start") == [1]
+    assert cluster.wait(6) == [1, 1, 2, 2, 4, 4]
+    cluster.assert_nothing_left()
+    assert [result.result for result in results] == [2, 4, 8]
+
+
+def test_another_worker_does_not_send_a_mixin_tasks_chain_again_in_an_outage(cluster, backend):
+    first = cluster.worker(conf=IMPATIENT, single={"acks_late": True})
+    parked = cluster.add_queue("parked")
+    link = {"link": cluster.app.signature("plain", queue=parked)}
+    (result,) = cluster.send("single", [1], link, gate="gate")
+    with down(backend):
+        cluster.ledger.open_gate()
+        first.wait_for_log("Could not record the outcome of single")
+        first.kill("SIGTERM")
+        assert first.wait() == 0
+        second = cluster.worker("-Q", cluster.queue, conf=IMPATIENT, single={"acks_late": True})
+        second.wait_for_log("Could not record the outcome of single")
+        assert (cluster.numbers("start"), cluster.broker.depth(parked)) == ([1], 1)
+    await_outcomes([result])
+
+
+def test_testing_the_backend_keeps_a_checkpoint(cluster, backend):
+    first = cluster.worker(single={"acks_late": True, "reschedule_on_shutdown": True})
+    (result,) = cluster.send("single", [1], {"link": cluster.app.signature("plain")}, gate="gate")
+    cluster.wait(1, "start")
+    cluster.app.backend.store_result(result.id, {"done": 7}, "PROGRESS")
+    first.kill("SIGTERM")
+    assert first.wait() == 0
+    cluster.worker(single={"acks_late": True})
+    cluster.wait(2, "start")
+    assert (result.state, result.info) == ("PROGRESS", {"done": 7})
+
+
+def test_a_retry_after_which_the_body_returns_does_not_multiply_in_an_outage(cluster, backend):
+    worker = cluster.worker(conf=IMPATIENT, single={"acks_late": True})
+    cluster.send("single", [1], do="quiet-retry", gate="gate", show=True)
+    with down(backend):
+        cluster.ledger.open_gate()
+        worker.wait_for_log("Could not record the outcome of single", 4)
+        assert retries_of(cluster) == [0]
+    cluster.wait(4)
+    cluster.assert_nothing_left()
+    assert sorted(retries_of(cluster)) == [0, 0, 1, 1]
 
 
 def test_an_error_that_is_not_the_backends_ends_a_mixin_task(cluster, backend):
@@ -168,6 +215,7 @@ def test_an_error_that_is_not_the_backends_ends_a_mixin_task(cluster, backend):
     results = cluster.send("broken", [0], do="raise") + cluster.send(
         "single", [1], do="MemoryError"
     )
+    cluster.send("single", [2], do="garble")
     wait_for(lambda: all(result.state == "FAILURE" for result in results), "the failures")
     cluster.assert_nothing_left()
-    assert cluster.numbers("start") == [0, 1]
+    assert cluster.numbers("start") == [0, 1, 2]

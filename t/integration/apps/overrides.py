@@ -17,5 +17,10 @@ class OwnCall(Resilient):
         return self.run(*args, **kwargs)
 
 
-app.task(name="broken", base=Broken, bind=True, acks_late=True)(run_one)
-app.task(name="own_call", base=OwnCall, bind=True, acks_late=True)(run_one)
+class OwnStart(Resilient):
+    def before_start(self, *_):
+        """Nor does this."""
+
+
+for name, base in {"broken": Broken, "own_call": OwnCall, "own_start": OwnStart}.items():
+    app.task(name=name, base=base, bind=True, acks_late=True)(run_one)
