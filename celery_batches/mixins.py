@@ -73,7 +73,7 @@ class _Tracked:
     def _stop_if_unrecordable(self) -> None:
         request = self._task.request
         asked = (request.delivery_info or {}).pop(CHECK_KEY, False)
-        if asked and not compat.ignores_result(self, request):
+        if asked and (request.chord or not compat.ignores_result(self, request)):
             try:
                 results.check_writable(self._task.backend, request)
             except results.Unreachable as refusal:

@@ -171,7 +171,8 @@ class Recorder:
             return Ending(Fate.SUCCEEDED, outcome.value)
         unstored, keep = request.id not in self.stored.results, self._keeps_result(request)
         with self._as_current(request) as context:
-            if self._must_check and unstored and keep and (request.chain or request.callbacks):
+            will_write = unstored and (keep or request.chord)
+            if self._must_check and will_write and (request.chain or request.callbacks):
                 self._must_check = False
                 results.check_writable(self.backend, context)
             self._continue_canvas(context, outcome.value)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery import states
+from celery import states, uuid
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
@@ -75,25 +73,22 @@ def keeps_states(backend: Any) -> bool:
 
 
 def check_writable(backend: Any, context: Any) -> None:
-    """Store STARTED for a request, and raise ``Unreachable`` if the backend is out of order.
+    """Raise ``Unreachable`` if the backend would not take a request's state.
 
     A chain is sent before the result is stored. Unchecked, each rerun in an outage would send it.
     """
     if not keeps_states(backend):
         return
-    state = states.STARTED
-    # Without the time, SQLAlchemy would see no change in a rerun, and write nothing.
-    info = {"pid": os.getpid(), "hostname": context.hostname, "time": time.time()}
+    # The request's own state may be a checkpoint. This id is as long, should that be the trouble.
+    id = uuid().ljust(len(context.id), "0")
+    stored = False
     try:
-        with contextlib.suppress(AttributeError, NotImplementedError):  # a backend that only writes
-            old = backend.get_task_meta(context.id, cache=False)
-            if old["status"] not in (states.PENDING, states.STARTED, states.RETRY):
-                state, info = old["status"], old["result"]  # a rerun may look for its checkpoint
-        if state not in states.READY_STATES:
-            backend.store_result(context.id, info, state, request=context)
+        backend.store_result(id, None, states.STARTED, request=context)
+        stored = True
+        backend.forget(id)  # where a backend cannot, it expires as any result does
     except Exception as exc:
         compat.raise_soft_limit_in(exc)
-        if not compat.is_codec_error(exc, exc.__traceback__):
+        if not (stored or isinstance(exc, EncodeError)):
             raise Unreachable(repr(exc)) from exc
 
 

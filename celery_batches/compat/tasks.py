@@ -120,17 +120,10 @@ def is_outage(error: object, traceback: TracebackType | None) -> bool:
 
     Backends' errors have no base class in common, so this goes by where one was raised.
     """
-    refused = _functions_in(traceback) >= {"mark_as_failure", "store_result"}
-    return refused and not is_codec_error(error, traceback)
-
-
-def is_codec_error(error: object, traceback: TracebackType | None) -> bool:
-    """Say whether a store failed on the new state, or on the old one, which it reads first."""
-    return isinstance(error, EncodeError) or "decode_result" in _functions_in(traceback)
-
-
-def _functions_in(traceback: TracebackType | None) -> set[str]:
-    return {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
+    functions = {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
+    # A key-value backend reads the old state first, and a body can store one that does not decode.
+    in_codec = isinstance(error, EncodeError) or "decode_result" in functions
+    return functions >= {"mark_as_failure", "store_result"} and not in_codec
 
 
 def had_retried(traceback: str) -> bool:

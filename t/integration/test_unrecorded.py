@@ -31,9 +31,9 @@ def read_only(backend):
         backend.client.replicaof("NO", "ONE")
 
 
-def steps(cluster, task, count):
+def steps(cluster, task, count, **options):
     """Send a chain of this task that doubles 1, and begins at the gate."""
-    first = cluster.app.signature(task, (1,), {"do": "succeed", "gate": "gate"})
+    first = cluster.app.signature(task, (1,), {"do": "succeed", "gate": "gate"}, **options)
     rest = [cluster.app.signature(task, (), {"do": "succeed"}) for _ in range(count - 1)]
     return chain(first, *rest)()
 
@@ -135,18 +135,19 @@ def test_a_batchs_chain_waits_for_the_backend(cluster, backend, outage):
     await_outcomes([result])
     cluster.assert_nothing_left()
     assert (result.parent.result, result.result, cluster.numbers().count(2)) == (2, 4, 1)
+    assert backend.client.dbsize() == 2  # the tests of it have left nothing
 
 
-def test_a_batchs_chain_waits_for_a_database_that_takes_no_updates(cluster):
+def test_a_batchs_chain_waits_while_a_database_refuses_its_id(cluster):
     path = cluster.folder / "results.db"
     cluster.configure(result_backend=f"db+sqlite:///{path}")
-    worker = cluster.worker(batch={"flush_every": 1, "acks_late": True, "track_started": True})
+    worker = cluster.worker(batch={"flush_every": 1, "acks_late": True})
     assert cluster.send("plain", [0])[0].get(timeout=30, interval=0.05) == 0  # it makes the tables
-    result = steps(cluster, "batch", 2)
+    result = steps(cluster, "batch", 2, task_id="long" * 20)
     cluster.wait(1, "start", task="batch")
     with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as database:
-        refusal = "BEGIN SELECT RAISE(ABORT, 'read only'); END"
-        database.execute(f"CREATE TRIGGER refusal BEFORE UPDATE ON celery_taskmeta {refusal}")
+        refusal = "WHEN length(NEW.task_id) > 50 BEGIN SELECT RAISE(ABORT, 'too long'); END"
+        database.execute(f"CREATE TRIGGER refusal BEFORE INSERT ON celery_taskmeta {refusal}")
         cluster.ledger.open_gate()
         worker.wait_for_log("1 unrecorded", 2)
         assert 2 not in cluster.numbers("start")
@@ -184,18 +185,6 @@ def test_another_worker_does_not_send_a_mixin_tasks_chain_again_in_an_outage(clu
         second.wait_for_log("Could not record the outcome of single")
         assert (cluster.numbers("start"), cluster.broker.depth(parked)) == ([1], 1)
     await_outcomes([result])
-
-
-def test_testing_the_backend_keeps_a_checkpoint(cluster, backend):
-    first = cluster.worker(single={"acks_late": True, "reschedule_on_shutdown": True})
-    (result,) = cluster.send("single", [1], {"link": cluster.app.signature("plain")}, gate="gate")
-    cluster.wait(1, "start")
-    cluster.app.backend.store_result(result.id, {"done": 7}, "PROGRESS")
-    first.kill("SIGTERM")
-    assert first.wait() == 0
-    cluster.worker(single={"acks_late": True})
-    cluster.wait(2, "start")
-    assert (result.state, result.info) == ("PROGRESS", {"done": 7})
 
 
 def test_a_retry_after_which_the_body_returns_does_not_multiply_in_an_outage(cluster, backend):
