@@ -80,7 +80,7 @@ def check_writable(backend: Any, context: Any) -> None:
     if not keeps_states(backend):
         return
     # The request's own state may be a checkpoint. This id is as long, should that be the trouble.
-    id = uuid().ljust(len(context.id), "0")
+    id = uuid().ljust(len(str(context.id)), "0")
     stored = False
     try:
         backend.store_result(id, None, states.STARTED, request=context)

@@ -66,15 +66,15 @@ class SingleRuns:
         def withdraw(positions: list[int]) -> None:
             request.delivery_info[WITHDRAWN_KEY] = True
 
-        doubted = time.monotonic() < self._doubt_until
-        if request.task.acks_late and (doubted or _may_resend_canvas(request)):
-            request.delivery_info[CHECK_KEY] = True
         job = Job(
             request.task, request.id, [delivery], withdraw, partial(state.task_ready, request)
         )
         self.jobs.add(job)
         self._watch(job, request)
         try:
+            doubted = time.monotonic() < self._doubt_until
+            if request.task.acks_late and (doubted or _may_resend_canvas(request)):
+                request.delivery_info[CHECK_KEY] = True
             job.handle = request.execute_using_pool(shared.consumer.pool)
         except Exception as exc:
             self.jobs.end(job)

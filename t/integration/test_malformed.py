@@ -11,6 +11,7 @@ GOOD = json.dumps([[0], {}, {}])
 BAD = {
     "args": ('[5, {"secret": "hunter2"}, {}]', {}),
     "kwargs": ('[["hunter2"], [], {}]', {}),
+    "canvas": ('[[0], {}, ["hunter2"]]', {"redelivered": True}),
     "shape": ('"hunter2"', {}),
     "undecodable": ('[["hunter2"', {}),
     "eta": (GOOD, {"eta": "tomorrow"}),
