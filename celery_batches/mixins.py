@@ -25,6 +25,7 @@ class _Tracked:
     """A task whose messages are kept in the worker's registry. It goes before ``Task``."""
 
     acks_late: bool
+    backend: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -75,7 +76,7 @@ class _Tracked:
         asked = (request.delivery_info or {}).pop(CHECK_KEY, False)
         if asked and (request.chord or not compat.ignores_result(self, request)):
             try:
-                results.check_writable(self._task.backend, request)
+                results.check_writable(self.backend, request)
             except results.Unreachable as refusal:
                 raise Unrecordable(str(refusal), requeue=True) from refusal.__cause__
 

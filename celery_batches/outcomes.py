@@ -198,13 +198,16 @@ class Recorder:
                     if store:
                         plain = exc if self._encodes(exc) else RuntimeError(repr(cause))
                         self._store_failure(context, plain, text)
+                    elif compat.is_outage(self.backend, cause, cause.__traceback__):
+                        raise Unreachable(repr(cause)) from cause
         return Ending(Fate.FAILED, exc, text)
 
     def _store_failure(self, context: Any, exc: BaseException, text: str) -> None:
         try:
             self.backend.store_result(context.id, exc, states.FAILURE, text, request=context)
         except Exception as cause:
-            raise Unreachable(repr(cause)) from cause
+            if not compat.met_garbled_state(cause.__traceback__):  # no rerun would get past that
+                raise Unreachable(repr(cause)) from cause
 
     def _encodes(self, exc: BaseException) -> bool:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -79,8 +80,10 @@ def check_writable(backend: Any, context: Any) -> None:
     """
     if not keeps_states(backend):
         return
-    # The request's own state may be a checkpoint. This id is as long, should that be the trouble.
-    id = uuid().ljust(len(str(context.id)), "0")
+    # The request's own state may be a checkpoint, so this uses another id. In case the id is the
+    # trouble, that one is as long and has the same unusual characters.
+    unusual = "".join(set(re.findall("[^0-9A-Za-z-]", str(context.id))))
+    id = (unusual + uuid()).ljust(len(str(context.id)), "0")
     stored = False
     try:
         backend.store_result(id, None, states.STARTED, request=context)

@@ -115,15 +115,28 @@ def raise_soft_limit_in(error: Exception) -> None:
             raise cause from None
 
 
-def is_outage(error: object, traceback: TracebackType | None) -> bool:
+def is_outage(backend: Any, error: object, traceback: TracebackType | None) -> bool:
     """Say whether the backend refused even the failure, which is the last thing Celery tries.
 
     Backends' errors have no base class in common, so this goes by where one was raised.
     """
-    functions = {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
-    # A key-value backend reads the old state first, and a body can store one that does not decode.
-    in_codec = isinstance(error, EncodeError) or "decode_result" in functions
-    return functions >= {"mark_as_failure", "store_result"} and not in_codec
+    functions = _functions_in(traceback)
+    if "mark_as_failure" not in functions:
+        return False
+    if "store_result" in functions:
+        return not (isinstance(error, EncodeError) or met_garbled_state(traceback))
+    # A chord counts a member that stores nothing. That runs users' code too, so the class matters.
+    own = (*getattr(backend, "connection_errors", ()), *getattr(backend, "channel_errors", ()))
+    return "on_chord_part_return" in functions and isinstance(error, own)
+
+
+def met_garbled_state(traceback: TracebackType | None) -> bool:
+    """A key-value backend reads the old state first, and a body can store one that it cannot."""
+    return "decode_result" in _functions_in(traceback)
+
+
+def _functions_in(traceback: TracebackType | None) -> set[str]:
+    return {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
 
 
 def had_retried(traceback: str) -> bool:

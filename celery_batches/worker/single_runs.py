@@ -143,7 +143,7 @@ class SingleRuns:
         error = compat.exception_in(info)
         keep = partial(self.shared.loop.post, self._unrecorded, job, request)
         escaped = compat.escaped_the_tracer(job.task.app, info, **kwargs)
-        if escaped and compat.is_outage(error, getattr(info, "tb", None)):
+        if escaped and compat.is_outage(job.task.backend, error, getattr(info, "tb", None)):
             # Each further run would send the retry again, and each of those would do likewise.
             if compat.had_retried(info.traceback):
                 request.acknowledge()
@@ -163,7 +163,7 @@ class SingleRuns:
             except Exception as exc:
                 if compat.had_retried(format_exc()):
                     request.acknowledge()
-                elif compat.is_outage(exc, exc.__traceback__):
+                elif compat.is_outage(job.task.backend, exc, exc.__traceback__):
                     verdicts.clear()
                     keep(exc)
                 else:

@@ -79,6 +79,9 @@ def run_batch(self, requests):
             request.reject(requeue=True)
         elif do == "unserializable":
             request.succeed(lambda: None)
+        elif do == "garble":
+            self.update_state(request.id, "RETRY", {"reason": "no exception"})
+            request.succeed()
         elif do:
             misbehave(self, do, number, request.request_dict["retries"])
             request.succeed(result_for(number))

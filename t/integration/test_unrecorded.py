@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 import pytest
-from celery import chain
+from celery import chain, chord
 
 from t.harness.marks import QUORUM, across, on
 from t.harness.process import free_port, wait_for
@@ -156,6 +156,41 @@ def test_a_batchs_chain_waits_while_a_database_refuses_its_id(cluster):
     cluster.assert_nothing_left()
 
 
+def test_a_batchs_chain_waits_while_a_character_of_its_id_is_refused(cluster):
+    (cluster.folder / "results").mkdir()
+    backend = {"result_backend": (cluster.folder / "results").as_uri()}
+    worker = cluster.worker(conf=backend, batch={"flush_every": 1, "acks_late": True})
+    parked = cluster.add_queue("parked")
+    options = {"task_id": "order/1", "link": cluster.app.signature("plain", queue=parked)}
+    cluster.send("batch", [1], options, do="succeed")
+    worker.wait_for_log("1 unrecorded", 2)
+    assert cluster.broker.depth(parked) == 0
+
+
+def test_a_mixin_task_with_its_own_backend_tests_that_one(cluster):
+    worker = cluster.worker(module="t.integration.apps.overrides")
+    parked = cluster.add_queue("parked")
+    (cluster.folder / "results").rmdir()
+    cluster.send("own_backend", [1], {"link": cluster.app.signature("plain", queue=parked)})
+    worker.wait_for_log("Could not record the outcome of own_backend", 2)
+    assert (cluster.numbers("start"), cluster.broker.depth(parked)) == ([1], 1)
+
+
+def test_a_chord_member_that_ignores_its_result_waits_for_the_backend(cluster, backend):
+    options = {"acks_late": True, "ignore_result": True}
+    tasks = {"batch": {"flush_every": 1, **options}, "single": options}
+    worker = cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
+    kwargs = {"do": "succeed", "gate": "gate"}
+    header = [cluster.app.signature(task, (1,), kwargs, ignore_result=True) for task in tasks]
+    result = chord(header)(cluster.app.signature("plain"))
+    with read_only(backend):
+        cluster.ledger.open_gate()
+        for task in tasks:
+            worker.wait_for_log(f"Could not record the outcome of {task}", 2)
+    await_outcomes([result])
+    cluster.assert_nothing_left()
+
+
 @pytest.mark.parametrize(("task", "outage"), [("own_call", down), ("own_start", read_only)])
 def test_a_mixin_tasks_chain_stops_in_an_outage_and_loses_no_result(cluster, backend, task, outage):
     worker = cluster.worker(conf=IMPATIENT, module="t.integration.apps.overrides")
@@ -208,3 +243,13 @@ def test_an_error_that_is_not_the_backends_ends_a_mixin_task(cluster, backend):
     wait_for(lambda: all(result.state == "FAILURE" for result in results), "the failures")
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0, 1, 2]
+
+
+def test_a_state_that_does_not_decode_fails_one_request_of_a_batch(cluster, backend):
+    options = {"flush_every": 2, "acks_late": True}
+    worker = cluster.worker(conf={"batches_fast_path": False}, batch=options)
+    cluster.send("batch", [0], do="garble")
+    cluster.send("batch", [1], do="succeed")
+    worker.wait_for_log("1 failed, 1 succeeded")
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1]

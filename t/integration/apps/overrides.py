@@ -1,5 +1,9 @@
 """Tasks with a mixin that override Celery's hooks."""
 
+from pathlib import Path
+
+from celery.backends.filesystem import FilesystemBackend
+
 from t.harness.tasks import Resilient, app, run_one
 
 
@@ -24,3 +28,7 @@ class OwnStart(Resilient):
 
 for name, base in {"broken": Broken, "own_call": OwnCall, "own_start": OwnStart}.items():
     app.task(name=name, base=base, bind=True, acks_late=True)(run_one)
+
+Path("results").mkdir(exist_ok=True)
+own = FilesystemBackend(app=app, url=Path("results").absolute().as_uri())
+app.task(name="own_backend", base=Resilient, bind=True, acks_late=True, backend=own)(run_one)
