@@ -78,7 +78,7 @@ class Recorder:
         self.stored = results.Stored(dry=mode is Mode.DRY)
         self._pipeline = pipeline and results.can_pipeline(self.backend)
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
-        self._outages = (OperationalError, *getattr(self.backend, "connection_errors", ()))
+        self._outages = (OperationalError, *compat.connection_errors(self.backend))
         self._outage: Ending | None = None
         self._must_check = mode is Mode.WORKER and task.acks_late
         self._tracebacks: dict[int, tuple[BaseException, str]] = {}
@@ -190,9 +190,10 @@ class Recorder:
             with self._as_current(request) as context:
                 try:
                     self.backend.mark_as_failure(request.id, exc, text, context, store)
-                except self._outages:
-                    raise
                 except Exception as cause:
+                    own = compat.came_from_errback(cause.__traceback__)
+                    if isinstance(cause, self._outages) and not own:
+                        raise
                     # If this works, the trouble was the request's own errback or exception.
                     logger.exception("Error while failing %s[%s]", request.name, request.id)
                     if store:

@@ -6,6 +6,7 @@ import contextlib
 import re
 import signal
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any
@@ -121,13 +122,23 @@ def is_outage(backend: Any, error: object, traceback: TracebackType | None) -> b
     Backends' errors have no base class in common, so this goes by where one was raised.
     """
     functions = _functions_in(traceback)
-    if "mark_as_failure" not in functions:
+    if "mark_as_failure" not in functions or came_from_errback(traceback):
         return False
     if "store_result" in functions:
         return not (isinstance(error, EncodeError) or met_garbled_state(traceback))
     # A chord counts a member that stores nothing. That runs users' code too, so the class matters.
-    own = (*getattr(backend, "connection_errors", ()), *getattr(backend, "channel_errors", ()))
+    own = (*connection_errors(backend), *getattr(backend, "channel_errors", ()))
     return "on_chord_part_return" in functions and isinstance(error, own)
+
+
+def connection_errors(backend: Any) -> tuple[type[Exception], ...]:
+    """From kombu 5.6 Redis's include ``KeyError``, which is also what a broken signature raises."""
+    return tuple(kind for kind in getattr(backend, "connection_errors", ()) if kind is not KeyError)
+
+
+def came_from_errback(traceback: TracebackType | None) -> bool:
+    """Celery calls most errbacks as it stores the failure, and before 5.7 lets their errors out."""
+    return ("_call_task_errbacks", "__call__") in pairwise(_functions_in(traceback))
 
 
 def met_garbled_state(traceback: TracebackType | None) -> bool:
@@ -135,8 +146,8 @@ def met_garbled_state(traceback: TracebackType | None) -> bool:
     return "decode_result" in _functions_in(traceback)
 
 
-def _functions_in(traceback: TracebackType | None) -> set[str]:
-    return {frame.f_code.co_name for frame, _ in walk_tb(traceback)}
+def _functions_in(traceback: TracebackType | None) -> list[str]:
+    return [frame.f_code.co_name for frame, _ in walk_tb(traceback)]
 
 
 def had_retried(traceback: str) -> bool:

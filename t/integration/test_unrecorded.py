@@ -253,3 +253,20 @@ def test_a_state_that_does_not_decode_fails_one_request_of_a_batch(cluster, back
     worker.wait_for_log("1 failed, 1 succeeded")
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0, 1]
+
+
+@pytest.mark.core
+def test_a_broken_errback_or_link_is_not_taken_for_an_outage(cluster, backend, proxy):
+    tasks = {"batch": {"flush_every": 3, "acks_late": True}, "single": {"acks_late": True}}
+    worker = cluster.worker(module="t.integration.apps.overrides", **tasks)
+    errback = {"link_error": cluster.app.signature("broken_errback")}
+    proxy.close()
+    results = cluster.send("batch", [proxy.port], errback, do="fail")
+    results += cluster.send("batch", [1], {"link": {"options": {}}}, do="succeed")
+    results += cluster.send("batch", [2], do="succeed")
+    results += cluster.send("single", [proxy.port], errback, do="fail")
+    worker.wait_for_log("2 failed, 1 succeeded")
+    await_outcomes(results)
+    cluster.assert_nothing_left()
+    assert [result.state for result in results] == ["FAILURE", "FAILURE", "SUCCESS", "FAILURE"]
+    assert cluster.numbers("start") == [1, 2, proxy.port, proxy.port]

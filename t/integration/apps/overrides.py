@@ -32,3 +32,11 @@ for name, base in {"broken": Broken, "own_call": OwnCall, "own_start": OwnStart}
 Path("results").mkdir(exist_ok=True)
 own = FilesystemBackend(app=app, url=Path("results").absolute().as_uri())
 app.task(name="own_backend", base=Resilient, bind=True, acks_late=True, backend=own)(run_one)
+
+
+@app.task(name="broken_errback")
+def broken_errback(request, exc, traceback):
+    """It runs in the failed task's process, and meets an outage of its own."""
+    down = app.backend.__class__(app=app, url=f"redis://127.0.0.1:{request.args[0]}")
+    down.retry_policy = {"max_retries": 0}
+    down.store_result(request.id, None, "PAGED")
