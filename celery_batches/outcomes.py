@@ -191,15 +191,15 @@ class Recorder:
                 try:
                     self.backend.mark_as_failure(request.id, exc, text, context, store)
                 except Exception as cause:
-                    own = compat.came_from_errback(cause.__traceback__)
-                    if isinstance(cause, self._outages) and not own:
+                    trace = cause.__traceback__
+                    if isinstance(cause, self._outages) and not compat.came_from_errback(trace):
                         raise
-                    # If this works, the trouble was the request's own errback or exception.
                     logger.exception("Error while failing %s[%s]", request.name, request.id)
-                    if store:
+                    if store and not compat.came_from_chord(trace):
+                        # If this works, the trouble was the request's own errback or exception.
                         plain = exc if self._encodes(exc) else RuntimeError(repr(cause))
                         self._store_failure(context, plain, text)
-                    elif compat.is_outage(self.backend, cause, cause.__traceback__):
+                    elif compat.is_outage(self.backend, cause, trace):
                         raise Unreachable(repr(cause)) from cause
         return Ending(Fate.FAILED, exc, text)
 

@@ -126,14 +126,19 @@ def is_outage(backend: Any, error: object, traceback: TracebackType | None) -> b
         return False
     if "store_result" in functions:
         return not (isinstance(error, EncodeError) or met_garbled_state(traceback))
-    # A chord counts a member that stores nothing. That runs users' code too, so the class matters.
+    # Counting a chord's member runs users' code too, so there the class matters.
     own = (*connection_errors(backend), *getattr(backend, "channel_errors", ()))
-    return "on_chord_part_return" in functions and isinstance(error, own)
+    return came_from_chord(traceback) and isinstance(error, own)
 
 
 def connection_errors(backend: Any) -> tuple[type[Exception], ...]:
-    """From kombu 5.6 Redis's include ``KeyError``, which is also what a broken signature raises."""
+    """From kombu 5.7 Redis's include ``KeyError``, which is also what a broken signature raises."""
     return tuple(kind for kind in getattr(backend, "connection_errors", ()) if kind is not KeyError)
+
+
+def came_from_chord(traceback: TracebackType | None) -> bool:
+    """Celery counts a chord's member after it stores the state, which it skips over a success."""
+    return "on_chord_part_return" in _functions_in(traceback)
 
 
 def came_from_errback(traceback: TracebackType | None) -> bool:

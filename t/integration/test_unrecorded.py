@@ -191,6 +191,23 @@ def test_a_chord_member_that_ignores_its_result_waits_for_the_backend(cluster, b
     cluster.assert_nothing_left()
 
 
+def test_a_chord_member_that_stored_its_result_waits_to_be_counted(cluster, backend):
+    tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
+    worker = cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
+    kwargs = {"do": "succeed", "gate": "gate"}
+    header = [cluster.app.signature(task, (1,), kwargs) for task in tasks]
+    result = chord(header)(cluster.app.signature("plain"))
+    cluster.wait(2, "start")
+    for member in result.parent:  # as if the outage began between a member's two writes
+        cluster.app.backend.store_result(member.id, 2, "SUCCESS")
+    with read_only(backend):
+        cluster.ledger.open_gate()
+        for task in tasks:
+            worker.wait_for_log(f"Could not record the outcome of {task}", 2)
+    await_outcomes([result])
+    cluster.assert_nothing_left()
+
+
 @pytest.mark.parametrize(("task", "outage"), [("own_call", down), ("own_start", read_only)])
 def test_a_mixin_tasks_chain_stops_in_an_outage_and_loses_no_result(cluster, backend, task, outage):
     worker = cluster.worker(conf=IMPATIENT, module="t.integration.apps.overrides")
