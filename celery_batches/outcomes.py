@@ -195,11 +195,12 @@ class Recorder:
                     if isinstance(cause, self._outages) and not compat.came_from_errback(trace):
                         raise
                     logger.exception("Error while failing %s[%s]", request.name, request.id)
-                    if store and not compat.came_from_chord(trace):
+                    if store:
                         # If this works, the trouble was the request's own errback or exception.
                         plain = exc if self._encodes(exc) else RuntimeError(repr(cause))
                         self._store_failure(context, plain, text)
-                    elif compat.is_outage(self.backend, cause, trace):
+                    in_doubt = not store or compat.came_from_chord(trace)
+                    if in_doubt and compat.is_outage(self.backend, cause, trace):
                         raise Unreachable(repr(cause)) from cause
         return Ending(Fate.FAILED, exc, text)
 

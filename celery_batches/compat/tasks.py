@@ -124,11 +124,11 @@ def is_outage(backend: Any, error: object, traceback: TracebackType | None) -> b
     functions = _functions_in(traceback)
     if "mark_as_failure" not in functions or came_from_errback(traceback):
         return False
-    if "store_result" in functions:
-        return not (isinstance(error, EncodeError) or met_garbled_state(traceback))
-    # Counting a chord's member runs users' code too, so there the class matters.
-    own = (*connection_errors(backend), *getattr(backend, "channel_errors", ()))
-    return came_from_chord(traceback) and isinstance(error, own)
+    if came_from_chord(traceback):  # which handles users' signatures too, so the class matters
+        own = (*connection_errors(backend), *getattr(backend, "channel_errors", ()))
+        return isinstance(error, own)
+    its_own_fault = isinstance(error, EncodeError) or met_garbled_state(traceback)
+    return "store_result" in functions and not its_own_fault
 
 
 def connection_errors(backend: Any) -> tuple[type[Exception], ...]:

@@ -1,5 +1,6 @@
 """Outcomes that the result backend or the broker will not take."""
 
+import itertools
 import sqlite3
 from contextlib import closing, contextmanager
 
@@ -206,6 +207,20 @@ def test_a_chord_member_that_stored_its_result_waits_to_be_counted(cluster, back
             worker.wait_for_log(f"Could not record the outcome of {task}", 2)
     await_outcomes([result])
     cluster.assert_nothing_left()
+
+
+@pytest.mark.core
+def test_a_chord_that_cannot_fail_its_body_is_not_taken_for_an_outage(cluster, backend):
+    """On Celery 5.2 a body that is a chain has no id, and storing its failure raises."""
+    worker = cluster.worker(batch={"flush_every": 1, "acks_late": True}, single={"acks_late": True})
+    members = itertools.product(["batch", "single"], [False, True])
+    for number, (task, ignore) in enumerate(members):
+        member = cluster.app.signature(task, (number,), {"do": "fail"}, ignore_result=ignore)
+        chord([member])(cluster.app.signature("plain") | cluster.app.signature("plain"))
+    cluster.wait(4, "start")
+    worker.wait_for_log("1 failed", 2)
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("task", "outage"), [("own_call", down), ("own_start", read_only)])
