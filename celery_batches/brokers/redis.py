@@ -120,6 +120,7 @@ class RedisBroker(Broker):
 
     def fetch(self) -> None:
         if self._deaf:
+            self._return_unheard()
             raise redis.ConnectionError("kombu has stopped listening to Redis")
         self.return_strays()
         if limits := self._gate.poll_limits():
@@ -129,11 +130,7 @@ class RedisBroker(Broker):
         # Cancelling would leave the BRPOP open, and what it then popped would be lost.
         self._gate.shut()
         if polling := self.channel._in_poll:
-            if polling.can_read(timeout=PATIENCE):
-                with contextlib.suppress(Empty):
-                    self.channel.handlers["BRPOP"]()
-            else:
-                polling.disconnect()
+            self._finish_brpop(polling)
         super().stop_fetching()
 
     def lost(self) -> None:
@@ -219,6 +216,21 @@ class RedisBroker(Broker):
         qos = self.channel.qos
         self.host.strays += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
         qos._delivered.clear()
+
+    def _finish_brpop(self, connection: Any) -> None:
+        if connection.can_read(timeout=PATIENCE):
+            with contextlib.suppress(Empty):
+                self.channel.handlers["BRPOP"]()
+        else:
+            connection.disconnect()
+
+    def _return_unheard(self) -> None:
+        """kombu forgets the BRPOP that it sent over a replaced socket, and so what that pops."""
+        self._gate.shut()
+        self.consumer.cancel()  # with no consumer, kombu requeues what it reads
+        connection = self.channel.client.connection
+        if connection and connection._sock:
+            self._finish_brpop(connection)
 
     def _on_deaf(self) -> None:
         self._deaf = True

@@ -189,14 +189,16 @@ def test_a_pool_process_that_is_dying_during_a_reconnect_does_not_end_the_worker
 
 
 @pytest.mark.core
-def test_a_socket_that_redis_py_replaces_does_not_leave_the_worker_deaf(cluster):
+@pytest.mark.parametrize("first", ["plain", "batch"])
+def test_a_socket_that_redis_py_replaces_loses_nothing_and_is_listened_to(cluster, first):
     worker = cluster.worker(module=MEDDLING, batch={"flush_every": 1})
-    worker.ask("replace_socket")
-    worker.await_control()
-    for n, task in enumerate(["plain", "plain", "batch"]):  # one BRPOP may yet have been sent
+    worker.ask("replace_socket", task=first)
+    assert cluster.wait(1) == [0]
+    for n, task in enumerate(["plain", "plain", "batch"], 1):
         cluster.send(task, [n])
         cluster.wait(n + 1)
     cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1, 2, 3]
 
 
 def test_a_job_that_the_pool_drops_is_handed_back(cluster):

@@ -35,8 +35,15 @@ def stumble(state):
 
 
 @control_command()
-def replace_socket(state):
-    """Do what redis-py does when the health check before a BRPOP fails."""
-    sockets = [state.consumer.task_consumer.channel.client.connection]
-    state.consumer.hub.on_tick.add(lambda: sockets and sockets.pop().disconnect())
-    return {"ok": "replaced"}
+def replace_socket(state, task):
+    """Do what redis-py does when the health check before a BRPOP fails, as a message comes."""
+    connection = state.consumer.task_consumer.channel.client.connection
+
+    def check_health():
+        del connection.check_health
+        connection.disconnect()
+        connection.connect()
+        app.send_task(task, [0])
+
+    connection.check_health = check_health
+    return {"ok": "will replace"}
