@@ -57,7 +57,8 @@ class RedisBroker(Broker):
         self._patch_channel()
         if host.settings.fast_path:
             reuse_client(self.channel)
-        self._deaf = False
+        #: The connection whose socket was replaced, if kombu has stopped listening for that.
+        self._deaf: Any = None
         if host.consumer.hub:
             notice_deafness(self.channel, host.consumer.hub, self._on_deaf)
 
@@ -226,14 +227,14 @@ class RedisBroker(Broker):
 
     def _return_unheard(self) -> None:
         """kombu forgets the BRPOP that it sent over a replaced socket, and so what that pops."""
-        self._gate.shut()
-        self.consumer.cancel()  # with no consumer, kombu requeues what it reads
         connection = self.channel.client.connection
-        if connection and connection._sock:
-            self._finish_brpop(connection)
+        if self.channel._in_poll or (connection is self._deaf and connection._sock):
+            with contextlib.suppress(redis.RedisError):  # Celery would exit on some
+                self.consumer.cancel()  # with no consumer, kombu requeues what it reads
+                self._finish_brpop(connection)
 
-    def _on_deaf(self) -> None:
-        self._deaf = True
+    def _on_deaf(self, connection: Any) -> None:
+        self._deaf = connection
         self.host.wake()
 
     def _patch_channel(self) -> None:

@@ -33,7 +33,7 @@ def reuse_client(channel: Any) -> None:
     )
 
 
-def notice_deafness(channel: Any, hub: Any, on_deaf: Callable[[], None]) -> None:
+def notice_deafness(channel: Any, hub: Any, on_deaf: Callable[[Any], None]) -> None:
     """When redis-py quietly replaces a socket, as after a failed health check, kombu up to
     5.6 leaves the event loop for good. Only a new connection brings it back."""
     cycle = channel.connection.cycle
@@ -43,6 +43,6 @@ def notice_deafness(channel: Any, hub: Any, on_deaf: Callable[[], None]) -> None
             before = len(hub.on_tick)
             forget(connection)
             if len(hub.on_tick) < before:
-                on_deaf()
+                on_deaf(connection)
 
         cycle._on_connection_disconnect = on_disconnect

@@ -14,7 +14,7 @@ from typing import Any
 from celery import states
 from celery._state import _task_stack
 from celery.app import trace as celery_trace
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import BackendStoreError, SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.result import EagerResult
 from kombu.exceptions import EncodeError
@@ -126,7 +126,7 @@ def is_outage(backend: Any, error: object, traceback: TracebackType | None) -> b
         return False
     if came_from_chord(traceback):  # which handles users' signatures too, so the class matters
         own = (*connection_errors(backend), *getattr(backend, "channel_errors", ()))
-        return isinstance(error, own)
+        return isinstance(error, (BackendStoreError, *own))
     its_own_fault = isinstance(error, EncodeError) or met_garbled_state(traceback)
     return "store_result" in functions and not its_own_fault
 
