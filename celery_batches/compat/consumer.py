@@ -64,7 +64,12 @@ def outwait_old_control_queue(node: Any, consumer: Any) -> None:
 def restore_prefetch(consumer: Any) -> None:
     """Give back a step of what a reconnect cut, as Celery's own acks do from 5.3."""
     if not getattr(consumer, "_maximum_prefetch_restored", True):
-        consumer._restore_prefetch_count_after_connection_restart(None)
+        type(consumer)._restore_prefetch_count_after_connection_restart(consumer, None)
+
+
+def divert_prefetch_restore(consumer: Any, instead: Callable[[], None]) -> None:
+    """An ack does that on the pool's thread, which then reads the consumer's connection."""
+    consumer._restore_prefetch_count_after_connection_restart = lambda *_: instead()
 
 
 def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:

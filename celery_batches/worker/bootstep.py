@@ -56,6 +56,7 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._first_start = False
             if self.runtime.shared.tasks:
                 compat.keep_signals_from_raising()
+                compat.divert_prefetch_restore(consumer, self.runtime.owe_prefetch)
         self.runtime.link.connect()
         self.runtime.shutdown.postpone_cold_signals()
 

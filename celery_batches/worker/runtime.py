@@ -49,6 +49,7 @@ class Runtime:
         self._singles = Singles(shared, settlement, messages, slots, runs)
         self._intakes: dict[str, Intake] = {}
         self._demand = Demand(consumer)
+        self._prefetch_owed = False
         host = brokers.Host(
             consumer,
             shared.settings,
@@ -78,6 +79,11 @@ class Runtime:
         self._catalog.enter(task)
         return self._singles.track(task.name, handler)
 
+    def owe_prefetch(self) -> None:
+        """Have the next turn restore a step of the prefetch. Safe from any thread."""
+        self._prefetch_owed = True
+        self.shared.loop.wake()
+
     def _sealed_intakes(self) -> dict[bytes, Callable[[Any, str, str], bool]]:
         intakes = self._intakes.items()
         return {
@@ -100,7 +106,8 @@ class Runtime:
         errors = shared.consumer.connection_errors
         settlement.send(errors)
         self._catalog.set_budgets()  # the pool may have grown
-        if shared.lanes and not shared.allowance.automatic:
+        if self._prefetch_owed or (shared.lanes and not shared.allowance.automatic):
+            self._prefetch_owed = False
             compat.restore_prefetch(shared.consumer)
         broker.fetch()
         self._leases.outrun_consumer_timeout(broker, time.monotonic())

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from t.harness import baseline
-from t.harness.marks import across, on
+from t.harness.marks import CELERY, across, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 
@@ -199,6 +199,25 @@ def test_a_socket_that_redis_py_replaces_loses_nothing_and_is_listened_to(cluste
         cluster.wait(n + 1)
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif(not (5, 3) <= CELERY < (5, 7), reason="this Celery cuts no prefetch on Redis")
+@pytest.mark.core
+def test_only_the_consumers_thread_restores_the_prefetch(cluster, proxy):
+    """On RabbitMQ that reads the connection, and two readers can take one delivery twice."""
+    conf = {**cluster.behind(proxy), "worker_log_format": "[%(threadName)s] %(message)s"}
+    options = {"batch": {"flush_every": 1}, "single": {"acks_late": True}}
+    worker = cluster.worker(pool="threads", concurrency=2, conf=conf, **options)
+    cluster.send("plain", [0], gate="gate")
+    cluster.wait(1, "start")
+    worker.runs(1)
+    worker.reconnect(proxy.cut)
+    worker.wait_for_log("Temporarily reducing the prefetch")
+    cluster.send("single", [1])
+    worker.wait_for_log("Resuming normal operations")
+    assert "[MainThread] Resuming normal operations" in worker.logs()
+    cluster.ledger.open_gate()
+    cluster.wait(2)
 
 
 def test_a_job_that_the_pool_drops_is_handed_back(cluster):
