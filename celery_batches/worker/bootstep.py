@@ -82,6 +82,7 @@ def runtime_of(consumer: Any) -> Runtime:
         step = BatchesStep(consumer)
         compat.add_started_step(consumer, step)
         step.start(consumer)
+        compat.divert_prefetch_restore(consumer, step.runtime.owe_prefetch)
         if consumer.hub:
             step.register_with_event_loop(consumer, consumer.hub)
     runtime: Runtime = consumer.batches_runtime

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -49,7 +50,7 @@ class Runtime:
         self._singles = Singles(shared, settlement, messages, slots, runs)
         self._intakes: dict[str, Intake] = {}
         self._demand = Demand(consumer)
-        self._prefetch_owed = False
+        self._prefetch_owed: deque[None] = deque()
         host = brokers.Host(
             consumer,
             shared.settings,
@@ -81,7 +82,7 @@ class Runtime:
 
     def owe_prefetch(self) -> None:
         """Have the next turn restore a step of the prefetch. Safe from any thread."""
-        self._prefetch_owed = True
+        self._prefetch_owed.append(None)
         self.shared.loop.wake()
 
     def _sealed_intakes(self) -> dict[bytes, Callable[[Any, str, str], bool]]:
@@ -106,8 +107,10 @@ class Runtime:
         errors = shared.consumer.connection_errors
         settlement.send(errors)
         self._catalog.set_budgets()  # the pool may have grown
-        if self._prefetch_owed or (shared.lanes and not shared.allowance.automatic):
-            self._prefetch_owed = False
+        if shared.lanes and not shared.allowance.automatic:
+            self._prefetch_owed.append(None)
+        while self._prefetch_owed:
+            self._prefetch_owed.pop()
             compat.restore_prefetch(shared.consumer)
         broker.fetch()
         self._leases.outrun_consumer_timeout(broker, time.monotonic())
