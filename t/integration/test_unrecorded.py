@@ -143,7 +143,8 @@ def test_a_batchs_chain_waits_while_a_database_refuses_its_id(cluster):
     path = cluster.folder / "results.db"
     cluster.configure(result_backend=f"db+sqlite:///{path}")
     worker = cluster.worker(batch={"flush_every": 1, "acks_late": True})
-    assert cluster.send("plain", [0])[0].get(timeout=30, interval=0.05) == 0  # it makes the tables
+    cluster.send("plain", [0])
+    worker.wait_for_log("succeeded")  # it makes the tables, which this process does only once
     result = steps(cluster, "batch", 2, task_id="long" * 20)
     cluster.wait(1, "start", task="batch")
     with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as database:
