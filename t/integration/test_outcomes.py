@@ -96,12 +96,12 @@ def test_outcomes_in_one_batch_are_stored_apart_and_stand_when_it_raises(cluster
     worker = cluster.worker(batch={"flush_every": 6, "acks_late": True})
     does = ["succeed", "fail", "unserializable", "store", None, "raise"]
     results = [cluster.send("batch", [n], do=do)[0] for n, do in enumerate(does, 1)]
+    worker.wait_for_log(f"{results[4].id}, {results[5].id}")  # by now the SQL tables exist
     values = [result.get(timeout=30, propagate=False, interval=0.05) for result in results]
     assert [r.state for r in results] == ["SUCCESS", *["FAILURE"] * 2, "SUCCESS", *["FAILURE"] * 2]
     assert (values[0], values[3]) == (2, 8)
     assert [str(values[n]) for n in (1, 4, 5)] == ["bad 2", "bad 6", "bad 6"]
     assert 'raise ValueError(f"bad {number}")' in results[4].traceback
-    worker.wait_for_log(f"{results[4].id}, {results[5].id}")
     cluster.assert_nothing_left()
 
 
