@@ -143,8 +143,9 @@ def test_a_batchs_chain_waits_while_a_database_refuses_its_id(cluster):
     path = cluster.folder / "results.db"
     cluster.configure(result_backend=f"db+sqlite:///{path}")
     worker = cluster.worker(batch={"flush_every": 1, "acks_late": True})
-    cluster.send("plain", [0])
+    (first,) = cluster.send("plain", [0])
     worker.wait_for_log("succeeded")  # it makes the tables, which this process does only once
+    assert first.get(timeout=30, interval=0.05) == 0
     result = steps(cluster, "batch", 2, task_id="long" * 20)
     cluster.wait(1, "start", task="batch")
     with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as database:
@@ -178,30 +179,18 @@ def test_a_mixin_task_with_its_own_backend_tests_that_one(cluster):
     assert (cluster.numbers("start"), cluster.broker.depth(parked)) == ([1], 1)
 
 
-def test_a_chord_member_that_ignores_its_result_waits_for_the_backend(cluster, backend):
-    options = {"acks_late": True, "ignore_result": True}
+@pytest.mark.parametrize("ignore", [True, False], ids=["result ignored", "result stored"])
+def test_a_chord_member_with_nothing_to_store_waits_to_be_counted(cluster, backend, ignore):
+    options = {"acks_late": True, "ignore_result": ignore}
     tasks = {"batch": {"flush_every": 1, **options}, "single": options}
     worker = cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
     kwargs = {"do": "succeed", "gate": "gate"}
-    header = [cluster.app.signature(task, (1,), kwargs, ignore_result=True) for task in tasks]
+    header = [cluster.app.signature(task, (1,), kwargs, ignore_result=ignore) for task in tasks]
     result = chord(header)(cluster.app.signature("plain"))
-    with read_only(backend):
-        cluster.ledger.open_gate()
-        for task in tasks:
-            worker.wait_for_log(f"Could not record the outcome of {task}", 2)
-    await_outcomes([result])
-    cluster.assert_nothing_left()
-
-
-def test_a_chord_member_that_stored_its_result_waits_to_be_counted(cluster, backend):
-    tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
-    worker = cluster.worker(conf=IMPATIENT, concurrency=2, **tasks)
-    kwargs = {"do": "succeed", "gate": "gate"}
-    header = [cluster.app.signature(task, (1,), kwargs) for task in tasks]
-    result = chord(header)(cluster.app.signature("plain"))
-    cluster.wait(2, "start")
-    for member in result.parent:  # as if the outage began between a member's two writes
-        cluster.app.backend.store_result(member.id, 2, "SUCCESS")
+    if not ignore:
+        cluster.wait(2, "start")
+        for member in result.parent:  # as if the outage began between a member's two writes
+            cluster.app.backend.store_result(member.id, 2, "SUCCESS")
     with read_only(backend):
         cluster.ledger.open_gate()
         for task in tasks:
