@@ -32,7 +32,7 @@ def _adapter(connection: Any) -> type[Broker]:
 
 
 def prepare(connection: Any) -> None:
-    """See to a new connection before Celery uses it."""
+    """See to a new connection before Celery opens it."""
     _adapter(connection).prepare(connection)
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import amqp
-from amqp.exceptions import MessageNacked
+from amqp.exceptions import AccessRefused, MessageNacked
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ..core.inflight import Delivery, State, Verdict
 from .amqp_reader import Offer, Reader
 from .amqp_windows import Windows
-from .generic import PATIENCE, Broker, Host, absent, publish_copy
+from .generic import PATIENCE, Broker, Host, absent, publish_copy, shut_down
 from .sealed import Sealed, open_frames, peek_frames
 
 logger = logging.getLogger(__name__)
@@ -77,13 +79,7 @@ class AmqpBroker(Broker):
         return bool(delivery.message.headers.get("x-delivery-count"))  # from a quorum queue
 
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
-        """Publish copies and wait for the confirms.
-
-        An alarm blocks a connection that publishes, so this must not be the consumer's.
-        """
-        options = {"confirm_publish": False, "read_timeout": PATIENCE, "write_timeout": PATIENCE}
-        connection = self._connection.clone(heartbeat=0, connect_timeout=PATIENCE)
-        connection.transport_options = {**connection.transport_options, **options}
+        """Publish copies and wait for the confirms."""
         unanswered = dict(enumerate(deliveries, 1))
         refused: list[Delivery] = []
 
@@ -91,23 +87,54 @@ class AmqpBroker(Broker):
             tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
             return [unanswered.pop(tag) for tag in tags]
 
-        own = connection.transport.establish_connection()
-        try:
-            own.sock.settimeout(PATIENCE)
-            channel = own.channel()
-            channel.events["basic_ack"].add(answered)
-            channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
-            channel.confirm_select()
-            for delivery in deliveries:
-                publish_copy(channel, delivery, redelivered)
-            while unanswered:
-                own.drain_events(timeout=PATIENCE)
-            own.close()
-        finally:
-            deliveries[:] = [*refused, *unanswered.values()]
-            own.collect()
+        with self._own_connection(PATIENCE) as own:
+            try:
+                channel = own.channel()
+                channel.events["basic_ack"].add(answered)
+                channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
+                channel.confirm_select()
+                for delivery in deliveries:
+                    publish_copy(channel, delivery, delivery.queue, redelivered)
+                while unanswered:
+                    own.drain_events(timeout=PATIENCE)
+            finally:
+                deliveries[:] = [*refused, *unanswered.values()]
         if refused:
             raise MessageNacked(f"The broker refused {len(refused)} messages")
+
+    def refuses_copies(self) -> str | None:
+        try:
+            with self._own_connection(PATIENCE) as own:
+                channel = own.channel()
+                channel.tx_select()  # the permission is checked, and nothing is sent
+                channel.basic_publish(amqp.Message(), exchange="", routing_key="")
+                channel.tx_rollback()
+        except AccessRefused:
+            return "write permission on the exchange amq.default"
+        except Exception as exc:
+            logger.debug("Could not check the permission to publish: %r", exc)
+        return None
+
+    def cut(self, connection: Any) -> None:
+        shut_down(connection._connection._transport.sock)
+
+    def _connect_within(self, seconds: float) -> None:
+        with self._own_connection(seconds):
+            pass
+
+    @contextlib.contextmanager
+    def _own_connection(self, timeout: float) -> Iterator[Any]:
+        """An alarm blocks a connection that publishes, so that must not be the consumer's."""
+        options = {"confirm_publish": False, "read_timeout": timeout, "write_timeout": timeout}
+        connection = self._connection.clone(heartbeat=0, connect_timeout=timeout)
+        connection.transport_options = {**connection.transport_options, **options}
+        own = connection.transport.establish_connection()
+        try:
+            own.sock.settimeout(timeout)
+            yield own
+            own.close()
+        finally:
+            own.collect()
 
     def fetch(self) -> None:
         if self._may_buffer and self.host.allowance.queues:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import _socket
 import copy
 import inspect
 import math
 import operator
+import os
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from kombu.compression import compress
 from kombu.utils.objects import cached_property
 
 from ..core.inflight import Delivery, Verdict
@@ -24,6 +29,7 @@ PATIENCE = 5
 _NOT_COPIED = {
     *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
     *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
+    "delay_seconds",
 }
 
 
@@ -51,6 +57,8 @@ class Leases(Protocol):
 
     #: Whether a new message's lease begins only with its first renewal.
     renews_on_arrival: bool
+    #: How many claims one call renews.
+    per_call: int
 
     def period(self, lease: float) -> float:
         """Return the longest that a claim may go unrenewed."""
@@ -58,7 +66,7 @@ class Leases(Protocol):
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Move ``expires`` on, and return the deliveries that are no longer ours."""
 
-    def sweep(self) -> int:
+    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
         """Return to their queues the messages of workers that have died, and count them."""
 
     def close(self) -> None: ...
@@ -73,6 +81,8 @@ class Broker:
     has_consumer_timeout = False
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], Leases] | None = None
+    #: For ``Delivery.epoch``, where a broker can lose its data and keep its connections.
+    epoch: object = None
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -107,9 +117,7 @@ class Broker:
     def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
         """Tell the broker. After an error, what is left in the list may be given again."""
         if verdict is Verdict.REPUBLISH:
-            while deliveries:
-                publish_copy(self.channel, deliveries[0], redelivered=True)
-                del deliveries[0]
+            self._publish_copies(deliveries)
             return
         for delivery in deliveries:
             message = delivery.message
@@ -124,6 +132,25 @@ class Broker:
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Return those of these overdue deliveries that another worker may have."""
         return []
+
+    def forget(self, deliveries: Sequence[Delivery]) -> None:
+        """Learn that these will never be settled."""
+
+    def refuses_copies(self) -> str | None:
+        """Say what permission is missing for queueing a copy of a message, if any."""
+        return None
+
+    def is_silent(self, seconds: float) -> bool:
+        """Say whether a new connection gets no answer in this time. Safe from any thread."""
+        began = time.monotonic()
+        try:
+            self._connect_within(seconds)
+        except Exception:
+            return time.monotonic() >= began + 0.9 * seconds
+        return False
+
+    def cut(self, connection: Any) -> None:
+        """Make calls on one of Celery's connections fail, now and later. Safe from any thread."""
 
     def counts_requeues(self, delivery: Delivery) -> bool:
         """Say whether the broker has begun to count this message's requeues toward a limit."""
@@ -160,6 +187,26 @@ class Broker:
     def close(self) -> None:
         """Close any connection of the adapter's own."""
 
+    def _connect_within(self, seconds: float) -> None:
+        """Connect and disconnect, where ``cut`` would be of use."""
+
+    def _publish_copy(self, delivery: Delivery) -> None:
+        publish_copy(self.channel, delivery, delivery.queue, redelivered=True)
+
+    def _publish_copies(self, deliveries: list[Delivery]) -> None:
+        """One that is refused stays in the list, behind the others, and does not hold them up."""
+        left, refused, error = deliveries[::-1], [], None
+        while left and not isinstance(error, self.host.consumer.connection_errors):
+            delivery = left.pop()
+            try:
+                self._publish_copy(delivery)
+            except Exception as exc:
+                refused.append(delivery)
+                error = exc
+        deliveries[:] = [*reversed(left), *refused]
+        if error:
+            raise error
+
     def _make_room(self, delivery: Delivery) -> None:
         # A polling transport looks at the prefetch before the next turn can raise it.
         if delivery.task in self.host.allowance.budgets:
@@ -179,25 +226,40 @@ class Broker:
             self._qos.callback(prefetch_count=self._qos.value)
 
 
-def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
+def publish_copy(channel: Any, delivery: Delivery, queue: str | None, redelivered: bool) -> None:
     message = delivery.message
-    # The body has been inflated already.
-    headers = {key: value for key, value in message.headers.items() if key != "compression"}
+    # RabbitMQ routes a message to the queues that these two name as well.
+    headers = {key: value for key, value in message.headers.items() if key not in ("CC", "BCC")}
+    body = message.body
+    if headers.get("compression"):  # kombu has inflated it
+        body, _ = compress(body, headers["compression"])
     if redelivered:
         headers["redelivered"] = True
     twin = channel.prepare_message(
-        message.body,
+        body,
         message.properties.get("priority"),
         message.content_type,
         message.content_encoding,
         headers,
         {key: value for key, value in message.properties.items() if key not in _NOT_COPIED},
     )
-    if delivery.queue:  # its exchange might route it to other queues as well
-        channel.basic_publish(twin, exchange="", routing_key=delivery.queue)
+    if queue:  # its exchange might route it to other queues as well
+        channel.basic_publish(twin, exchange="", routing_key=queue)
     else:
         route = message.delivery_info
         channel.basic_publish(twin, exchange=route["exchange"], routing_key=route["routing_key"])
+
+
+def shut_down(sock: Any) -> None:
+    """End the calls that wait on a socket. A green socket's own method is not thread-safe."""
+    if sock is not None:
+        twin = _socket.socket(fileno=os.dup(sock.fileno()))
+        try:
+            twin.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass  # it was not connected
+        finally:
+            twin.close()
 
 
 def open_channel(connection: Any, **options: Any) -> Any:

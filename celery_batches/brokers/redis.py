@@ -23,7 +23,7 @@ from ..core.chunks import CHUNK
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent
 from .redis_gate import Gate
-from .redis_patches import notice_deafness, reuse_client, spare_leased_messages
+from .redis_patches import adapt_channels, cut, is_full, notice_deafness, reuse_client
 from .redis_store import RedisStore, lease_in, milliseconds
 from .sealed import Sealed, open_envelope, peek_envelope
 
@@ -77,9 +77,11 @@ class RedisBroker(Broker):
 
     @staticmethod
     def prepare(connection: Any) -> None:
-        for channel in connection.transport.channels:
-            if channel.ack_emulation:
-                spare_leased_messages(channel)
+        adapt_channels(connection)
+
+    @property
+    def epoch(self) -> object:  # type: ignore[override]
+        return store.epoch if (store := vars(self).get("store")) else None
 
     def admit(self, delivery: Delivery) -> None:
         delivery.queue, recorded = self._source
@@ -106,10 +108,16 @@ class RedisBroker(Broker):
             return
         if verdict is Verdict.REPUBLISH:
             self.store.hold(deliveries)
+        else:
+            self.store.hold_again(deliveries)
         self.store.restore(tags, front=verdict is not Verdict.REQUEUE)
 
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        return self.store.renew(deliveries)
+        gone = self.store.renew(deliveries)
+        return gone and self.store.hold_again(gone)
+
+    def cut(self, connection: Any) -> None:
+        cut(connection)
 
     def return_strays(self) -> None:
         if strays := self.host.strays:
@@ -142,6 +150,9 @@ class RedisBroker(Broker):
     def close(self) -> None:
         if store := vars(self).pop("store", None):
             store.close()
+
+    def _connect_within(self, seconds: float) -> None:
+        RedisStore(self._connection, seconds).close()
 
     def _tag(self, lease: float | None) -> str:
         return f"{self._next_prefix()}000.{milliseconds(lease)}"
@@ -239,7 +250,7 @@ class RedisBroker(Broker):
 
     def _patch_channel(self) -> None:
         channel, qos, transport = self.channel, self.channel.qos, self.channel.connection
-        deliver, append = transport._deliver, qos.append
+        deliver, append, ack = transport._deliver, qos.append, qos.ack
         read, restore_once = channel.handlers["BRPOP"], qos.restore_unacked_once
 
         def _deliver(payload: Any, queue: str) -> None:
@@ -255,8 +266,23 @@ class RedisBroker(Broker):
             # records the message only to requeue it.
             consumed = self._source[0] in transport._callbacks
             if not (consumed and self._is_ours(message.headers.get("task"))):
-                append(message, tag)
+                try:
+                    append(message, tag)
+                except redis.ResponseError as exc:
+                    if not is_full(exc):
+                        raise
+                    self.store.hold_foreign(message, tag)
+                    virtual.QoS.append(qos, message, tag)
                 self._gate.on_foreign(self._source[0], tag)
+
+        def _ack(tag: str) -> None:
+            try:
+                ack(tag)
+            except redis.ResponseError as exc:
+                if not is_full(exc):
+                    raise
+                self.store.remove([tag])
+                virtual.QoS.ack(qos, tag)
 
         def _read() -> Any:
             self._source = "", False
@@ -276,7 +302,7 @@ class RedisBroker(Broker):
             finally:
                 self._leave_for_next_connection()
 
-        transport._deliver, qos.append = _deliver, _append
+        transport._deliver, qos.append, qos.ack = _deliver, _append, _ack
         channel.handlers["BRPOP"], qos.restore_unacked_once = _read, _restore_once
 
 

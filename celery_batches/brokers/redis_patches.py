@@ -4,25 +4,107 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from queue import Empty
+from typing import Any, NoReturn
 
 import redis
 
+from .generic import shut_down
 from .redis_store import leases_key
 
 
-def spare_leased_messages(channel: Any) -> None:
-    """Keep kombu's sweep, which trusts this worker's clock and timeout, off leased messages."""
-    restore = channel.qos.restore_by_tag
+def is_full(error: Exception) -> bool:
+    return isinstance(error, redis.ResponseError) and "'maxmemory'" in str(error)
 
-    def restore_by_tag(tag: Any, *args: Any, **kwargs: Any) -> None:
-        # A sweep has its tags from Redis, as bytes.
-        client = redis.Redis(connection_pool=channel.pool) if isinstance(tag, bytes) else None
-        if client is None or client.zscore(leases_key(channel), tag) is None:
-            restore(tag, *args, **kwargs)
 
-    channel.qos.restore_by_tag = restore_by_tag
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except redis.ResponseError as exc:
+        if not is_full(exc):
+            raise
+
+
+def adapt_channels(connection: Any) -> None:
+    """Have a connection that is not yet open use our subclass of kombu's channel."""
+    channels = connection.batches_channels = weakref.WeakSet()
+    create_transport = connection.create_transport
+
+    def adapted(transport: Any) -> Any:
+        transport.Channel, transport.batches_channels = _subclass(transport.Channel), channels
+        return transport
+
+    adapted(connection.transport)
+    connection.create_transport = lambda: adapted(create_transport())
+
+
+@functools.cache
+def _subclass(base: Any) -> type:
+    """At ``maxmemory`` kombu's errors would end the worker, and draining is what frees Redis."""
+
+    class QoS(base.QoS):  # type: ignore[misc]
+        def restore_by_tag(self, tag: Any, *args: Any, **kwargs: Any) -> None:
+            # kombu's sweep, which has its tags as bytes, trusts this worker's clock and timeout.
+            channel = self.channel
+            client = redis.Redis(connection_pool=channel.pool) if isinstance(tag, bytes) else None
+            if client is None or client.zscore(leases_key(channel), tag) is None:
+                super().restore_by_tag(tag, *args, **kwargs)
+
+        def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+            with _unless_full():
+                super().restore_visible(*args, **kwargs)
+
+    class Channel(base):  # type: ignore[misc]
+        _subscribe_at = 0.0
+
+        def __init__(self, transport: Any, *args: Any, **kwargs: Any) -> None:
+            transport.batches_channels.add(self)  # first, for this waits for Redis
+            super().__init__(transport, *args, **kwargs)
+
+        def _queue_bind(self, *args: Any) -> None:
+            with _unless_full():  # a queue that has messages is bound already
+                super()._queue_bind(*args)
+
+        def _subscribe(self) -> None:
+            if time.monotonic() >= self._subscribe_at:
+                super()._subscribe()
+
+        def _receive(self) -> Any:
+            with _unless_full():
+                return super()._receive()
+            # Remote control and gossip wait until there is room for their subscriptions.
+            self._in_listen, self._subscribe_at = None, time.monotonic() + 2
+            raise Empty
+
+        # Before Redis 8, a full server refuses any command in a transaction.
+        def _size(self, queue: str) -> int:
+            with _unless_full():
+                return int(super()._size(queue))
+            return 0
+
+        def _delete(self, *args: Any, **kwargs: Any) -> None:
+            with _unless_full():
+                super()._delete(*args, **kwargs)
+
+    Channel.QoS = QoS
+    return Channel
+
+
+def cut(connection: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise redis.ConnectionError("Redis does not answer, and the worker is stopping")
+
+    for channel in list(connection.batches_channels):
+        channel._get_pool = refuse
+        for pool in filter(None, (channel._pool, channel._async_pool)):
+            pool.make_connection = refuse
+            for client in [*pool._available_connections, *pool._in_use_connections]:
+                client.connect = client._connect = refuse
+                shut_down(client._sock)
 
 
 def reuse_client(channel: Any) -> None:

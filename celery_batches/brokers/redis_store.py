@@ -12,7 +12,11 @@ kombu reuses the publisher's tag for every delivery, so a late ack deletes the n
 entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are used once.
 
 ``celery-batches:v1:leases:unacked``
-    The leased tags, scored by their deadline in milliseconds on Redis's own clock.
+    The leased tags, scored by their deadline in milliseconds on Redis's own clock. It has no
+    expiry, or a ``volatile`` eviction policy would take it.
+``celery-batches:v1:epoch``
+    When it was first written. If that changes, Redis has lost its data, and a message of which it
+    has no record has not gone to another worker.
 """
 
 from __future__ import annotations
@@ -22,7 +26,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import redis
@@ -40,9 +45,18 @@ NAMESPACE = "celery-batches:v1"
 _GAP = 1500
 
 _PRELUDE = """
-local unacked, index, leases = KEYS[1], KEYS[2], KEYS[3]
+local unacked, index, leases, epoch_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- At maxmemory, Redis lets a script use more only if its first write is of a kind that frees some.
+local function allow_when_full() redis.call('ZREM', leases, '') end
+
+local function epoch()
+  redis.call('SET', epoch_key, clock[1] .. '.' .. clock[2], 'NX')
+  redis.call('EXPIRE', epoch_key, 86400)
+  return redis.call('GET', epoch_key)
+end
 
 -- Start or extend the claims on tags that have the same lease. kombu's score is set a lease
 -- ahead of both clocks, to keep off a stock worker whose clock is fast or whose timeout is short.
@@ -57,33 +71,34 @@ local function claim(tags, lease, worker_time)
   add(index, score)
   if lease > 0 then
     add(leases, now + lease)
-    local keep = 86400000 + lease
-    if redis.call('PTTL', leases) < keep then redis.call('PEXPIRE', leases, keep) end
+    redis.call('PERSIST', leases)
   end
 end
 """
 
 # ARGV: worker's time, tag, lease, entry.
 _HOLD = """
+allow_when_full()
 redis.call('HSET', unacked, ARGV[2], ARGV[4])
 claim({ARGV[2]}, tonumber(ARGV[3]), tonumber(ARGV[1]))
+return epoch()
 """
 
-# Does what one BRPOP over KEYS[4..] would, and records the message in the same step. If that is
+# Does what one BRPOP over KEYS[5..] would, and records the message in the same step. If that is
 # plainly for a batch task, so are the like ones behind it. It looks at no more than the task's
-# name, so junk cannot abort it. Returns the list's place, whether more is waiting, the tags and
-# the messages.
+# name, so junk cannot abort it. Returns the list's place, whether more is waiting, the tags,
+# the messages and the epoch.
 # ARGV: worker's time, tag prefix, byte limit, JSON with our tasks' leases and the batch tasks,
 # then for each list its limit and the end of its entries.
 _TAKE = """
-if redis.call('EXISTS', unpack(KEYS, 4)) == 0 then return {0, 0, '', {}} end
+if redis.call('EXISTS', unpack(KEYS, 5)) == 0 then return {0, 0, '', {}, ''} end
 local lease_of, is_batch = unpack(cjson.decode(ARGV[4]))
 local marker = '"headers": {"lang": "py", "task": "'
 -- Fail on a key of the wrong type now, while that loses nothing.
 redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
 local place = 1
-while redis.call('LLEN', KEYS[place + 3]) == 0 do place = place + 1 end
-local list, limit, ending = KEYS[place + 3], tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
+while redis.call('LLEN', KEYS[place + 4]) == 0 do place = place + 1 end
+local list, limit, ending = KEYS[place + 4], tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
 local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
 while #tags < limit and bytes > 0 do
   local message = redis.call('RPOP', list)
@@ -105,29 +120,31 @@ while #tags < limit and bytes > 0 do
   table.insert(by_lease[lease], tag)
 end
 for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
-return {place, redis.call('EXISTS', unpack(KEYS, 4)), table.concat(tags, ' '), messages}
+return {place, redis.call('EXISTS', unpack(KEYS, 5)), table.concat(tags, ' '), messages, epoch()}
 """
 
-# Returns the tags that are gone. ARGV: worker's time, lease, tags.
+# Returns the epoch and the tags that are gone. ARGV: worker's time, lease, tags.
 _RENEW = """
+allow_when_full()
 local held, gone = {}, {}
 for tag in string.gmatch(ARGV[3], '%S+') do
   table.insert(redis.call('HEXISTS', unacked, tag) == 1 and held or gone, tag)
 end
 claim(held, tonumber(ARGV[2]), tonumber(ARGV[1]))
-return gone
+return {epoch(), gone}
 """
 
 # Moves messages back to their lists if they are still held, and counts them.
 # ARGV: the push command, whether only if the lease has expired, then a tag and a message for
-# each of KEYS[4..].
+# each of KEYS[5..].
 _RESTORE = """
+allow_when_full()
 local moved = 0
-for place = 1, #KEYS - 3 do
+for place = 1, #KEYS - 4 do
   local tag, message = ARGV[1 + 2 * place], ARGV[2 + 2 * place]
   if ARGV[2] == '0' or (tonumber(redis.call('ZSCORE', leases, tag)) or now) < now then
     if message ~= '' and redis.call('HEXISTS', unacked, tag) == 1 then
-      redis.call(ARGV[1], KEYS[place + 3], message)
+      redis.call(ARGV[1], KEYS[place + 4], message)
       moved = moved + 1
     end
     redis.call('HDEL', unacked, tag)
@@ -145,6 +162,13 @@ for tag in string.gmatch(ARGV[1], '%S+') do tags[#tags + 1] = tag end
 redis.call('HDEL', unacked, unpack(tags))
 redis.call('ZREM', index, unpack(tags))
 redis.call('ZREM', leases, unpack(tags))
+"""
+
+# Ends a BRPOP that includes KEYS[5].
+_WAKE = """
+allow_when_full()
+redis.call('LPUSH', KEYS[5], '{}')
+redis.call('EXPIRE', KEYS[5], 5)
 """
 
 _EXPIRED = """
@@ -183,11 +207,12 @@ class RedisStore:
     """
 
     renews_on_arrival = False
+    per_call = 2 * CHUNK
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, timeout: float = PATIENCE) -> None:
         given = connection.transport_options
         options: dict[str, Any] = {
-            name: given.get(name) or PATIENCE
+            name: min(given.get(name) or timeout, timeout)
             for name in ("socket_timeout", "socket_connect_timeout")
         }
         if given.get("sentinel_kwargs") is not None:  # otherwise Sentinel inherits the timeouts
@@ -203,19 +228,43 @@ class RedisStore:
             self._prefix + channel.unacked_key,
             self._prefix + channel.unacked_index_key,
             leases_key(channel),
+            f"{self._prefix}{NAMESPACE}:epoch",
         ]
-        self._hold, self._take, self._renew, self._remove, self._restore, self._expired = (
-            self._client.register_script(_PRELUDE + script)
-            for script in (_HOLD, _TAKE, _RENEW, _REMOVE, _RESTORE, _EXPIRED)
+        self._hold, self._take, self._renew, self._remove = map(
+            self._script, (_HOLD, _TAKE, _RENEW, _REMOVE)
         )
-        self._watching_since = self._last_sweep = -math.inf
+        self._restore, self._wake, self._expired = map(self._script, (_RESTORE, _WAKE, _EXPIRED))
+        #: As of the latest call that recorded or renewed a claim.
+        self.epoch: bytes | None = None
+        self._last_sweep = -math.inf
+        #: When each of the latest gaps between sweeps ended, and its length.
+        self._gaps: deque[tuple[float, float]] = deque(maxlen=100)
 
     def hold(self, deliveries: Sequence[Delivery]) -> None:
         """Record messages as held."""
-        for delivery in deliveries:
-            tag = delivery.message.delivery_tag
-            entry = dumps([delivery.message._raw, "", delivery.queue])
-            self._hold(self._keys, [time.time(), tag, lease_in(tag), entry])
+        for chunk in chunks(deliveries, CHUNK):
+            with self._client.pipeline(transaction=False) as pipe:
+                client = pipe if len(chunk) > 1 else None  # a pipeline first asks for the script
+                for delivery in chunk:
+                    tag = delivery.message.delivery_tag
+                    entry = dumps([delivery.message._raw, "", delivery.queue])
+                    reply = self._hold(self._keys, [time.time(), tag, lease_in(tag), entry], client)
+                self.epoch = pipe.execute()[-1] if client else reply
+            for delivery in chunk:
+                delivery.epoch = self.epoch
+
+    def hold_foreign(self, message: Any, tag: str) -> None:
+        """Record a message as kombu does."""
+        route = message.delivery_info
+        entry = dumps([message._raw, route["exchange"], route["routing_key"]])
+        self._hold(self._keys, [time.time(), tag, 0, entry])
+
+    def hold_again(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Record those whose record went with Redis's data, and return the others."""
+        self.epoch, _ = self._renew(self._keys, [0, 0, ""])
+        others = [delivery for delivery in deliveries if delivery.epoch == self.epoch]
+        self.hold([delivery for delivery in deliveries if delivery.epoch != self.epoch])
+        return others
 
     def take(
         self,
@@ -234,7 +283,8 @@ class RedisStore:
         for queue, _ in lists:
             arguments += [min(limits[queue], CHUNK), f', "", {json.dumps(queue)}]']
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
-        place, more, tags, envelopes = self._take(keys, arguments)
+        place, more, tags, envelopes, epoch = self._take(keys, arguments)
+        self.epoch = epoch or self.epoch
         return Taken(lists[place - 1][0], tags.decode().split(), envelopes, bool(more))
 
     def remove(self, tags: Sequence[str]) -> None:
@@ -257,8 +307,7 @@ class RedisStore:
 
     def interrupt(self, queue: str) -> None:
         """End a BRPOP that includes this private queue."""
-        key = self._prefix + queue
-        self._client.pipeline().lpush(key, "{}").expire(key, PATIENCE).execute()
+        self._wake([*self._keys, self._prefix + queue])
 
     def period(self, lease: float) -> float:
         return float(min(lease, self._channel.visibility_timeout))
@@ -272,26 +321,37 @@ class RedisStore:
         for lease, by_tag in by_lease.items():
             for chunk in chunks(list(by_tag), 2 * CHUNK):
                 expires = time.monotonic() + lease / 1000
-                gone = self._renew(self._keys, [time.time(), lease, " ".join(chunk)])
+                epoch, gone = self._renew(self._keys, [time.time(), lease, " ".join(chunk)])
                 lost += [by_tag.pop(tag.decode()) for tag in gone]
                 for tag in by_tag.keys() & chunk:
-                    by_tag[tag].expires = expires
+                    by_tag[tag].expires, by_tag[tag].epoch = expires, epoch
         return lost
 
-    def sweep(self) -> int:
+    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
         now, expired = self._expired(self._keys)
-        # After an outage every lease has run out. Their owners get one lease to say they live.
-        if not 0 <= now - self._last_sweep <= _GAP:
-            self._watching_since = now
-        watched = now - self._watching_since
-        tags = sorted(tag for tag in map(bytes.decode, expired) if lease_in(tag) <= watched)
-        moved = self.restore(tags, only_expired=True) if tags else 0
-        self._last_sweep = now
-        return moved
+        gap, self._last_sweep = now - self._last_sweep, now
+        if gap < 0:  # this is another server's clock
+            self._gaps = deque([(now, math.inf)], self._gaps.maxlen)
+        elif gap > _GAP:
+            self._gaps.append((now, gap))
+        if not expired:
+            return 0
+        tags = {tag.decode() for tag in expired}
+        tags -= {d.message.delivery_tag for d in own() if d.claimed and d.lease}  # renewed late
+        # An outage runs a lease out if it is long enough. Its owner gets one lease to renew it.
+        ended = {
+            lease
+            for lease in set(map(lease_in, tags))
+            if all(gap < lease / 3 or now - end >= lease for end, gap in self._gaps)
+        }
+        return self.restore(sorted(t for t in tags if lease_in(t) in ended), only_expired=True)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._channel.close()
+
+    def _script(self, text: str) -> Any:
+        return self._client.register_script(_PRELUDE + text)
 
     def _list(self, queue: str, priority: int) -> str:
         return f"{self._prefix}{self._channel._q_for_pri(queue, priority)}"

@@ -7,12 +7,12 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..core.chunks import chunks
 from ..core.inflight import Delivery, Verdict
-from .generic import PATIENCE, Broker, Host, absent, open_channel
+from .generic import PATIENCE, Broker, Host, absent, open_channel, publish_copy
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +25,13 @@ class SqsClient:
     """The batched calls, on a client that gives up soon. Serves one thread."""
 
     renews_on_arrival = True
+    per_call = _BATCH
 
     def __init__(self, connection: Any) -> None:
         config = {
             "connect_timeout": PATIENCE,
             "read_timeout": PATIENCE,
-            "retries": {"max_attempts": 1},
+            "retries": {"total_max_attempts": 1},
             **(connection.transport_options.get("client-config") or {}),
         }
         self._channel = open_channel(connection, **{"client-config": config})
@@ -69,19 +70,21 @@ class SqsClient:
             left = int(delivery.received + _LONGEST - now)
             if delivery.expires > now and delivery.lease and left > 0:
                 entries[delivery] = {"VisibilityTimeout": min(math.ceil(delivery.lease), left)}
-        for delivery in entries:
-            delivery.renewed = False  # so that one that fails is tried again at once
         for delivery, failure in self.call("change_message_visibility_batch", entries):
             if failure is None:
                 delivery.expires = now + entries[delivery]["VisibilityTimeout"]
-                delivery.renewed = True
             elif _is_final(failure):
                 delivery.lease = None
                 lost.append(delivery)
+            else:
+                delivery.renewed = False
         return lost
 
-    def sweep(self) -> int:
+    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
         return 0
+
+    def publish_copy(self, delivery: Delivery) -> None:
+        publish_copy(self._channel, delivery, delivery.message.source_queue, redelivered=True)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
@@ -112,10 +115,13 @@ class SqsBroker(Broker):
     @staticmethod
     def missing(consumer: Any) -> list[str]:
         needs = ("_get_async", "_on_messages_ready", "qos._delivered", "predefined_queues")
-        return absent(consumer.task_consumer.channel, needs)
+        return absent(consumer.task_consumer.channel, (*needs, "_new_queue"))
 
     def admit(self, delivery: Delivery) -> None:
         message = delivery.message
+        url = message.delivery_info.get("sqs_queue")
+        names = (queue.name for queue in self.consumer.queues)
+        message.source_queue = next((n for n in names if self.channel._new_queue(n) == url), None)
         delivery.claimed = "sqs_message" in message.delivery_info  # else deleted on receipt
         if delivery.claimed:
             message.is_tracked = True
@@ -140,8 +146,7 @@ class SqsBroker(Broker):
             operation, entry = "delete_message_batch", {}
         else:  # kombu's requeue waits for as long as a poll
             operation, entry = "change_message_visibility_batch", {"VisibilityTimeout": 0}
-        for delivery in deliveries:
-            self.channel.qos._delivered.pop(delivery.message.delivery_tag, None)
+        self.forget(deliveries)
         todo = {delivery: entry for delivery in deliveries if delivery.expires > now}
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):
@@ -158,6 +163,10 @@ class SqsBroker(Broker):
 
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         return list(deliveries)
+
+    def forget(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:  # or kombu would go on counting them against the prefetch
+            self.channel.qos._delivered.pop(delivery.message.delivery_tag, None)
 
     def limit_wait(self, seconds: float) -> None:
         self.channel.wait_time_seconds = min(self._long_poll, 1) if seconds < 1 else self._long_poll
@@ -176,6 +185,12 @@ class SqsBroker(Broker):
     def close(self) -> None:
         if client := vars(self).pop("_client", None):
             client.close()
+
+    def _publish_copy(self, delivery: Delivery) -> None:
+        if delivery.message.source_queue:
+            self._client.publish_copy(delivery)
+        else:  # only the consumer's channel knows the bindings
+            super()._publish_copy(delivery)
 
     def _patch_channel(self) -> None:
         channel, qos = self.channel, self.channel.qos

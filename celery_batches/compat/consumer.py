@@ -12,6 +12,8 @@ from typing import Any
 from amqp.exceptions import NotFound, ResourceLocked
 from celery.worker import state
 from celery.worker.request import Request
+from kombu.common import ignore_errors
+from kombu.exceptions import OperationalError
 
 from .version import VERSION
 
@@ -59,6 +61,32 @@ def outwait_old_control_queue(node: Any, consumer: Any) -> None:
                 time.sleep(0.5)
 
     node.listen = listen_when_free
+
+
+def close_events_between_sends(step: Any) -> None:
+    """A green pool's heartbeat outlives a reconnect, and may be reading its connection when Celery
+    closes that. The second reader would end the worker."""
+    close = step._close
+
+    def close_in_turn(consumer: Any) -> Any:
+        dispatcher = consumer.event_dispatcher
+        if dispatcher and dispatcher.connection:
+            refuse_reconnects(dispatcher.connection)
+            with dispatcher.mutex:
+                ignore_errors(consumer, dispatcher.connection.close)
+                dispatcher.connection = None
+        return close(consumer)
+
+    step._close = close_in_turn
+
+
+def refuse_reconnects(connection: Any) -> None:
+    """End the retries on a connection, with an error that kombu does not retry."""
+
+    def refuse() -> None:
+        raise OperationalError("The connection is no longer in use")
+
+    connection._establish_connection = refuse
 
 
 def restore_prefetch(consumer: Any) -> None:

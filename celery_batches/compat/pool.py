@@ -72,6 +72,19 @@ def is_dropped(handle: Any) -> bool:
     return _is_billiard_job(handle) and handle._job not in handle._cache and not handle.ready()
 
 
+def keep_busy_processes(pool: Any) -> None:
+    """A reconnect makes prefork forget which are busy, and it then queues jobs behind them."""
+    flush, inner = pool.flush, pool._pool
+
+    def flush_but_remember() -> None:
+        busy = [process for process in inner._pool if process.inqW_fd in inner._busy_workers]
+        flush()
+        inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
+
+    if flush:
+        pool.flush = flush_but_remember
+
+
 def recover_after_flush(pool: Any, handle: Any) -> bool:
     """Make the prefork pool remember a job that it has begun, and say whether it had.
 
@@ -85,8 +98,6 @@ def recover_after_flush(pool: Any, handle: Any) -> bool:
         if not (process and (handle.accepted() or process._is_alive())):
             handle.discard()
             return False
-        if process._is_alive():  # up to 5.6 the next job could be queued behind this one
-            pool._pool._busy_workers.add(process.inqW_fd)
     handle._cache[handle._job] = handle
     return True
 

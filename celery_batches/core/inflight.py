@@ -88,8 +88,12 @@ class Delivery:
     lease: float | None = None
     #: When the claim may have passed to another worker.
     expires: float = math.inf
-    #: The last attempt to renew it succeeded. Kept only where a lease begins with a renewal.
+    #: Its latest renewal is under way or has succeeded.
     renewed: bool = False
+    #: What tells that the broker has lost its data since it recorded the claim.
+    epoch: object = None
+    #: Its ``Request`` has been asked to ack or reject it.
+    asked: bool = False
     started: float | None = None
     #: Its place in the order of arrival.
     serial: int = 0

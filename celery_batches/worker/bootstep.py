@@ -6,10 +6,11 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.exceptions import WorkerTerminate
+from celery.worker.consumer import Events
 from celery.worker.control import inspect_command
 
 from .. import brokers, compat
-from . import inspection
+from . import group_signals, inspection
 from .runtime import Runtime
 
 
@@ -22,7 +23,7 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         super().__init__(consumer, **kwargs)
         self.runtime = runtime = consumer.batches_runtime = Runtime(consumer)
         self._first_start = True
-        start, connection_for_read = consumer.start, consumer.connection_for_read
+        start, ensure_connected = consumer.start, consumer.ensure_connected
 
         def start_then_hand_back() -> None:
             # ``close`` is too late, for the pool is closed by then, and it is skipped when the
@@ -36,12 +37,11 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             finally:
                 runtime.shutdown.run(cold)
 
-        def prepared_connection(*args: Any, **kwargs: Any) -> Any:
-            connection = connection_for_read(*args, **kwargs)
+        def connect(connection: Any) -> Any:
             brokers.prepare(connection)
-            return connection
+            return runtime.shutdown.watchdog.connect(connection, ensure_connected)
 
-        consumer.start, consumer.connection_for_read = start_then_hand_back, prepared_connection
+        consumer.start, consumer.ensure_connected = start_then_hand_back, connect
         if consumer.hub:
             compat.keep_hub_at_shutdown(consumer.hub)
             compat.let_tick_handlers_leave(consumer.hub)
@@ -53,9 +53,15 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 if hasattr(step, "box"):
                     self.runtime.commands.install(step.box.node)
                     compat.outwait_old_control_queue(step.box.node, consumer)
+                if isinstance(step, Events):
+                    compat.close_events_between_sends(step)
             self._first_start = False
             if self.runtime.shared.tasks:
                 compat.keep_signals_from_raising()
+                if consumer.pool.uses_semaphore:
+                    compat.keep_busy_processes(consumer.pool)
+                    if self.runtime.shared.hands_back:
+                        group_signals.protect_jobs(consumer.pool)
                 compat.divert_prefetch_restore(consumer, self.runtime.owe_prefetch)
         self.runtime.link.connect()
         self.runtime.shutdown.postpone_cold_signals()
@@ -90,6 +96,7 @@ def runtime_of(consumer: Any) -> Runtime:
 
 
 def _add_step(sender: Any, **_: Any) -> None:
+    group_signals.share_memory()
     sender.app.steps["consumer"].add(BatchesStep)
 
 

@@ -19,8 +19,10 @@ from .shared import Shared
 
 
 class ColdSignals:
-    def __init__(self, shared: Shared, handed_back: Callable[[], bool]) -> None:
-        self._shared, self._handed_back = shared, handed_back
+    def __init__(
+        self, shared: Shared, handed_back: Callable[[], bool], on_stop: Callable[[], None]
+    ) -> None:
+        self._shared, self._handed_back, self._on_stop = shared, handed_back, on_stop
         #: Celery's handlers for the cold signals that have come.
         self._postponed: list[Callable[[], None]] = []
 
@@ -29,6 +31,10 @@ class ColdSignals:
         """How long running work may go on once the shutdown is cold. A second signal ends that."""
         soft = len(self._postponed) == 1 and compat.HAS_SOFT_SHUTDOWN
         return float(self._shared.consumer.app.conf.worker_soft_shutdown_timeout if soft else 0)
+
+    @property
+    def repeated(self) -> bool:
+        return len(self._postponed) > 1
 
     def postpone(self) -> None:
         for name in ("SIGQUIT", "SIGTERM", "SIGINT"):
@@ -49,4 +55,5 @@ class ColdSignals:
             return
         self._postponed.append(partial(handler, *args))
         state.should_terminate = EX_FAILURE
+        self._on_stop()
         shared.loop.wake()

@@ -80,6 +80,9 @@ class Endings:
     def crashed(self, run: BatchRun, error: Exception) -> None:
         """Give each request what Celery gives a task that timed out or lost its process."""
         task = run.lane.task
+        if isinstance(error, WorkerLostError) and self.shared.returns_lost_run(task):
+            self.jobs.abort(run.job)  # the shutdown hands back all that is not in the pool
+            return
         if compat.terminating():  # killed by a cold shutdown, not by its own doing
             self.jobs.recall(run.job)
             return

@@ -13,8 +13,11 @@ logger = logging.getLogger(__name__)
 
 
 def enabled(consumer: Any, task: Any) -> bool:
+    """Heartbeats and gossip enable the dispatcher too, but only for the group "worker"."""
     dispatcher = consumer.event_dispatcher
-    return bool(dispatcher and dispatcher.enabled and task.send_events)
+    if not (dispatcher and dispatcher.enabled and task.send_events):
+        return False
+    return not dispatcher.groups or "task" in dispatcher.groups
 
 
 def received(consumer: Any, delivery: Delivery) -> None:

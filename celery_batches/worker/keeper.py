@@ -1,8 +1,9 @@
-"""The thread that renews leases and returns dead workers' messages.
+"""The threads that renew leases and return dead workers' messages.
 
-It is a native thread with a connection of its own: Celery's timers stop while the solo pool
-runs and while the pool drains, and a patched thread stops under a CPU-bound green task. It only
-reads the registry, and tells the consumer's thread what it finds.
+They are native threads, each with a connection of its own: Celery's timers stop while the solo
+pool runs and while the pool drains, and a patched thread stops under a CPU-bound green task. They
+only read the registry, and tell the consumer's thread what they find. There is one, and more only
+while it alone would fall behind.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
 
 from .. import compat
 from ..brokers import PATIENCE, Leases
@@ -22,6 +23,7 @@ from .loop import Loop
 logger = logging.getLogger(__name__)
 
 _PAUSE = 0.2
+_MOST_HELPERS = 7
 
 OnLost = Callable[[list[Delivery]], None]
 
@@ -33,32 +35,36 @@ class Keeper:
         #: The shortest lease of any task, and each task's ``lease_max``.
         self.shortest: float | None = None
         self.caps: dict[str, float | None] = {}
-        # Held from checking that deliveries are still claimed until they are renewed.
-        self._renewing: Any = compat.native("_thread", "allocate_lock")()
-        self._stopped = False
+        #: The deliveries to renew, a call's worth at a time.
+        self._due: deque[Sequence[Delivery]] = deque()
+        #: A token for each call under way that could hide a message which is handed back.
+        self._calls: set[object] = set()
+        self._helpers: list[None] = []
+        self._stopped = self._failed = False
         self._next_round = self._next_sweep = 0.0
 
     def start(self, open_leases: Callable[[], Leases], on_lost: OnLost) -> None:
         """Start, or after a reconnect use this broker the next time a connection is needed."""
-        running, self._open = self._open is not None, open_leases
+        running, self._open, self._on_lost = self._open is not None, open_leases, on_lost
         if not running:
-            compat.native("_thread", "start_new_thread")(self._run, (on_lost,))
+            compat.native("_thread", "start_new_thread")(self._run, (self._lead,))
 
     def stop(self) -> None:
         self._stopped = True
 
     def await_renewal(self) -> None:
-        if self._renewing.acquire(timeout=PATIENCE):
-            self._renewing.release()
+        calls, deadline = set(self._calls), time.monotonic() + PATIENCE
+        while calls & self._calls and time.monotonic() < deadline:
+            compat.native("time", "sleep")(0.005)
 
-    def _run(self, on_lost: OnLost) -> None:
+    def _run(self, step: Callable[[Leases], object], idle_for: float = float("inf")) -> None:
         sleep = compat.native("time", "sleep")
-        leases, failing = None, False
-        while not self._stopped and self._open:
+        leases, failing, worked = None, False, time.monotonic()
+        while not self._stopped and self._open and time.monotonic() < worked + idle_for:
             try:
                 leases = leases or self._open()
-                self._renew(leases, on_lost)
-                self._sweep(leases)
+                if step(leases):
+                    worked = time.monotonic()
                 failing = False
             except Exception as exc:
                 if not failing and self.shortest:
@@ -66,28 +72,61 @@ class Keeper:
                 if leases:
                     leases.close()
                 leases, failing = None, True
-            sleep(min(_PAUSE, (self.shortest or 2) / 10))
+            if failing or not self._due:
+                sleep(min(_PAUSE, (self.shortest or 2) / 10))
         if leases:
             leases.close()
 
-    def _renew(self, leases: Leases, on_lost: OnLost) -> None:
-        now, shortest = time.monotonic(), self.shortest
+    def _lead(self, leases: Leases) -> None:
+        if self.shortest:
+            period = leases.period(self.shortest)
+            self._plan(leases, period)
+            began = time.monotonic()
+            self._renew(leases)
+            needed = len(self._due) * (time.monotonic() - began) / (0.2 * period)
+            while len(self._helpers) < min(needed - 1, _MOST_HELPERS):
+                self._helpers.append(None)
+                compat.native("_thread", "start_new_thread")(self._help, (period,))
+        self._sweep(leases)  # between calls, so that a long round does not look like an outage
+
+    def _help(self, period: float) -> None:
+        self._run(self._renew, idle_for=period)
+        self._helpers.pop()
+
+    def _plan(self, leases: Leases, period: float) -> None:
+        now = time.monotonic()
         whole_round = now >= self._next_round
-        if not (shortest and (whole_round or leases.renews_on_arrival)):
+        if self._due or not (whole_round or self._failed or leases.renews_on_arrival):
             return
-        due = [
-            delivery
-            for delivery in self._registry.snapshot()
-            if delivery.lease and (whole_round or not delivery.renewed)
-        ]
-        for chunk in chunks(due, 50 if leases.renews_on_arrival else 1000):
-            with self._renewing:
-                renewed = [d for d in chunk if d.claimed and not self._past_cap(d, now)]
-                if lost := leases.renew(renewed):
-                    self._loop.post(on_lost, lost)
+        self._failed = False
+        due = [d for d in self._registry.snapshot() if d.lease and (whole_round or not d.renewed)]
+        for delivery in due:
+            delivery.renewed = True
+        self._due.extend(chunks(due, leases.per_call))
         if whole_round:
             # The jitter keeps workers that started together from renewing together.
-            self._next_round = now + leases.period(shortest) * random.uniform(0.2, 0.3)
+            self._next_round = now + period * random.uniform(0.2, 0.3)
+
+    def _renew(self, leases: Leases) -> bool:
+        try:
+            chunk = self._due.popleft()
+        except IndexError:
+            return False
+        call, now = object(), time.monotonic()
+        if leases.renews_on_arrival:
+            self._calls.add(call)  # before it is checked that they are still claimed
+        try:
+            held = [d for d in chunk if d.claimed and d.lease and not self._past_cap(d, now)]
+            if lost := leases.renew(held):
+                self._loop.post(self._on_lost, lost)
+        except Exception:
+            for delivery in chunk:
+                delivery.renewed = False
+            self._failed = True
+            raise
+        finally:
+            self._calls.discard(call)
+        return True
 
     def _past_cap(self, delivery: Delivery, now: float) -> bool:
         cap = self.caps.get(delivery.task)
@@ -101,5 +140,5 @@ class Keeper:
     def _sweep(self, leases: Leases) -> None:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + 0.35
-            if count := leases.sweep():
+            if count := leases.sweep(self._registry.snapshot):
                 self._loop.post(logger.warning, "Returned %d messages whose lease ran out", count)

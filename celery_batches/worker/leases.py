@@ -50,7 +50,7 @@ class LeaseHolder:
 
     def connected(self, broker: Broker) -> None:
         if broker.open_leases:
-            self.keeper.start(broker.open_leases, self._lost)
+            self.keeper.start(broker.open_leases, self._not_renewed)
         elif self.keeper.shortest and not broker.has_consumer_timeout:
             self._say_once("Leases do nothing on this transport")
 
@@ -99,9 +99,17 @@ class LeaseHolder:
                 self._next_check = now + timeout / 20
             self._cancel_etas()
 
-    def _lost(self, deliveries: list[Delivery]) -> None:
+    def _not_renewed(self, deliveries: list[Delivery]) -> None:
         # The keeper also reports those that were acked while it was renewing them.
-        lost = [delivery for delivery in deliveries if delivery.claimed]
+        claimed = [delivery for delivery in deliveries if delivery.claimed]
+        try:
+            lost = self.shared.broker.verify(claimed) if claimed and self.shared.broker else []
+        except Exception as exc:  # the keeper will report them again
+            logger.warning("Could not check %d leases: %r", len(claimed), exc)
+        else:
+            self._lost(lost)
+
+    def _lost(self, lost: list[Delivery]) -> None:
         if not lost:
             return
         shared = self.shared

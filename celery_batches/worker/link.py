@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from .messages import Messages
 from .settlement import Settlement
 from .shared import Shared
 from .slots import Slots
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Link:
         self.catalog.fit_to_broker()
         if shared.tasks:
             self.leases.connected(broker)
+        self._check_copies(broker)
         self._catch_decode_errors(consumer.task_consumer)
         if consumer.hub is None:
             shared.loop.join_polling(
@@ -73,6 +77,25 @@ class Link:
         self.shared.loop.close()
         if self.shared.broker:
             self.shared.broker.close()
+
+    def _check_copies(self, broker: brokers.Broker) -> None:
+        shared = self.shared
+
+        def needs_copies(name: str) -> bool:
+            options = shared.options[name]
+            runs_again = options.reschedule_on_shutdown or options.isolate_failures
+            return bool(options.lease or (runs_again and not shared.tasks[name].acks_late))
+
+        tasks = list(filter(needs_copies, shared.tasks))
+        missing = broker.refuses_copies() if tasks else None
+        shared.can_copy = missing is None
+        if missing:
+            logger.warning(
+                "The broker's user lacks %s, which %s need to queue a message again. Until it is "
+                "granted, a shutdown cannot hand back work that has been acked, and lets it run "
+                "to its end; and a lease does not outlast consumer_timeout.",
+                *(missing, ", ".join(tasks)),
+            )
 
     def _recover_pool(self, flushed: bool) -> None:
         consumer = self.shared.consumer

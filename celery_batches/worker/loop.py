@@ -33,7 +33,7 @@ class Loop:
         self._hub: Any = None
         self._timer: Any = None
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._last_news = 0.0
+        self._last_news = self.last_turn = 0.0
 
     @property
     def is_current(self) -> bool:
@@ -125,8 +125,8 @@ class Loop:
         self.wake()
 
     def run_turn(self) -> None:
-        self._woken = False
-        if time.monotonic() >= self._deadline:
+        self._woken, self.last_turn = False, time.monotonic()
+        if self.last_turn >= self._deadline:
             self._deadline = math.inf
         self._turn()
 

@@ -48,8 +48,10 @@ class Messages:
     def register(self, delivery: Delivery) -> None:
         """Enter a delivery that the broker's adapter has taken charge of."""
         broker = self.shared.broker
-        if delivery.lease and delivery.claimed and broker:
-            delivery.expires = delivery.received + broker.first_claim(delivery.lease)
+        if delivery.claimed and broker:
+            delivery.epoch = broker.epoch
+            if delivery.lease:
+                delivery.expires = delivery.received + broker.first_claim(delivery.lease)
         self.shared.registry.add(delivery)
 
     def request_of(self, delivery: Delivery) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,8 @@ class Settlement:
     def __init__(self, shared: Shared, keeper: Keeper) -> None:
         self._shared, self._registry, self._keeper = shared, shared.registry, keeper
         self._retry_at = 0.0
+        #: When a call to the broker last failed slowly.
+        self.timed_out = -math.inf
 
     @property
     def owing(self) -> bool:
@@ -40,6 +43,9 @@ class Settlement:
             if request is None or request.acknowledged or not delivery.claimed:
                 direct.append(delivery)
                 continue
+            if delivery.asked:  # at an early ack; its class has chosen when to pass that on
+                continue
+            delivery.asked = True
             try:
                 if verdict is Verdict.ACK:
                     request.acknowledge()
@@ -88,6 +94,8 @@ class Settlement:
             telemetry.measure("hand_backs", count, task)
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
+        if broker := self._shared.broker:
+            broker.forget([delivery for delivery in deliveries if delivery.claimed])
         self._registry.forget(self._leaving(deliveries))
 
     def forget_claims(self) -> None:
@@ -107,6 +115,7 @@ class Settlement:
             if verdict in _RETURNS:
                 owed[verdict].sort(key=attrgetter("serial"))
                 self._keeper.await_renewal()  # or one under way could hide the message again
+            began = time.monotonic()
             try:
                 broker.settle(verdict, owed[verdict])
             except Exception as exc:
@@ -117,6 +126,9 @@ class Settlement:
                     "Could not %s %d messages: %r", verdict.value, len(owed[verdict]), exc
                 )
                 self._retry_at = time.monotonic() + 1
+                if time.monotonic() > began + 1:  # the next call would take as long
+                    self.timed_out = time.monotonic()
+                    return
             else:
                 del owed[verdict]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from .. import compat
 from ..brokers import Broker
 from ..core.inflight import Registry
 from ..core.prefetch import Allowance
@@ -30,6 +32,18 @@ class Shared:
         #: The adapter of the latest connection, kept when that is lost.
         self.broker: Broker | None = None
         self.connected = self.stopping = False
+        self.hands_back = os.environ.get("CELERY_BATCHES_RESCHEDULE", "1").strip() != "0"
+        #: Work that has been acked can be queued again.
+        self.can_copy = True
+
+    def may_interrupt(self, task: Any) -> bool:
+        """Say whether a warm shutdown may end a task's run, and hand it back."""
+        return self.options[task.name].reschedule_on_shutdown and (task.acks_late or self.can_copy)
+
+    def returns_lost_run(self, task: Any) -> bool:
+        """Say whether a run that loses its process now is handed back, not blamed for that."""
+        stopping = self.hands_back and (self.stopping or compat.stopping())
+        return stopping and (task.acks_late or self.may_interrupt(task))
 
     @property
     def live_broker(self) -> Broker | None:

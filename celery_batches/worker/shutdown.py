@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from celery import signals
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from celery.worker import state
 
 from .. import compat
+from ..brokers import PATIENCE
 from ..core.inflight import IN_POOL, Delivery, State
 from ..signals import task_rescheduled
+from . import group_signals
 from .cold import ColdSignals
 from .jobs import Job, Jobs
 from .link import Link
@@ -28,6 +30,7 @@ from .messages import Messages
 from .settlement import Settlement, describe
 from .shared import Shared
 from .slots import Slots
+from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +49,10 @@ class Shutdown:
 
     def __post_init__(self) -> None:
         self.finished = threading.Event()
-        self._enabled = os.environ.get("CELERY_BATCHES_RESCHEDULE", "1").strip() != "0"
-        self._signals = ColdSignals(self.shared, self.finished.is_set)
+        self._enabled = self.shared.hands_back
+        self._signals = ColdSignals(self.shared, self.finished.is_set, self._on_stop)
+        self.watchdog = Watchdog(self.shared, self._waits_for_work)
+        signals.worker_shutting_down.connect(self._on_stop)
         self._cold_at = math.inf
 
     def run(self, cold: bool = False) -> None:
@@ -56,9 +61,12 @@ class Shutdown:
             return
         shared.stopping = True
         try:
+            self._on_stop()
             if self._enabled and shared.tasks and shared.broker:
                 self._drain(cold)
         finally:
+            signals.worker_shutting_down.disconnect(self._on_stop)
+            group_signals.enter(group_signals.Phase.DRAINED)
             self.finished.set()
         self._signals.pass_on()
 
@@ -71,10 +79,11 @@ class Shutdown:
             self.jobs.end(job)
         left = shared.registry.snapshot()
         self.settlement.hand_back([delivery for delivery in left if delivery.returnable])
-        self.settlement.send()
+        if not self._has_timed_out():
+            self.settlement.send()
         self.settlement.give_up()
         try:
-            if shared.broker:
+            if shared.broker and not self._has_timed_out():
                 shared.broker.return_strays()
         except Exception as exc:
             logger.error("Other messages stay held until their visibility timeout: %r", exc)
@@ -84,12 +93,27 @@ class Shutdown:
         if self._enabled:
             self._signals.postpone()
 
+    def _on_stop(self, **_: Any) -> None:
+        """Learn of the shutdown at once, perhaps in a signal handler."""
+        if self._enabled and self.shared.tasks:
+            group_signals.enter(group_signals.Phase.DRAINING)
+            self.watchdog.start()
+
+    def _waits_for_work(self) -> bool:
+        """Say whether there are no turns because of a task, not because of the broker."""
+        blocks = self.slots.inline or self.finished.is_set()
+        return blocks and bool(len(self.jobs) or state.active_requests)
+
+    def _has_timed_out(self) -> bool:
+        return time.monotonic() < self.settlement.timed_out + PATIENCE
+
     def _drain(self, cold: bool) -> None:
         shared, began = self.shared, time.monotonic()
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
         self.slots.clear()
         hub = shared.consumer.hub
-        if hub and compat.was_reset(hub):  # by an error, which may have closed the channel
+        # An error resets the hub, and may have closed the channel.
+        if self.watchdog.has_cut or (hub and compat.was_reset(hub)):
             self.link.disconnect(flushed=False)
         # First, or this worker would take back what it returns.
         try:
@@ -117,16 +141,18 @@ class Shutdown:
             self.settlement.send()
 
             soft_wait = now < self._cold_at < math.inf and state.active_requests
+            working = (len(self.jobs) or soft_wait) and now < self._cold_at
+            # An open poll takes what was just handed back, so even a cold shutdown waits for it.
             polling = shared.live_broker and shared.live_broker.fetching
-            if not (len(self.jobs) or soft_wait or polling) or now >= self._cold_at:
+            if not working and (self._signals.repeated or not polling):
                 give_up_at = min(give_up_at, now + _LAST_TRIES)
-                if not self.settlement.owing or time.monotonic() >= give_up_at:
+                if not self.settlement.owing or self._has_timed_out() or now >= give_up_at:
                     return
 
     def _end_if_due(self, job: Job, began: float, now: float) -> list[Delivery]:
         """End a job whose time is up, and return its deliveries if they may run again."""
         shared, options = self.shared, self.shared.options[job.task.name]
-        if options.reschedule_on_shutdown:
+        if shared.may_interrupt(job.task):
             due = now >= min(began + options.shutdown_grace, self._cold_at)
             if not due:
                 return []

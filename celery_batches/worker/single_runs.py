@@ -13,7 +13,7 @@ from functools import partial
 from traceback import format_exc
 from typing import Any
 
-from celery.exceptions import Reject, TaskRevokedError
+from celery.exceptions import Reject, TaskRevokedError, WorkerLostError
 from celery.worker import state
 
 from .. import compat
@@ -97,9 +97,23 @@ class SingleRuns:
         """Put ourselves in the request's pool callbacks, and mute them once the job has ended."""
         loop = self.shared.loop
         on_accepted, on_timeout = request.on_accepted, request.on_timeout
-        on_success, failed = request.on_success, request.on_failure
+        on_success, on_failure, cancel = request.on_success, request.on_failure, request.cancel
         if job.task.acks_late:
-            failed = partial(self._failed_unacked, job, request, failed)
+            on_failure = partial(self._failed_unacked, job, request, on_failure)
+
+        def failed(info: Any, **kwargs: Any) -> None:
+            lost = isinstance(compat.exception_in(info), (WorkerLostError, SystemExit))
+            if lost and self.shared.returns_lost_run(job.task):
+                loop.post(self.jobs.abort, job)  # the shutdown hands back all that is not in it
+            else:
+                on_failure(info, **kwargs)
+
+        def cancelled(*args: Any, **kwargs: Any) -> None:
+            try:
+                cancel(*args, **kwargs)
+            except Exception as exc:  # before 5.7 it would end the worker
+                job.withdraw([0])
+                logger.warning("Could not record that %s is cancelled: %r", job.id, exc)
 
         def accepted(pid: int, time_accepted: float) -> None:
             if job in self.jobs:
@@ -134,7 +148,7 @@ class SingleRuns:
 
         request.on_accepted, request.on_timeout = accepted, timed_out
         request.on_success = TakesErrors(ending, returned)
-        request.on_failure = partial(ending, failed)
+        request.on_failure, request.cancel = partial(ending, failed), cancelled
 
     def _failed_unacked(
         self, job: Job, request: Any, on_failure: Callable[..., None], info: Any, **kwargs: Any

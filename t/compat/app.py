@@ -102,6 +102,14 @@ for name, late in (("early", False), ("late", True)):
     app.task(name=name, base=Batches, **settings)(gated)
 
 
+class OnlyNoting(Request):
+    def acknowledge(self):
+        ledger.write("acked", numbers=self.args)
+
+
+app.task(name="unacked", base=Batches, flush_every=2, Request=OnlyNoting)(note)
+
+
 @control_command()
 def register(state):
     app.task(name="newcomer", base=Batches, flush_every=2, lazy=False)(note)

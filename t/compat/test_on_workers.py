@@ -84,6 +84,15 @@ def test_acks_go_through_the_request_class_when_they_are_due(cluster, task):
     assert cluster.numbers("acked") == cluster.numbers("built") == [0, 1]
 
 
+def test_an_early_ack_is_asked_for_once_even_if_it_is_not_passed_on(cluster):
+    start(cluster)
+    cluster.send("unacked", range(4))
+    cluster.wait(4)
+    cluster.send("inspect", [100])  # one process: the earlier batches are over when it has run
+    cluster.wait(5)
+    assert cluster.numbers("acked") == [0, 1, 2, 3]
+
+
 def test_signals_come_once_a_message_and_once_a_batch(cluster):
     start(cluster, signals={})
     cluster.send("unique", range(4))

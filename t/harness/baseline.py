@@ -1,10 +1,13 @@
-"""celery-batches 0.11, installed out of the way, to run beside this package."""
+"""celery-batches 0.11 and 1.0.1, installed out of the way, to run beside this package."""
 
 import fcntl
 import subprocess
 import sys
 
-from .programs import HOME
+from .programs import HOME, ROOT
+
+#: Version 1.0.1, whose Redis keys and delivery tags are format v1.
+RELEASED = "728eb77"
 
 
 def environment():
@@ -19,4 +22,17 @@ def environment():
         if not target.exists():
             install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
             subprocess.run([*install, "--target", target, "celery-batches==0.11"], check=True)
+    return {"PYTHONPATH": str(target)}
+
+
+def released():
+    """Return the variables with which a worker imports 1.0.1, from the repository's history."""
+    target = HOME / f"celery-batches-{RELEASED}"
+    HOME.mkdir(exist_ok=True)
+    with open(HOME / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            archive = ["git", "archive", f"--prefix={target.name}/", RELEASED, "celery_batches"]
+            files = subprocess.check_output(archive, cwd=ROOT)
+            subprocess.run(["tar", "x"], input=files, cwd=HOME, check=True)
     return {"PYTHONPATH": str(target)}

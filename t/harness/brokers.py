@@ -80,6 +80,10 @@ class Redis(Broker):
     def held(self, queue=None):
         return sum(self.client.hlen(key) for key in self.client.keys("*unacked") if self._hash(key))
 
+    def multiply(self, queue, count):
+        """Make copies of a queue's one message, which is faster than publishing."""
+        self.client.lpush(queue, *[self.client.lindex(queue, 0)] * (count - 1))
+
     def _hash(self, key):
         return self.client.type(key) == b"hash"
 

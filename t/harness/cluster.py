@@ -16,6 +16,8 @@ from .settings import make_app
 
 
 class Worker(CeleryTestWorker):
+    has_answered = False
+
     def hostname(self):
         return f"{self.name()}@test"
 
@@ -27,6 +29,8 @@ class Worker(CeleryTestWorker):
 
     def ask(self, command, **arguments):
         """Send a remote control command and return the reply."""
+        if not self.has_answered:  # a worker says that it is ready before it listens
+            self.await_control()
         replies = self.app.control.broadcast(
             command, arguments, destination=[self.hostname()], reply=True, timeout=30
         )
@@ -43,6 +47,7 @@ class Worker(CeleryTestWorker):
     def await_control(self):
         """Wait until commands are heard. Those sent before that are dropped."""
         wait_for(lambda: self.app.control.ping([self.hostname()], timeout=0.3), "a pong")
+        self.has_answered = True
 
     def runs(self, count):
         """Wait until the main process counts this many as active. A body starts before that."""
@@ -109,7 +114,7 @@ class Cluster:
         self, *arguments, pool="prefork", concurrency=1, module="t.harness.tasks",
         conf=None, env=None, wait=True, **tasks,
     ):  # fmt: skip
-        """Start a worker. Other keywords name a task of the module and give its options."""
+        """Start a plain worker. Other keywords name a task of the module and give its options."""
         name = f"w{len(self.workers) + 1}"
         setup = {
             "conf": {**self.conf, **(conf or {})},
@@ -119,7 +124,7 @@ class Cluster:
         }
         command = [sys.executable, Path(__file__).with_name("launch.py"), "-A", module, "worker"]
         command += ["-n", f"{name}@test", "-P", pool, "-c", concurrency, "-l", "INFO"]
-        command += ["--without-mingle", "--without-gossip", "--without-heartbeat", *arguments]
+        command += arguments
         env = {"T_SETUP": json.dumps(setup), "T_WORKER": name, "C_FORCE_ROOT": 1, **(env or {})}
         process = LocalProcess(name, command, self.folder, env=env, cwd=self.folder)
         process.is_ready = lambda: f"{name}@test ready." in process.logs()

@@ -1,7 +1,8 @@
-"""A loopback TCP proxy whose connections can be cut, left half-open or black-holed."""
+"""A loopback TCP proxy whose connections can be slowed, cut, left half-open or black-holed."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from .process import free_port
@@ -15,7 +16,8 @@ def _shut(sock):
 class _Link:
     """One client's connection, and the one to the server that stands for it."""
 
-    def __init__(self, client, server, silent):
+    def __init__(self, client, server, silent, delay):
+        self.delay = delay
         self.client, self.server, self.silent = client, server, silent
         for sock in (client, server):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -30,6 +32,8 @@ class _Link:
     def _pump(self, source, sink):
         try:
             while data := source.recv(65536):
+                if source is self.server and (seconds := self.delay()):
+                    time.sleep(seconds)
                 if not self.silent:
                     sink.sendall(data)
             if not self.silent:
@@ -53,6 +57,8 @@ class Proxy:
     def __init__(self, target):
         self.target = target
         self.port = free_port()
+        #: Seconds by which each read of a reply is held up.
+        self.delay = 0
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._lock = threading.Lock()  # guards the links and the hole
         self._links = set()
@@ -100,12 +106,16 @@ class Proxy:
                 if link.silent:
                     link.cut()
 
-    def close(self):
+    def refuse(self):
+        """Take no new connections."""
         self._closed = True
         # Only Linux wakes a blocked accept() when its socket is shut.
         with suppress(OSError):
             socket.create_connection(("127.0.0.1", self.port)).close()
         self._acceptor.join()
+
+    def close(self):
+        self.refuse()
         self.cut()
 
     def __enter__(self):
@@ -126,7 +136,7 @@ class Proxy:
                     except OSError:
                         client.close()
                         continue
-                    link = _Link(client, server, silent=self._hole)
+                    link = _Link(client, server, self._hole, lambda: self.delay)
                     self._links.add(link)
                 threading.Thread(target=self._serve, args=(link,), daemon=True).start()
 

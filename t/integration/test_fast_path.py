@@ -9,6 +9,7 @@ from celery import Celery
 
 from celery_batches import Batches
 from t.harness.brokers import RabbitMQ
+from t.harness.events import Events
 from t.harness.marks import CELERY, on
 from t.harness.options import NEVER
 from t.harness.process import free_port, wait_for
@@ -149,3 +150,33 @@ def test_delay_many_sends_ordinary_messages(cluster, backend):
         assert [result.get(timeout=30) for result in results] == [0, 2, 4, 6, 8]
         assert cluster.wait(6) == list(range(6))
     cluster.assert_nothing_left()
+
+
+@pytest.mark.core
+@on("redis", "rabbitmq")
+def test_the_readmes_example_takes_the_fast_path_on_a_plain_worker(cluster, backend):
+    cluster.conf.pop("batches_fast_path", None)
+    app, name = cluster.app, "t.integration.apps.readme.ingest"
+    results = [app.send_task(name, (), {"sensor": "a", "value": n}) for n in range(500)]
+    worker = cluster.worker(module="t.integration.apps.readme")
+    assert [result.get(timeout=30) for result in results] == list(range(500))
+    # Celery's own prefetch comes through kombu, and a read can end inside a message.
+    assert len(cluster.ledger.read("parsed")) < 50
+    worker.holds(0)
+    cluster.assert_nothing_left()
+
+
+def test_task_events_can_be_turned_on_while_the_fast_path_is_taken(cluster):
+    events = Events(cluster)
+    try:
+        conf = {"worker_send_task_events": False}
+        worker = cluster.worker(conf=conf, batch={"flush_every": 2, "acks_late": True})
+        before = cluster.send("batch", range(2))
+        cluster.wait(2)
+        worker.holds(0)
+        worker.ask("enable_events")
+        for result in cluster.send("batch", range(2, 4)):
+            wait_for(lambda r=result: events.of(r.id) == ["received", "started", "succeeded"])
+        assert events.of(before[0].id) == []
+    finally:
+        events.close()

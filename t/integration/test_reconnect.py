@@ -12,6 +12,7 @@ from t.harness import baseline
 from t.harness.marks import CELERY, across, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
+from t.harness.proxy import Proxy
 
 MEDDLING = "t.integration.apps.meddling"
 ALARMS = {
@@ -37,14 +38,14 @@ def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
     """With ``BASELINE=1`` the worker runs 0.11, to show how that fails."""
     cluster.configure(worker_prefetch_multiplier=1, batches_auto_prefetch=case != "timer only")
     cluster.send("batch", range(2))
-    if case in ALARMS:
-        cluster.broker.ctl(*ALARMS[case])
     worker = cluster.worker(
         concurrency=2,
         batch={"flush_every": 100, "flush_interval": 5},
         env=baseline.environment() if "BASELINE" in os.environ else None,
     )
     wait_for(lambda: cluster.broker.depth(cluster.queue) == 0, "the worker to take them")
+    if case in ALARMS:  # not before, for Celery publishes as it starts
+        cluster.broker.ctl(*ALARMS[case])
     cluster.broker.restart()
     assert cluster.numbers() == []
     cluster.send("batch", range(2, 4))
@@ -231,3 +232,59 @@ def test_a_job_that_the_pool_drops_is_handed_back(cluster):
     cluster.ledger.open_gate()
     assert cluster.wait(2) == [0, 1]
     cluster.assert_nothing_left()
+
+
+@pytest.mark.core
+def test_a_batch_does_not_wait_behind_an_ordinary_task_after_reconnects(cluster, proxy):
+    worker = cluster.worker(concurrency=2, conf=cluster.behind(proxy), batch={"flush_every": 1})
+    cluster.send("plain", [100], gate="gate")
+    worker.runs(1)
+    for n in range(0, 12, 4):
+        worker.reconnect(proxy.cut)
+        cluster.send("batch", range(n, n + 4))
+        assert cluster.wait(n + 4) == list(range(n + 4))
+        worker.holds(0)
+
+
+@pytest.mark.core
+def test_a_mixin_task_is_cancelled_though_the_backend_went_with_the_broker(cluster):
+    conf = {
+        "result_backend": cluster.broker.url,
+        "result_backend_transport_options": {"retry_policy": {"max_retries": 0}},
+        "worker_cancel_long_running_tasks_on_connection_loss": True,
+    }
+    worker = cluster.worker(conf=conf, single={"acks_late": True})
+    cluster.send("single", [0], gate="gate")
+    cluster.wait(1, "start")
+    worker.runs(1)
+    cluster.broker.stop()
+    worker.wait_for_log("Cannot connect")
+    cluster.broker.start()
+    cluster.wait(2, "start")
+    cluster.ledger.open_gate()
+    assert cluster.wait(1) == [0]
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.core
+@across("rabbitmq/gevent", "rabbitmq/eventlet")
+def test_a_heartbeat_that_is_reading_its_connection_does_not_end_a_reconnect(cluster, proxy, pool):
+    with Proxy(cluster.broker.port) as events:
+        conf = cluster.behind(proxy, broker_write_url=events.reroute(cluster.broker.url))
+        module = "t.integration.apps.heart"
+        worker = cluster.worker(pool=pool, module=module, conf=conf, batch={"flush_every": 1})
+        # Celery's cancel misses a green timer that has fired before.
+        wait_for(lambda: len(cluster.ledger.read("heartbeat")) >= 3, "two heartbeats")
+        worker.ask("hold_reconnect")
+        proxy.cut()
+        wait_for(lambda: cluster.ledger.read("reconnecting"), "the consumer to stop")
+        events.black_hole()
+        beats = len(cluster.ledger.read("heartbeat"))
+        with suppress(AssertionError):  # unless this Celery has cancelled it
+            wait_for(lambda: len(cluster.ledger.read("heartbeat")) > beats, timeout=5)
+        cluster.ledger.open_gate("reconnect")
+        worker.wait_for_log("] Connected to", 2)
+        events.heal()
+        cluster.send("batch", [0])
+        assert cluster.wait(1) == [0]
+        cluster.assert_nothing_left()

@@ -1,11 +1,12 @@
 """What a worker holds goes back when it is told to stop, not an hour later."""
 
 import json
+import pickle
 import threading
 
 import pytest
 
-from t.harness.marks import across, on, since
+from t.harness.marks import SQS, across, on, since
 from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
@@ -314,3 +315,58 @@ def test_isolation_hands_its_unfinished_parts_back(cluster, backend):
     assert [result.get(timeout=30) for result in results[1:]] == [2, 4, 6]
     assert results[0].failed()
     cluster.assert_nothing_left()
+
+
+@on("sqs")
+def test_a_cold_shutdown_leaves_nothing_with_an_open_long_poll(cluster):
+    cluster.configure(transport={"wait_time_seconds": 10, "visibility_timeout": 3600})
+    worker = cluster.worker(concurrency=2, **both(**SAFE))
+    cluster.send("batch", range(4), gate="never")
+    cluster.send("batch", range(4, 7), {"countdown": NEVER})
+    (last,) = cluster.send("single", [7], {"countdown": NEVER})
+    cluster.wait(4, "start")
+    worker.wait_for_log(f"single[{last.id}] received")
+    wait_for(lambda: cluster.broker.held(cluster.queue) == 8, "the worker to take them")
+    worker.kill("SIGQUIT")
+    worker.wait()
+    assert (cluster.broker.depth(cluster.queue), cluster.broker.held(cluster.queue)) == (8, 0)
+
+
+@pytest.mark.parametrize("broker", [pytest.param("sqs", marks=SQS), "rabbitmq", "redis"])
+def test_a_copy_keeps_its_compression_and_serializer_but_not_its_delay(cluster):
+    cluster.configure(accept_content=["json", "pickle"])
+    options = {"flush_every": 4, "flush_interval": NEVER, "reschedule_on_shutdown": True}
+    worker = cluster.worker(batch=options)
+    extras = {"compression": "gzip", "serializer": "pickle", "delay_seconds": 1, "DelaySeconds": 1}
+    cluster.send("batch", [0], extras, gate="never", padding="x" * 1_200_000)
+    cluster.send("batch", [1, 2, 3])
+    cluster.wait(4, "start")
+    worker.kill("SIGTERM")
+    assert worker.wait() == 0
+    assert cluster.broker.depth(cluster.queue) == 4
+    with cluster.broker.connect() as connection:
+        queue = cluster.app.amqp.queues[cluster.queue](connection.default_channel)
+        copies = [queue.get(accept={"json", "pickle"}) for _ in range(4)]
+        (large,) = [copy for copy in copies if copy.headers["argsrepr"] == "(0,)"]
+    assert large.headers["compression"] == "application/x-gzip"
+    assert len(pickle.loads(large.body)[1]["padding"]) == 1_200_000
+    if cluster.broker.url.startswith("sqs"):
+        assert not {"delay_seconds", "DelaySeconds"} & set(large.properties)
+
+
+@on("rabbitmq")
+def test_a_worker_that_may_not_queue_copies_says_so_and_ends_no_acked_work(cluster):
+    user = cluster.queue
+    cluster.broker.ctl("add_user", user, "secret")
+    cluster.broker.ctl("set_permissions", user, ".*", f"{cluster.queue}|pidbox|celeryev", ".*")
+    conf = {"broker_url": cluster.broker.url.replace("guest:guest", f"{user}:secret")}
+    worker = cluster.worker(conf=conf, batch={"flush_every": 2, "reschedule_on_shutdown": True})
+    assert "lacks write permission on the exchange amq.default, which batch need" in worker.logs()
+    cluster.send("batch", range(3), gate="gate")
+    cluster.wait(2, "start")
+    worker.holds(3)
+    worker.kill("SIGTERM")
+    queued(cluster, 1)
+    cluster.ledger.open_gate()
+    assert worker.wait() == 0
+    assert (cluster.numbers(), cluster.broker.depth(cluster.queue)) == ([0, 1], 1)

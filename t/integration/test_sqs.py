@@ -2,7 +2,9 @@
 
 import json
 import threading
+import time
 import urllib.request
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -17,6 +19,8 @@ HANG_UP = object()
 
 class Front(ThreadingHTTPServer):
     """Passes calls on to moto, but answers some itself."""
+
+    request_queue_size = 64
 
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -58,9 +62,11 @@ def front(cluster):
         front.shutdown()
 
 
-def start(cluster, front, **options):
+def start(cluster, front, retries=False, **options):
     options = {"flush_every": 25, "flush_interval": 300, "acks_late": True, **options}
-    transport = {**cluster.broker.options, "client-config": {"retries": {"max_attempts": 0}}}
+    transport = dict(cluster.broker.options)
+    if not retries:
+        transport["client-config"] = {"retries": {"max_attempts": 0}}
     conf = {"broker_url": front.url, "broker_transport_options": transport}
     return cluster.worker(pool="gevent", conf=conf, batch=options)
 
@@ -120,3 +126,67 @@ def test_after_a_lost_connection_waiting_requests_are_handed_back(cluster, front
     cluster.send("batch", [3])
     assert cluster.wait(4) == [0, 1, 2, 3]
     cluster.assert_nothing_left()
+
+
+def test_a_copy_that_is_refused_fails_alone(cluster, front):
+    worker = start(cluster, front, flush_every=4, acks_late=False, reschedule_on_shutdown=True)
+    (bad,) = cluster.send("batch", [0], gate="never", padding="x" * 10_000)
+    cluster.send("batch", [1, 2, 3])
+    cluster.wait(4, "start")
+    refusal = 400, {"__type": "InvalidParameterValue", "message": "too long"}
+    front.answer = lambda action, call: len(call.get("MessageBody", "")) > 10_000 and refusal
+    worker.kill("SIGTERM")
+    assert worker.wait() == 0
+    assert cluster.broker.depth(cluster.queue) == 3
+    assert f"1 messages, which are lost: batch[{bad.id}]" in worker.logs()
+
+
+def test_a_call_that_stalls_is_made_once(cluster, front):
+    worker = start(cluster, front, retries=True)
+    cluster.send("batch", range(25))
+    cluster.wait(25)
+    cluster.send("batch", [25])
+    wait_for(
+        lambda: (cluster.broker.depth(cluster.queue), cluster.broker.held(cluster.queue)) == (0, 1)
+    )
+    over = threading.Event()
+    front.answer = lambda action, call: action.startswith("Change") and over.wait() and HANG_UP
+    try:
+        worker.kill("SIGTERM")
+        worker.wait()
+    finally:
+        over.set()
+    assert sum(action.startswith("Change") for action, _ in front.calls) == 1
+    assert "cannot be reached to hand back 1 messages" in worker.logs()
+
+
+def test_slow_renewals_do_not_fall_behind(cluster, front):
+    """One after another, a round of these calls would take longer than the lease."""
+    renewals = Counter()
+
+    def answer(action, call):
+        if action == "ChangeMessageVisibilityBatch":
+            renewals.update(entry["ReceiptHandle"] for entry in call["Entries"])
+            time.sleep(1)  # the latency
+            return 200, {"Successful": [{"Id": e["Id"]} for e in call["Entries"]], "Failed": []}
+
+    cluster.send("batch", range(120))
+    front.answer = answer
+    start(cluster, front, flush_every=500, lease=10)
+    wait_for(
+        lambda: cluster.numbers("lost") or (len(renewals) == 120 and min(renewals.values()) > 3)
+    )
+    assert cluster.numbers("lost") == []
+
+
+def test_lost_leases_leave_the_prefetch(cluster, front):
+    def answer(action, call):
+        if action == "ChangeMessageVisibilityBatch":
+            return failing(call, "ReceiptHandleIsInvalid", True)
+
+    front.answer = answer
+    start(cluster, front, lease=2)
+    cluster.send("batch", range(8))  # twice Celery's prefetch
+    cluster.wait(8, "lost")
+    cluster.send("plain", [100])
+    assert cluster.wait(1) == [100]

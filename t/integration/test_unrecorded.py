@@ -95,8 +95,8 @@ def test_the_retries_of_acked_requests_go_out_while_the_backend_is_down(cluster,
 def test_a_request_whose_retry_cannot_be_published_is_requeued(cluster, proxy):
     conf = {"broker_write_url": proxy.reroute(cluster.broker.url), "task_publish_retry": False}
     options = {"acks_late": True}
-    proxy.close()
     cluster.worker(conf=conf, single=options, batch={"flush_every": 1, **options})
+    proxy.refuse()  # heartbeats keep the connection that they have
     for task in ("single", "batch"):
         cluster.send(task, [0], do="retry", sleep=0.2)
         cluster.wait(2, "start", task=task)
