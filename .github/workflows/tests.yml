@@ -47,6 +47,8 @@ jobs:
           - py314-celery57-core
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # a test runs the released version beside this one
       - uses: mamba-org/setup-micromamba@v2
       - uses: actions/setup-python@v5
         with:
@@ -59,6 +61,8 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # a test runs the released version beside this one
       - uses: mamba-org/setup-micromamba@v2
       - uses: actions/setup-python@v5
         with:

@@ -23,7 +23,7 @@ from ..core.chunks import CHUNK
 from ..core.inflight import Delivery, Verdict
 from .generic import PATIENCE, Broker, Host, absent
 from .redis_gate import Gate
-from .redis_patches import adapt_channels, cut, is_full, notice_deafness, reuse_client
+from .redis_patches import adapt_channels, cut, is_full, notice_deafness, reuse_client, unless_full
 from .redis_store import RedisStore, lease_in, milliseconds
 from .sealed import Sealed, open_envelope, peek_envelope
 
@@ -123,9 +123,10 @@ class RedisBroker(Broker):
         if strays := self.host.strays:
             self.store.restore([tag for tag, ours in strays if ours])
             strays[:] = [(tag, ours) for tag, ours in strays if not ours]
-            while strays:
-                self.store.restore_foreign(strays[-1][0])
-                strays.pop()
+            with unless_full():  # or else later
+                while strays:
+                    self.store.restore_foreign(strays[-1][0])
+                    strays.pop()
 
     def fetch(self) -> None:
         if self._deaf:
@@ -251,6 +252,7 @@ class RedisBroker(Broker):
     def _patch_channel(self) -> None:
         channel, qos, transport = self.channel, self.channel.qos, self.channel.connection
         deliver, append, ack = transport._deliver, qos.append, qos.ack
+        reject: Callable[[str, bool], None] = qos.reject
         read, restore_once = channel.handlers["BRPOP"], qos.restore_unacked_once
 
         def _deliver(payload: Any, queue: str) -> None:
@@ -284,6 +286,15 @@ class RedisBroker(Broker):
                 self.store.remove([tag])
                 virtual.QoS.ack(qos, tag)
 
+        def _reject(tag: str, requeue: bool = False) -> None:
+            with unless_full():
+                return reject(tag, requeue)
+            if requeue:
+                self.host.strays.append((tag, False))
+                virtual.QoS.ack(qos, tag)
+            else:
+                _ack(tag)
+
         def _read() -> Any:
             self._source = "", False
             try:
@@ -303,6 +314,7 @@ class RedisBroker(Broker):
                 self._leave_for_next_connection()
 
         transport._deliver, qos.append, qos.ack = _deliver, _append, _ack
+        qos.reject = _reject
         channel.handlers["BRPOP"], qos.restore_unacked_once = _read, _restore_once
 
 

@@ -21,7 +21,7 @@ def is_full(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def _unless_full() -> Iterator[None]:
+def unless_full() -> Iterator[None]:
     try:
         yield
     except redis.ResponseError as exc:
@@ -55,7 +55,7 @@ def _subclass(base: Any) -> type:
                 super().restore_by_tag(tag, *args, **kwargs)
 
         def restore_visible(self, *args: Any, **kwargs: Any) -> None:
-            with _unless_full():
+            with unless_full():
                 super().restore_visible(*args, **kwargs)
 
     class Channel(base):  # type: ignore[misc]
@@ -66,7 +66,7 @@ def _subclass(base: Any) -> type:
             super().__init__(transport, *args, **kwargs)
 
         def _queue_bind(self, *args: Any) -> None:
-            with _unless_full():  # a queue that has messages is bound already
+            with unless_full():  # a queue that has messages is bound already
                 super()._queue_bind(*args)
 
         def _subscribe(self) -> None:
@@ -74,7 +74,7 @@ def _subclass(base: Any) -> type:
                 super()._subscribe()
 
         def _receive(self) -> Any:
-            with _unless_full():
+            with unless_full():
                 return super()._receive()
             # Remote control and gossip wait until there is room for their subscriptions.
             self._in_listen, self._subscribe_at = None, time.monotonic() + 2
@@ -82,12 +82,12 @@ def _subclass(base: Any) -> type:
 
         # Before Redis 8, a full server refuses any command in a transaction.
         def _size(self, queue: str) -> int:
-            with _unless_full():
+            with unless_full():
                 return int(super()._size(queue))
             return 0
 
         def _delete(self, *args: Any, **kwargs: Any) -> None:
-            with _unless_full():
+            with unless_full():
                 super()._delete(*args, **kwargs)
 
     Channel.QoS = QoS

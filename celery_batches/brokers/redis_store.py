@@ -15,8 +15,8 @@ entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are 
     The leased tags, scored by their deadline in milliseconds on Redis's own clock. It has no
     expiry, or a ``volatile`` eviction policy would take it.
 ``celery-batches:v1:epoch``
-    When it was first written. If that changes, Redis has lost its data, and a message of which it
-    has no record has not gone to another worker.
+    When it was first written. If that or the server's run id changes, Redis may have lost data,
+    and a message of which it has no record is taken not to have gone to another worker.
 """
 
 from __future__ import annotations
@@ -54,8 +54,8 @@ local function allow_when_full() redis.call('ZREM', leases, '') end
 
 local function epoch()
   redis.call('SET', epoch_key, clock[1] .. '.' .. clock[2], 'NX')
-  redis.call('EXPIRE', epoch_key, 86400)
-  return redis.call('GET', epoch_key)
+  local info = redis.pcall('INFO', 'server')
+  return redis.call('GET', epoch_key) .. (type(info) == 'string' and info:match('run_id:%x+') or '')
 end
 
 -- Start or extend the claims on tags that have the same lease. kombu's score is set a lease
@@ -209,10 +209,10 @@ class RedisStore:
     renews_on_arrival = False
     per_call = 2 * CHUNK
 
-    def __init__(self, connection: Any, timeout: float = PATIENCE) -> None:
+    def __init__(self, connection: Any, timeout: float | None = None) -> None:
         given = connection.transport_options
         options: dict[str, Any] = {
-            name: min(given.get(name) or timeout, timeout)
+            name: timeout or min(given.get(name) or PATIENCE, PATIENCE)
             for name in ("socket_timeout", "socket_connect_timeout")
         }
         if given.get("sentinel_kwargs") is not None:  # otherwise Sentinel inherits the timeouts

@@ -89,6 +89,8 @@ def runtime_of(consumer: Any) -> Runtime:
         compat.add_started_step(consumer, step)
         step.start(consumer)
         compat.divert_prefetch_restore(consumer, step.runtime.owe_prefetch)
+        if consumer.pool.uses_semaphore:
+            compat.keep_busy_processes(consumer.pool)
         if consumer.hub:
             step.register_with_event_loop(consumer, consumer.hub)
     runtime: Runtime = consumer.batches_runtime

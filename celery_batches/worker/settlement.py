@@ -126,11 +126,16 @@ class Settlement:
                     "Could not %s %d messages: %r", verdict.value, len(owed[verdict]), exc
                 )
                 self._retry_at = time.monotonic() + 1
-                if time.monotonic() > began + 1:  # the next call would take as long
+                slow = time.monotonic() > began + 1  # and the next call would take as long
+                if slow and isinstance(exc, self._shared.consumer.connection_errors):
                     self.timed_out = time.monotonic()
                     return
             else:
                 del owed[verdict]
+
+    def send_last(self) -> None:
+        self._retry_at = 0
+        self.send()
 
     def give_up(self) -> None:
         """Say what the broker was never told."""

@@ -51,7 +51,7 @@ class Shutdown:
         self.finished = threading.Event()
         self._enabled = self.shared.hands_back
         self._signals = ColdSignals(self.shared, self.finished.is_set, self._on_stop)
-        self.watchdog = Watchdog(self.shared, self._waits_for_work)
+        self.watchdog = Watchdog(self.shared, self._waits_for_work, self._has_work_to_ack)
         signals.worker_shutting_down.connect(self._on_stop)
         self._cold_at = math.inf
 
@@ -80,7 +80,7 @@ class Shutdown:
         left = shared.registry.snapshot()
         self.settlement.hand_back([delivery for delivery in left if delivery.returnable])
         if not self._has_timed_out():
-            self.settlement.send()
+            self.settlement.send_last()
         self.settlement.give_up()
         try:
             if shared.broker and not self._has_timed_out():
@@ -103,6 +103,14 @@ class Shutdown:
         """Say whether there are no turns because of a task, not because of the broker."""
         blocks = self.slots.inline or self.finished.is_set()
         return blocks and bool(len(self.jobs) or state.active_requests)
+
+    def _has_work_to_ack(self) -> bool:
+        options = self.shared.options
+        ended_at_once = {
+            n for n, o in options.items() if o.reschedule_on_shutdown and not o.shutdown_grace
+        }
+        running = [*self.jobs, *list(state.active_requests)]
+        return any(each.task.name not in ended_at_once for each in running)
 
     def _has_timed_out(self) -> bool:
         return time.monotonic() < self.settlement.timed_out + PATIENCE

@@ -23,10 +23,15 @@ logger = logging.getLogger(__name__)
 
 #: Seconds without a turn after which the broker is asked, and that it then has to answer.
 _STUCK, _ANSWER = 1, 3
+#: The same while work runs that a cut would keep from being acked.
+_LONG_ANSWER = 8
 
 
 class Watchdog:
-    def __init__(self, shared: Shared, waits_for_work: Callable[[], bool]) -> None:
+    def __init__(
+        self, shared: Shared, waits_for_work: Callable[[], bool], has_work: Callable[[], bool]
+    ) -> None:
+        self._has_work = has_work
         self._shared, self._waits_for_work = shared, waits_for_work
         self._connections: weakref.WeakSet[Any] = weakref.WeakSet()
         self._started = False
@@ -52,18 +57,25 @@ class Watchdog:
 
     def _run(self, connections: list[Any]) -> None:
         shared, sleep = self._shared, compat.native("time", "sleep")
-        checked = time.monotonic()
+        checked = worked = time.monotonic()
         while shared.consumer.controller.blueprint.state != TERMINATE:
             sleep(0.1)
             turn, broker = shared.loop.last_turn, shared.broker
             if self._waits_for_work():
-                checked = time.monotonic()
+                checked = worked = time.monotonic()
             elif broker and time.monotonic() > max(turn, checked) + _STUCK:
-                if broker.is_silent(_ANSWER) and shared.loop.last_turn == turn:
-                    shared.loop.post(logger.warning, "The broker does not answer the shutdown")
-                    self.has_cut = True
-                    for connection in connections:
-                        with contextlib.suppress(Exception):  # it is being closed
-                            broker.cut(connection)
-                    return
+                with contextlib.suppress(Exception):  # the consumer's thread is at work on these
+                    silent = broker.is_silent(_LONG_ANSWER if self._has_work() else _ANSWER)
+                    if silent and shared.loop.last_turn == turn:
+                        break
+                    # Under an alarm RabbitMQ answers, but not on a connection that has published.
+                    if time.monotonic() > max(shared.loop.last_turn, worked) + _LONG_ANSWER:
+                        broker.cut(shared.consumer.event_dispatcher.connection)
                 checked = time.monotonic()
+        else:
+            return
+        shared.loop.post(logger.warning, "The broker does not answer the shutdown")
+        self.has_cut = True
+        for connection in connections:
+            with contextlib.suppress(Exception):  # it is being closed
+                broker.cut(connection)

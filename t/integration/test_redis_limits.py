@@ -46,9 +46,11 @@ def test_a_worker_drains_a_full_redis(cluster, pool, lease):
     cluster.send("single", [60])
     cluster.send("plain", [61])
     cluster.send("batch", [62], {"countdown": NEVER})
+    cluster.send("unknown", [63])
     fill(cluster.broker)
     cluster.ledger.open_gate()
     assert cluster.wait(62) == list(range(62))
+    worker.wait_for_log("unregistered task")
     wait_for(lambda: (cluster.broker.held(), cluster.broker.depth(cluster.queue)) == (1, 0))
     worker.kill("SIGTERM")
     assert worker.wait() == 0
@@ -91,17 +93,19 @@ def test_a_killed_workers_leases_outlast_eviction(cluster):
 
 
 @pytest.mark.parametrize("lease", [None, 2])
-@pytest.mark.parametrize("loss", ["flush", "restart", "flush, then shutdown"])
+@pytest.mark.parametrize("loss", ["flush", "restart", "older snapshot", "flush, then shutdown"])
 @on("own_redis")
 def test_what_a_worker_holds_runs_after_redis_loses_its_data(cluster, loss, lease):
     options = both(acks_late=True, lease=lease)
     worker = cluster.worker(**options)
-    cluster.send("plain", [1000], gate="gate")
+    cluster.send("single", [1000], gate="gate")
     cluster.wait(1, "start")
+    if loss == "older snapshot":
+        cluster.broker.client.save()
     cluster.send("batch", range(100), {"countdown": 5})
     cluster.send("single", [100], {"countdown": 5})
     worker.holds(101)
-    if loss == "restart":
+    if "flush" not in loss:
         cluster.broker.stop()
         cluster.broker.start()
     else:
@@ -162,4 +166,20 @@ def test_workers_of_the_released_version_share_leases_with_ours(cluster, killed)
     first.kill()
     cluster.ledger.open_gate()
     assert cluster.wait(3) == cluster.numbers(worker="w2") == [0, 1, 2]
+    cluster.assert_nothing_left()
+
+
+@on("own_redis")
+def test_an_ordinary_tasks_requeue_waits_for_room(cluster):
+    worker = cluster.worker(plain={"acks_late": True}, batch={"flush_every": 1})
+    cluster.send("plain", [0], do="requeue", gate="gate")
+    cluster.send("batch", [1])
+    cluster.wait(1, "start")
+    worker.holds(1)
+    fill(cluster.broker)
+    cluster.ledger.open_gate()
+    assert cluster.wait(1) == [1]
+    wait_for(lambda: cluster.broker.client.info("errorstats").get("errorstat_EXECABORT"))
+    cluster.broker.client.config_set("maxmemory", 0)
+    assert cluster.wait(2) == [0, 1]
     cluster.assert_nothing_left()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -185,4 +186,21 @@ def test_a_silent_rabbitmq_does_not_keep_the_worker(cluster, proxy, pool):
     worker.kill("SIGTERM")
     worker.wait()
     proxy.heal()
+    queued(cluster, 3)
+
+
+@on("own_rabbitmq")
+def test_a_rabbitmq_alarm_does_not_keep_the_worker(cluster):
+    worker = cluster.worker(module=HEART, **both(**SAFE))
+    cluster.send("batch", range(3), gate="never")
+    cluster.wait(2, "start")
+    worker.holds(3)
+    try:
+        alarm = partial(cluster.broker.ctl, "set_vm_memory_high_watermark", "0")
+        fail_before_heartbeat(cluster, alarm)
+        wait_for(lambda: "blocked" in cluster.broker.ctl("list_connections", "state"), "a block")
+        worker.kill("SIGTERM")
+        worker.wait()
+    finally:
+        cluster.broker.ctl("set_vm_memory_high_watermark", "0.6")
     queued(cluster, 3)
