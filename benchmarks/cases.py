@@ -6,8 +6,8 @@ from functools import partial
 
 from .lab import BASELINE, CONTENDERS, OURS
 from .publishing import publish
-from .recovery import renewal, takeover
-from .throughput import backlog, trickle
+from .recovery import many_etas, renewal, takeover
+from .throughput import backlog, idle, trickle
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,28 @@ BACKLOG = Table(
     ],
 )
 
+EVENTS = {"worker_send_task_events": True}
+
+OPTIONS = Table(
+    "Options",
+    "The same backlog with one option changed. 0.11 ignores keys, and sends no task events.",
+    ("count", "cpu", "broker", "rate"),
+    gain="cpu",
+    cases=[
+        Case(
+            f"{name}-{broker}",
+            f"{title}, {label}",
+            beside(backlog, counts[:2], broker=broker, **options),
+        )
+        for broker, title, counts in [("redis", "Redis", REDIS), ("classic", "RabbitMQ", AMQP)]
+        for name, label, options in [
+            ("early", "early ack", {"acks_late": False}),
+            ("keys", "4 keys", {"keys": 4}),
+            ("events", "``-E``", {"conf": EVENTS}),
+        ]
+    ],
+)
+
 TRICKLE = Table(
     "A trickle",
     "200 messages a second, with ``flush_interval=0.1``. Latency runs from the publish to the "
@@ -92,6 +114,38 @@ TRICKLE = Table(
     cases=[
         Case("trickle-redis", "Redis", beside(trickle, (400,) * 3)),
         Case("trickle-classic", "RabbitMQ classic", beside(trickle, (400,) * 3, broker="classic")),
+    ],
+)
+
+SPARSE = {"count": 16, "rate": 2.1, "interval": 0.01}
+
+QUIET = Table(
+    "Sparse traffic on Redis",
+    "About two calls a second with ``flush_interval=0.01``, and then none at all.",
+    ("count", "p50", "share"),
+    cases=[
+        Case(
+            "sparse",
+            "Two a second",
+            [
+                ours("default", trickle, **SPARSE),
+                ours("lease=30", trickle, lease=30, **SPARSE),
+                ours("fast path off", trickle, conf={"batches_fast_path": False}, **SPARSE),
+            ],
+            once=True,
+        ),
+        Case("idle", "Idle", [ours("default", idle), ours("lease=30", idle, lease=30)], once=True),
+    ],
+)
+
+MEMORY = Table(
+    "Memory",
+    "On Redis: messages of 1 MB in batches of 10; and requests that wait for their ETA, with the "
+    "time from SIGTERM until all are back in their queue.",
+    ("count", "main", "each", "all"),
+    cases=[
+        Case("huge", "1 MB", pair(backlog, count=600, size=10, padding=1_000_000), once=True),
+        Case("many-etas", "ETA", [ours(OURS, many_etas, count=100_000)], once=True),
     ],
 )
 
@@ -174,5 +228,5 @@ RENEWAL = Table(
     ],
 )
 
-TABLES = (BACKLOG, TRICKLE, GROWTH, SCRIPTS, PUBLISHING, TAKEOVER, RENEWAL)
+TABLES = (BACKLOG, OPTIONS, TRICKLE, QUIET, MEMORY, GROWTH, SCRIPTS, PUBLISHING, TAKEOVER, RENEWAL)
 CASES = {case.name: case for table in TABLES for case in table.cases}

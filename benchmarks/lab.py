@@ -89,7 +89,8 @@ class Run:
             env.update(baseline.environment())
             # One batch to run and one to collect. With less than one it never flushes by size.
             conf.setdefault("worker_prefetch_multiplier", 2 * options["flush_every"])
-            options = {name: options[name] for name in ("flush_every", "flush_interval")}
+            known = "flush_every", "flush_interval", "acks_late"
+            options = {name: value for name, value in options.items() if name in known}
         node = self.cluster.worker(
             "--loglevel=WARNING",
             module="benchmarks.tasks",

@@ -3,6 +3,8 @@
 import math
 import time
 
+from t.harness.process import wait_for
+
 from .usage import Usage
 
 HELD = 1000
@@ -32,6 +34,24 @@ def takeover(lab, contender, signal, deadline, **options):
             second.tally.check(HELD)
         leases = max(waits) / options["lease"] if "lease" in options else None
         return {**figures, "all": max(waits), "leases": leases, "script": run.longest_script()}
+
+
+def many_etas(lab, contender, count):
+    """Have a worker take requests whose ETA is far off, and then stop it."""
+    count = lab.scaled(count)
+    with lab.run(contender) as run:
+        feed = run.feed(countdown=1800)
+        worker = run.worker(flush_every=500, flush_interval=60)
+        before = worker.usage.peak_megabytes(main_only=True)
+        feed.fill(count)
+        run.wait_until_held(count)
+        worker.usage.wait_until_idle(timeout=30)
+        each = 1000 * (worker.usage.peak_megabytes(main_only=True) - before) / count
+
+        start = time.monotonic()
+        worker.process.kill("SIGTERM")
+        wait_for(lambda: run.broker.client.llen(run.cluster.queue) == count, "the hand-back")
+        return {"count": count, "each": each, "all": time.monotonic() - start}
 
 
 def renewal(lab, contender, count, lease):

@@ -25,6 +25,8 @@ HEADINGS = {
     "broker": "Broker µs",
     "rate": "Messages/s",
     "memory": "Peak MB",
+    "main": "Main process, peak MB",
+    "each": "kB a request",
     "p50": "Median ms",
     "p99": "99th ms",
     "script": "Longest script ms",

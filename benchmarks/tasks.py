@@ -45,7 +45,10 @@ else:
 
     is_ours = hasattr(celery_batches, "LeaseMixin")
     assert is_ours == (contender == "ours"), f"{celery_batches} is not {contender}"
-    app.task(name="work", base=celery_batches.Batches, acks_late=True, **options["work"])(run_batch)
+    given = {"acks_late": True, **options["work"]}
+    if keys := given.pop("keys", None):
+        given["flush_key"] = lambda request: request.args[0] % keys
+    app.task(name="work", base=celery_batches.Batches, **given)(run_batch)
 
 
 @worker_ready.connect

@@ -11,12 +11,12 @@ from .usage import Usage
 
 def backlog(
     lab, contender, count, broker="redis", *, size=500, padding=0, task="work", results=False,
-    waiting=0, **options,
+    waiting=0, conf=(), **options,
 ):  # fmt: skip
     """Drain a full queue, beside ``waiting`` requests whose ETA is far off."""
     # Whole batches only, so that the last does not wait for its interval.
     batched = contender != ORDINARY and task == "work"
-    count = lab.scaled(count, size if batched else 1)
+    count = lab.scaled(count, size * options.get("keys", 1) if batched else 1)
     with lab.run(contender, broker) as run:
         feed = run.feed(task=task, padding="x" * padding)
         if waiting:
@@ -24,7 +24,10 @@ def backlog(
             run.feed(countdown=1800).fill(waiting)
         backend = run.broker.url.removesuffix("/0") + "/1" if results else None
         worker = run.worker(
-            {"result_backend": backend}, flush_every=size, flush_interval=60, **options
+            {"result_backend": backend, **dict(conf)},
+            flush_every=size,
+            flush_interval=60,
+            **options,
         )
         if waiting:
             run.wait_until_held(waiting)
@@ -48,12 +51,12 @@ def backlog(
         return {**figures, "rate": rate, "script": run.longest_script()}
 
 
-def trickle(lab, contender, count, broker="redis", *, rate=200):
+def trickle(lab, contender, count, broker="redis", *, rate=200, interval=0.1, conf=None, **options):
     """Publish at a steady rate, far below what the worker can take."""
     count = max(2, lab.scaled(count))
     with lab.run(contender, broker) as run:
         feed = run.feed()
-        worker = run.worker(flush_every=500, flush_interval=0.1)
+        worker = run.worker(conf, flush_every=500, flush_interval=interval, **options)
         server = Usage(run.broker)
         worker.usage.restart()
         start, sent = time.monotonic(), []
@@ -68,6 +71,18 @@ def trickle(lab, contender, count, broker="redis", *, rate=200):
         return {**figures, "p50": percentiles[49], "p99": percentiles[98]}
 
 
+def idle(lab, contender, seconds=5, **options):
+    """Watch a worker that has run a request, and gets no more."""
+    with lab.run(contender) as run:
+        feed = run.feed()
+        worker = run.worker(flush_every=500, flush_interval=0.01, **options)
+        feed.send(0)
+        worker.wait_until_run(1)
+        worker.usage.restart()
+        time.sleep(seconds)
+        return {"share": 100 * worker.usage.cpu() / seconds}
+
+
 def _finish(run, worker, server, count, padding="", waiting=0):
     worker.wait_until_run(count)
     worker.usage.wait_until_idle(timeout=30)
@@ -76,6 +91,7 @@ def _finish(run, worker, server, count, padding="", waiting=0):
         "cpu": 1e6 * worker.usage.cpu() / count,
         "broker": 1e6 * server.cpu() / count,
         "memory": worker.usage.peak_megabytes(),
+        "main": worker.usage.peak_megabytes(main_only=True),
     }
     run.check_acknowledged(worker, waiting)
     worker.tally.check(count, padding)

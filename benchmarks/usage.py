@@ -19,9 +19,10 @@ class Usage:
         # The id that clock_getcpuclockid(3) gives. /proc counts only in steps of 10 ms.
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids) - self.zero
 
-    def peak_megabytes(self):
+    def peak_megabytes(self, main_only=False):
         """Sum each process's peak resident size, so a shared page counts in each."""
-        texts = (Path(f"/proc/{pid}/status").read_text() for pid in self.pids)
+        pids = self.pids[:1] if main_only else self.pids
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
         return sum(int(re.search(r"VmHWM:\s*(\d+)", text)[1]) for text in texts) * 1024 / 1e6
 
     def wait_until_idle(self, timeout=3):

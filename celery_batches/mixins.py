@@ -12,11 +12,12 @@ from celery import Task
 from celery.exceptions import Ignore, Reject
 from kombu.exceptions import OperationalError
 
-from . import compat, results
 from .options import app_default
 from .request import SimpleRequest
+from .run.backend import note_outage
 from .worker.bootstep import runtime_of
-from .worker.single_runs import CHECK_KEY, WITHDRAWN_KEY, Unrecordable
+from .worker.ordinary import WITHDRAWN_KEY
+from .worker.shutdown import does_nothing
 
 Duration = float | str | timedelta
 
@@ -25,7 +26,8 @@ class _Tracked:
     """A task whose messages are kept in the worker's registry. It goes before ``Task``."""
 
     acks_late: bool
-    backend: Any
+    #: By this the worker knows that it has a task of ours.
+    batches_tracked = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -40,14 +42,9 @@ class _Tracked:
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Callable[..., Any]:
         handler = self._task.start_strategy(app, consumer, **kwargs)
-        return runtime_of(consumer).track(self, handler)
-
-    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
-        self._stop_if_unrecordable()
-        self._task.before_start(task_id, args, kwargs)
+        return runtime_of(consumer).add_ordinary_task(self, handler)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._stop_if_unrecordable()  # subclasses often replace one of these two without super()
         try:
             return self._task.__call__(*args, **kwargs)
         finally:
@@ -58,8 +55,8 @@ class _Tracked:
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
-            if self.acks_late and isinstance(refusal.reason, (OperationalError, MessageNacked)):
-                raise Unrecordable(repr(refusal.reason), requeue=True) from refusal.reason
+            if isinstance(refusal.reason, (OperationalError, MessageNacked)):
+                note_outage(refusal.reason)
             raise
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:
@@ -70,15 +67,6 @@ class _Tracked:
     def _stop_if_withdrawn(self) -> None:
         if (self._task.request.delivery_info or {}).get(WITHDRAWN_KEY):
             raise Ignore("The request has gone to another worker")
-
-    def _stop_if_unrecordable(self) -> None:
-        request = self._task.request
-        asked = (request.delivery_info or {}).pop(CHECK_KEY, False)
-        if asked and (request.chord or not compat.ignores_result(self, request)):
-            try:
-                results.check_writable(self.backend, request)
-            except results.Unreachable as refusal:
-                raise Unrecordable(str(refusal), requeue=True) from refusal.__cause__
 
 
 def _is_hidden(cls: type) -> bool:
@@ -97,6 +85,7 @@ class RescheduleMixin(_Tracked):
     reschedule_on_shutdown: bool = app_default()
     shutdown_grace: Duration = app_default()
 
+    @does_nothing
     def on_reschedule(self, request: SimpleRequest) -> None:
         """Called in the main process just before a shutdown returns a request to its queue.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -124,6 +125,10 @@ class Settings:
     consumer_timeout: float = _option(
         1800, PERIOD, "worker", "RabbitMQ's ``consumer_timeout``, which ``lease`` stays within."
     )
+
+    @property
+    def hands_back(self) -> bool:
+        return os.environ.get("CELERY_BATCHES_RESCHEDULE", "1").strip() != "0"
 
     @classmethod
     def of(cls, app: Any) -> Settings:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from .compat import hooks
+
 
 @contextlib.contextmanager
 def in_bulk(app: Any) -> Iterator[dict[str, Any]]:
@@ -22,14 +24,14 @@ def in_bulk(app: Any) -> Iterator[dict[str, Any]]:
                 options["retry"] = False  # a publish only fills the buffer
 
         # kombu copies the queue for each message, only to find that it has declared it.
-        declare, declared = producer.maybe_declare, set()
+        declared = set()
 
-        def declare_once(entity: Any, *args: Any, **kwargs: Any) -> None:
+        def declare_once(declare: Any, entity: Any, *args: Any, **kwargs: Any) -> None:
             if (producer.channel, entity) not in declared:  # a reconnect brings a new channel
                 declare(entity, *args, **kwargs)
                 if entity.can_cache_declaration:
                     declared.add((producer.channel, entity))
 
-        producer.maybe_declare = declare_once
-        stack.callback(delattr, producer, "maybe_declare")
+        hooks.DECLARE.wrap(producer, declare_once)
+        stack.callback(hooks.DECLARE.remove, producer)
         yield options

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
+from celery import states
 from celery.app.task import Context
 from celery.exceptions import Reject
 
-from . import compat
+from .compat.tasks import payload_of
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
@@ -19,11 +20,45 @@ _RESERVED = frozenset(vars(Context)) | {
 }
 
 
-@dataclass(slots=True)
-class Outcome:
-    kind: Literal["succeed", "fail", "retry", "reject", "ignore"]
-    #: The result, or the exception.
+class Status(str, Enum):
+    """How a request's run ended, in the words of the log."""
+
+    ACKED = "acked"  # the body gave it no outcome
+    UNANSWERED = "unanswered"  # the same, though a chain, chord or link waits for one
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    MARKED_FAILED = "marked failed"  # by the body, through the backend; acked like a success
+    RETRIED = "retried"
+    REJECTED = "rejected"
+    REQUEUED = "requeued"
+    IGNORED = "ignored"
+    INVALID = "invalid"  # its body could not be decoded
+    UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
+    SUSPECTED = "suspected"  # its batch failed, and is to be split
+    WITHDRAWN = "withdrawn"  # the main process took it away
+
+
+#: Those that Celery has a state for.
+STATES = {
+    Status.SUCCEEDED: states.SUCCESS,
+    Status.FAILED: states.FAILURE,
+    Status.MARKED_FAILED: states.FAILURE,
+    Status.UNRECORDED: states.FAILURE,
+    Status.RETRIED: states.RETRY,
+    Status.REJECTED: states.REJECTED,
+    Status.REQUEUED: states.REJECTED,
+    Status.IGNORED: states.IGNORED,
+}
+_VERBS = {Status.SUCCEEDED: "succeed", Status.FAILED: "fail", Status.RETRIED: "retry"}
+
+
+class Outcome(NamedTuple):
+    """What the body wants for a request, and once that is recorded, what became of it."""
+
+    status: Status
+    #: The result or the exception; in a report, its repr.
     value: Any = None
+    traceback: str | None = None
     #: The keywords for ``Task.retry``.
     options: dict[str, Any] | None = None
 
@@ -111,42 +146,9 @@ class SimpleRequest:
     @classmethod
     def from_request(cls, request: Any) -> SimpleRequest:
         """Copy a ``celery.worker.request.Request`` into a form that pickles."""
-        simple = cls._from_dict(
-            request.request_dict, compat.payload(request), request.ignore_result
-        )
+        simple = assemble(cls, request.request_dict, payload_of(request), request.ignore_result)
         simple.id, simple.name = request.id, request.name
         return simple
-
-    @classmethod
-    def _from_dict(cls, fields: dict[str, Any], payload: Any, ignore_result: bool) -> SimpleRequest:
-        args, kwargs, embed = payload
-        get, embed = fields.get, embed or {}
-        delivery_info = fields["delivery_info"]
-        return cls(
-            fields["id"],
-            get("shadow") or fields["task"],
-            args,
-            dict(kwargs),  # as for an ordinary task, popping a keyword does not change a retry
-            delivery_info,
-            get("hostname"),
-            ignore_result,
-            get("reply_to"),
-            get("correlation_id"),
-            fields,
-            task=fields["task"],
-            retries=get("retries") or 0,
-            eta=get("eta"),
-            expires=get("expires"),
-            redelivered=bool(delivery_info.get("redelivered") or get("redelivered")),
-            callbacks=embed.get("callbacks"),
-            errbacks=embed.get("errbacks"),
-            chain=embed.get("chain"),
-            chord=embed.get("chord"),
-            group=get("group"),
-            group_index=get("group_index"),
-            parent_id=get("parent_id"),
-            root_id=get("root_id"),
-        )
 
     @cached_property
     def headers(self) -> dict[str, Any]:
@@ -158,13 +160,13 @@ class SimpleRequest:
 
     def succeed(self, value: Any = None) -> None:
         """Store ``value`` as the result, and continue the chain, chord or links."""
-        self._decide(Outcome("succeed", value))
+        self._decide(Outcome(Status.SUCCEEDED, value))
 
     def fail(self, exc: BaseException) -> None:
         """Store ``exc`` as the failure, and call the errbacks."""
         if not isinstance(exc, BaseException):
             raise TypeError(f"fail() takes an exception instance, not {type(exc).__name__}")
-        self._decide(Outcome("fail", exc))
+        self._decide(Outcome(Status.FAILED, exc))
 
     def retry(
         self,
@@ -173,26 +175,20 @@ class SimpleRequest:
         eta: datetime | None = None,
     ) -> None:
         """Send the request again, or fail it if it has used up the task's ``max_retries``."""
-        self._decide(Outcome("retry", exc, {"countdown": countdown, "eta": eta}))
+        self._decide(Outcome(Status.RETRIED, exc, options={"countdown": countdown, "eta": eta}))
 
     def reject(self, requeue: bool = False) -> None:
         """Reject the message. As in Celery, the broker hears of it only with ``acks_late``."""
-        self._decide(Outcome("reject", Reject("rejected by the task", requeue=requeue)))
+        status = Status.REQUEUED if requeue else Status.REJECTED
+        self._decide(Outcome(status, Reject("rejected by the task", requeue=requeue)))
 
     def _decide(self, outcome: Outcome) -> None:
         if self._outcome is not None:
+            new, old = (_VERBS.get(each.status, "reject") for each in (outcome, self._outcome))
             raise RuntimeError(
-                f"Cannot {outcome.kind} {self.name}[{self.id}]: "
-                f"it already has the outcome {self._outcome.kind!r}"
+                f"Cannot {new} {self.name}[{self.id}]: it already has the outcome {old!r}"
             )
         self._outcome = outcome
-
-    def _context(self, **overrides: Any) -> Any:
-        """Build what ``self.request`` would be, were this an ordinary task."""
-        own = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        fields = {**self.request_dict, **own, "headers": self.headers, "called_directly": False}
-        fields["kwargs"] = self.request_dict.get("kwargs", self.kwargs)
-        return Context({**fields, **overrides})
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self.request_dict:
@@ -203,3 +199,45 @@ class SimpleRequest:
         shown = (self.request_dict.get(key) for key in ("argsrepr", "kwargsrepr"))
         words = [f"{self.name}[{self.id}]", *map(str, filter(None, shown))]
         return f"<{type(self).__name__}: {' '.join(words)}>"
+
+
+def assemble(
+    cls: type[SimpleRequest], fields: dict[str, Any], payload: Any, ignore_result: bool
+) -> SimpleRequest:
+    """Make a request of a ``request_dict`` and its args, kwargs and canvas."""
+    args, kwargs, embed = payload
+    get, embed = fields.get, embed or {}
+    delivery_info = fields["delivery_info"]
+    return cls(
+        fields["id"],
+        get("shadow") or fields["task"],
+        args,
+        dict(kwargs),  # as for an ordinary task, popping a keyword does not change a retry
+        delivery_info,
+        get("hostname"),
+        ignore_result,
+        get("reply_to"),
+        get("correlation_id"),
+        fields,
+        task=fields["task"],
+        retries=get("retries") or 0,
+        eta=get("eta"),
+        expires=get("expires"),
+        redelivered=bool(delivery_info.get("redelivered") or get("redelivered")),
+        callbacks=embed.get("callbacks"),
+        errbacks=embed.get("errbacks"),
+        chain=embed.get("chain"),
+        chord=embed.get("chord"),
+        group=get("group"),
+        group_index=get("group_index"),
+        parent_id=get("parent_id"),
+        root_id=get("root_id"),
+    )
+
+
+def context_of(request: SimpleRequest, **overrides: Any) -> Any:
+    """Build what ``self.request`` would be, were this an ordinary task."""
+    own = {key: value for key, value in vars(request).items() if not key.startswith("_")}
+    fields = {**request.request_dict, **own, "headers": request.headers, "called_directly": False}
+    fields["kwargs"] = request.request_dict.get("kwargs", request.kwargs)
+    return Context({**fields, **overrides})

@@ -11,11 +11,12 @@ from celery import Task
 from celery.app.task import Context
 from celery.exceptions import ImproperlyConfigured, Retry
 
-from . import aio, compat, eager
+from .compat.tasks import wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
 from .options import app_default
 from .publishing import in_bulk
-from .request import Outcome
+from .request import Outcome, Status
+from .run import aio, eager
 from .worker.bootstep import runtime_of
 
 
@@ -35,7 +36,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     isolate_failures: bool = app_default()
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.
-    # ``outcomes.outcome_of`` applies the same options to each request.
+    # ``run.record.outcome_of`` applies the same options to each request.
     _orig_run = None
 
     #: The worker's way into the pool, once there is a worker.
@@ -43,7 +44,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if compat.wants_pydantic(cls):
+        if wants_pydantic(cls):
             raise ImproperlyConfigured(
                 f"Task {cls.name or cls.__name__!r}: pydantic=True cannot be used with Batches, "
                 "whose body takes requests. Validate each request's arguments in the body, "
@@ -62,7 +63,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     def Strategy(self, task: Batches, app: Any, consumer: Any) -> Callable[..., None]:
         """Return the worker's handler for this task's messages."""
         own_flush = getattr(self.flush, "__func__", None) is not Batches.flush
-        handler, self._submit = runtime_of(consumer).open_lane(task, own_flush)
+        handler, self._submit = runtime_of(consumer).add_batch_task(task, own_flush)
         return handler
 
     def flush(self, requests: Collection[Any]) -> Any:
@@ -107,7 +108,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
             return super().retry(exc=exc, throw=throw, **options)
         for request in requests:
             if request._outcome is None:
-                request._decide(Outcome("retry", exc, options))
+                request._decide(Outcome(Status.RETRIED, exc, options=options))
         retry = Retry(exc=exc, when=eta or countdown)
         if throw:
             raise retry

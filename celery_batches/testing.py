@@ -16,14 +16,14 @@ from typing import Any
 
 from celery import states, uuid
 
-from . import aio, compat
+from .compat.tasks import unproxied
 from .core.isolation import Search
 from .options import Options
-from .outcomes import Mode
-from .request import SimpleRequest
+from .request import STATES, Outcome, SimpleRequest, Status
+from .run import aio
+from .run.batch import body_failed, local_batch, trace
+from .run.record import Mode
 from .task import Batches
-from .trace import local_batch, trace
-from .wire import STATES, Ending, Fate, body_failed
 
 __all__ = ["Result", "make_request", "run_batch"]
 
@@ -50,7 +50,7 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
     Hooks, signals, retry limits and ``isolate_failures`` act as on a worker. Nothing is stored or
     published: a retry, a link or an errback is not run. The requests are left as they were.
     """
-    task = compat.unproxied(task)
+    task = unproxied(task)
     if not isinstance(task, Batches):
         raise TypeError(f"{task!r} is not a Batches task")
     return aio.clear_of_loop(task, lambda: _run_in_parts(task, list(requests)))
@@ -59,16 +59,16 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
 def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
     isolate = Options.of(task).isolate_failures
     search: Search[int] = Search(len(requests))
-    endings: dict[int, Ending] = {}
+    outcomes: dict[int, Outcome] = {}
     part = list(range(len(requests)))
     while part:
         batch = local_batch(split=isolate and len(part) > 1 and search.may_split)
         run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
-        endings.update(zip(part, run.endings, strict=True))
-        suspects = [i for i in part if endings[i].fate is Fate.SUSPECTED]
-        search.record(body_failed({ending.fate for ending in run.endings}), suspects)
+        outcomes.update(zip(part, run.outcomes, strict=True))
+        suspects = [i for i in part if outcomes[i].status is Status.SUSPECTED]
+        search.record(body_failed({outcome.status for outcome in run.outcomes}), suspects)
         part = search.take() if search else []
-    return [_result(request, endings[i]) for i, request in enumerate(requests)]
+    return [_result(request, outcomes[i]) for i, request in enumerate(requests)]
 
 
 def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
@@ -82,6 +82,6 @@ def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
     return fresh
 
 
-def _result(request: SimpleRequest, ending: Ending) -> Result:
-    value = ending.value.exc if ending.fate is Fate.RETRIED else ending.value
-    return Result(request, STATES.get(ending.fate, states.PENDING), value)
+def _result(request: SimpleRequest, outcome: Outcome) -> Result:
+    value = outcome.value.exc if outcome.status is Status.RETRIED else outcome.value
+    return Result(request, STATES.get(outcome.status, states.PENDING), value)

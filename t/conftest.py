@@ -5,6 +5,7 @@ import pytest
 
 from t.harness.brokers import RabbitMQ, Redis, SharedRabbitMQ, Sqs
 from t.harness.cluster import Cluster
+from t.harness.postgres import Postgres
 from t.harness.proxy import Proxy
 
 REDIS = os.environ.get("T_REDIS", "redis-server")
@@ -57,6 +58,11 @@ def rabbitmq(request):
 @pytest.fixture(scope="session")
 def sqs(tmp_path_factory):
     yield from _serve(Sqs(tmp_path_factory.mktemp("sqs")))
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    yield from _serve(Postgres())
 
 
 @pytest.fixture(scope="session")

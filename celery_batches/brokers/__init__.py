@@ -1,16 +1,45 @@
 """One small interface to the broker, and the choice of adapter for a connection."""
 
-from __future__ import annotations
-
 import logging
 from typing import Any
 
-from .generic import PATIENCE, Broker, Host, Leases
-from .sealed import Sealed
+from .base import PATIENCE, Broker, Host, LeaseClient, Receive
 
-__all__ = ["PATIENCE", "Broker", "Host", "Leases", "Sealed", "connect", "prepare"]
+__all__ = ["PATIENCE", "Broker", "Connector", "Host", "LeaseClient", "Receive", "prepare"]
 
 logger = logging.getLogger(__name__)
+
+
+class Connector:
+    """Makes the adapter for each connection of one consumer."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        #: The adapter of the latest connection, and the same unless that has been lost.
+        self.latest: Broker | None = None
+        self.live: Broker | None = None
+
+    def connect(self) -> Broker:
+        self.close()
+        adapter = _adapter(self.host.consumer.connection)
+        if missing := adapter.missing(self.host.consumer):
+            logger.warning(
+                "This transport lacks %s, so batches use only kombu's public API: "
+                "no fast path and no leases",
+                ", ".join(missing),
+            )
+            adapter = Broker
+        self.latest = self.live = adapter(self.host)
+        return self.live
+
+    def close(self) -> None:
+        if self.latest:
+            self.latest.close()
+
+
+def prepare(connection: Any) -> None:
+    """See to a new connection before Celery opens it."""
+    _adapter(connection).prepare(connection)
 
 
 def _adapter(connection: Any) -> type[Broker]:
@@ -29,21 +58,3 @@ def _adapter(connection: Any) -> type[Broker]:
 
         return AmqpBroker
     return Broker
-
-
-def prepare(connection: Any) -> None:
-    """See to a new connection before Celery opens it."""
-    _adapter(connection).prepare(connection)
-
-
-def connect(host: Host) -> Broker:
-    """Return the adapter for the consumer's present connection."""
-    adapter = _adapter(host.consumer.connection)
-    if missing := adapter.missing(host.consumer):
-        logger.warning(
-            "This transport lacks %s, so batches use only kombu's public API: "
-            "no fast path and no leases",
-            ", ".join(missing),
-        )
-        adapter = Broker
-    return adapter(host)

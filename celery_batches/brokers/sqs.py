@@ -1,7 +1,5 @@
 """Amazon SQS. A claim is a receipt handle, which any client may use until it is superseded."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging
@@ -10,9 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from ..compat import hooks
+from ..compat.check import absent
 from ..core.chunks import chunks
-from ..core.inflight import Delivery, Verdict
-from .generic import PATIENCE, Broker, Host, absent, open_channel, publish_copy
+from ..core.inflight import BrokerAction, Delivery
+from .base import PATIENCE, Broker, Host, open_channel, publish_copy
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +45,14 @@ class SqsClient:
         """Yield each delivery with its failure, if any: a batch call succeeds even if they fail."""
         by_queue: dict[str, list[Delivery]] = {}
         for delivery in entries:
-            by_queue.setdefault(delivery.message.delivery_info["sqs_queue"], []).append(delivery)
+            by_queue.setdefault(delivery.message.parts().delivery_info["sqs_queue"], []).append(
+                delivery
+            )
         for url, deliveries in by_queue.items():
             send = getattr(self._channel.sqs(queue=self._names.get(url)), operation)
             for chunk in chunks(deliveries, _BATCH):
                 batch = [
-                    {"Id": str(n), "ReceiptHandle": d.message.delivery_tag, **entries[d]}
+                    {"Id": str(n), "ReceiptHandle": d.message.tag, **entries[d]}
                     for n, d in enumerate(chunk)
                 ]
                 reply = send(QueueUrl=url, Entries=batch)
@@ -64,15 +66,15 @@ class SqsClient:
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         now = time.monotonic()
         # SQS may honour a superseded handle, so one that could be is never used.
-        lost = [delivery for delivery in deliveries if delivery.expires <= now]
+        lost = [delivery for delivery in deliveries if delivery.lease_ends <= now]
         entries = {}
         for delivery in deliveries:
             left = int(delivery.received + _LONGEST - now)
-            if delivery.expires > now and delivery.lease and left > 0:
+            if delivery.lease_ends > now and delivery.lease and left > 0:
                 entries[delivery] = {"VisibilityTimeout": min(math.ceil(delivery.lease), left)}
         for delivery, failure in self.call("change_message_visibility_batch", entries):
             if failure is None:
-                delivery.expires = now + entries[delivery]["VisibilityTimeout"]
+                delivery.lease_ends = now + entries[delivery]["VisibilityTimeout"]
             elif _is_final(failure):
                 delivery.lease = None
                 lost.append(delivery)
@@ -84,7 +86,7 @@ class SqsClient:
         return 0
 
     def publish_copy(self, delivery: Delivery) -> None:
-        publish_copy(self._channel, delivery, delivery.message.source_queue, redelivered=True)
+        publish_copy(self._channel, delivery, redelivered=True)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
@@ -106,7 +108,9 @@ class SqsBroker(Broker):
         self._stopped = False
         self._polls = 0
         self._polls_end = 0.0
-        self._patch_channel()
+        hooks.SQS_POLL.wrap(self.channel, self._poll)
+        hooks.SQS_REPLY.wrap(self.channel, self._on_reply)
+        hooks.RESTORE_UNACKED.wrap(self.channel.qos, self._restore_others)
 
     @functools.cached_property
     def _client(self) -> SqsClient:
@@ -118,10 +122,10 @@ class SqsBroker(Broker):
         return absent(consumer.task_consumer.channel, (*needs, "_new_queue"))
 
     def admit(self, delivery: Delivery) -> None:
-        message = delivery.message
+        message = delivery.message.kombu
         url = message.delivery_info.get("sqs_queue")
         names = (queue.name for queue in self.consumer.queues)
-        message.source_queue = next((n for n in names if self.channel._new_queue(n) == url), None)
+        delivery.queue = next((n for n in names if self.channel._new_queue(n) == url), None)
         delivery.claimed = "sqs_message" in message.delivery_info  # else deleted on receipt
         if delivery.claimed:
             message.is_tracked = True
@@ -133,28 +137,28 @@ class SqsBroker(Broker):
     def first_claim(self, lease: float) -> float:
         return float(self.channel.visibility_timeout)
 
-    def settle(self, verdict: Verdict, deliveries: list[Delivery]) -> None:
-        if verdict is Verdict.REPUBLISH:
-            super().settle(verdict, deliveries)
+    def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
+        if action is BrokerAction.REPUBLISH:
+            super().settle(action, deliveries)
             return
-        if verdict is Verdict.REJECT:
+        if action is BrokerAction.REJECT:
             # kombu leaves the message to the queue's redrive policy, or its own backoff policy.
-            super().settle(verdict, [d for d in deliveries if d.message.channel is self.channel])
+            super().settle(action, [d for d in deliveries if d.message.channel is self.channel])
             return
         now = time.monotonic()
-        if verdict is Verdict.ACK:
+        if action is BrokerAction.ACK:
             operation, entry = "delete_message_batch", {}
         else:  # kombu's requeue waits for as long as a poll
             operation, entry = "change_message_visibility_batch", {"VisibilityTimeout": 0}
         self.forget(deliveries)
-        todo = {delivery: entry for delivery in deliveries if delivery.expires > now}
+        todo = {delivery: entry for delivery in deliveries if delivery.lease_ends > now}
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):
                 if failure is None or _is_final(failure):
                     del todo[delivery]
                 if failure:
                     logger.warning(
-                        "SQS did not %s %s: %s", verdict.value, delivery.id, failure["Code"]
+                        "SQS did not %s %s: %s", action.value, delivery.id, failure["Code"]
                     )
         finally:
             deliveries[:] = todo
@@ -166,7 +170,7 @@ class SqsBroker(Broker):
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:  # or kombu would go on counting them against the prefetch
-            self.channel.qos._delivered.pop(delivery.message.delivery_tag, None)
+            self.channel.qos._delivered.pop(delivery.message.tag, None)
 
     def limit_wait(self, seconds: float) -> None:
         self.channel.wait_time_seconds = min(self._long_poll, 1) if seconds < 1 else self._long_poll
@@ -187,45 +191,34 @@ class SqsBroker(Broker):
             client.close()
 
     def _publish_copy(self, delivery: Delivery) -> None:
-        if delivery.message.source_queue:
+        if delivery.queue:
             self._client.publish_copy(delivery)
         else:  # only the consumer's channel knows the bindings
             super()._publish_copy(delivery)
 
-    def _patch_channel(self) -> None:
-        channel, qos = self.channel, self.channel.qos
-        poll, on_reply = channel._get_async, channel._on_messages_ready
-        restore_once = qos.restore_unacked_once
+    def _poll(self, poll: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._polls += 1
+        self._polls_end = time.monotonic() + self._long_poll + 1
+        return poll(*args, **kwargs)
 
-        def _poll(*args: Any, **kwargs: Any) -> Any:
-            self._polls += 1
-            self._polls_end = time.monotonic() + self._long_poll + 1
-            return poll(*args, **kwargs)
+    def _on_reply(self, on_reply: Any, url: str, queue: str, reply: dict[str, Any]) -> Any:
+        self._polls -= 1
+        if not self._stopped:
+            return on_reply(url, queue, reply)
+        # A long poll cannot be called off, and may catch what we have just handed back.
+        if messages := reply.get("Messages"):
+            entries = [
+                {"Id": str(n), "ReceiptHandle": message["ReceiptHandle"], "VisibilityTimeout": 0}
+                for n, message in enumerate(messages)
+            ]
+            client = self.channel.sqs(queue=self.channel.canonical_queue_name(queue))
+            client.change_message_visibility_batch(QueueUrl=url, Entries=entries)
+        return 0
 
-        def _on_reply(url: str, queue: str, reply: dict[str, Any]) -> Any:
-            self._polls -= 1
-            if not self._stopped:
-                return on_reply(url, queue, reply)
-            # A long poll cannot be called off, and may catch what we have just handed back.
-            if messages := reply.get("Messages"):
-                entries = [
-                    {
-                        "Id": str(n),
-                        "ReceiptHandle": message["ReceiptHandle"],
-                        "VisibilityTimeout": 0,
-                    }
-                    for n, message in enumerate(messages)
-                ]
-                client = channel.sqs(queue=channel.canonical_queue_name(queue))
-                client.change_message_visibility_batch(QueueUrl=url, Entries=entries)
-            return 0
-
-        def _restore_once(*args: Any, **kwargs: Any) -> Any:
-            # Ours are the registry's to return, and those that are running stay ours.
-            for tag, message in list(qos._delivered.items()):
-                if getattr(message, "is_tracked", False):
-                    del qos._delivered[tag]
-            return restore_once(*args, **kwargs)
-
-        channel._get_async, channel._on_messages_ready = _poll, _on_reply
-        qos.restore_unacked_once = _restore_once
+    def _restore_others(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Ours are the registry's to return, and those that are running stay ours.
+        delivered = self.channel.qos._delivered
+        for tag, message in list(delivered.items()):
+            if getattr(message, "is_tracked", False):
+                del delivered[tag]
+        return restore(*args, **kwargs)

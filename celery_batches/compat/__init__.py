@@ -1,112 +1,15 @@
-"""The differences between Celery versions, and the private Celery names that we rely on.
+"""All that we know of Celery beyond its public API. kombu's transports are in ``brokers``.
 
-kombu's are in ``brokers``. Only instances are patched, never classes or modules.
+Here are the differences between its versions. ``hooks`` lists every patch, ``check`` looks for
+every private name at start-up, and the other modules use them.
 """
 
-from .consumer import (
-    HAS_SOFT_SHUTDOWN,
-    add_started_step,
-    cancel_etas,
-    clear_hub,
-    close_events_between_sends,
-    divert_prefetch_restore,
-    is_cold_handler,
-    keep_hub_at_shutdown,
-    keep_signals_from_raising,
-    let_tick_handlers_leave,
-    outwait_old_control_queue,
-    refuse_reconnects,
-    restore_prefetch,
-    stopping,
-    terminating,
-    was_reset,
-)
-from .pool import (
-    exception_in,
-    forget_waiting_tasks,
-    hear_pool_before_time_limits,
-    is_dropped,
-    is_tended_by_event_loop,
-    keep_busy_processes,
-    keep_time_limits,
-    kill_job,
-    native,
-    pool_size,
-    recover_after_flush,
-    retrack_processes,
-)
-from .tasks import (
-    REDIS_BACKEND_STORE_METHODS,
-    REJECT_IS_A_FAILURE,
-    TIMEOUT_REQUEUES,
-    acks_on,
-    announce_terminated,
-    as_current_task,
-    came_from_chord,
-    came_from_errback,
-    connection_errors,
-    eager_result,
-    escaped_the_tracer,
-    had_retried,
-    ignores_result,
-    is_outage,
-    met_garbled_state,
-    payload,
-    raise_soft_limit_in,
-    success_extras,
-    success_meta,
-    unproxied,
-    wants_pydantic,
-)
+import celery
 
-__all__ = [
-    "HAS_SOFT_SHUTDOWN",
-    "REDIS_BACKEND_STORE_METHODS",
-    "REJECT_IS_A_FAILURE",
-    "TIMEOUT_REQUEUES",
-    "acks_on",
-    "add_started_step",
-    "announce_terminated",
-    "as_current_task",
-    "came_from_chord",
-    "came_from_errback",
-    "cancel_etas",
-    "clear_hub",
-    "close_events_between_sends",
-    "connection_errors",
-    "divert_prefetch_restore",
-    "eager_result",
-    "escaped_the_tracer",
-    "exception_in",
-    "forget_waiting_tasks",
-    "had_retried",
-    "hear_pool_before_time_limits",
-    "ignores_result",
-    "is_cold_handler",
-    "is_dropped",
-    "is_outage",
-    "is_tended_by_event_loop",
-    "keep_busy_processes",
-    "keep_hub_at_shutdown",
-    "keep_signals_from_raising",
-    "keep_time_limits",
-    "kill_job",
-    "let_tick_handlers_leave",
-    "met_garbled_state",
-    "native",
-    "outwait_old_control_queue",
-    "payload",
-    "pool_size",
-    "raise_soft_limit_in",
-    "recover_after_flush",
-    "refuse_reconnects",
-    "restore_prefetch",
-    "retrack_processes",
-    "stopping",
-    "success_extras",
-    "success_meta",
-    "terminating",
-    "unproxied",
-    "wants_pydantic",
-    "was_reset",
-]
+VERSION = tuple(celery.version_info[:2])
+
+HAS_SOFT_SHUTDOWN = VERSION >= (5, 5)
+#: A timed-out task that may not be acked is requeued, where before it was rejected.
+TIMEOUT_REQUEUES = VERSION >= (5, 5)
+#: ``Reject(requeue=False)`` stores FAILURE and calls the errbacks.
+REJECT_IS_A_FAILURE = VERSION >= (5, 7)

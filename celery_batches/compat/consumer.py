@@ -1,7 +1,5 @@
 """The consumer: its signals, its event loop and its reconnects."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading
@@ -11,13 +9,12 @@ from typing import Any
 
 from amqp.exceptions import NotFound, ResourceLocked
 from celery.worker import state
+from celery.worker.consumer import Events
 from celery.worker.request import Request
 from kombu.common import ignore_errors
 from kombu.exceptions import OperationalError
 
-from .version import VERSION
-
-HAS_SOFT_SHUTDOWN = VERSION >= (5, 5)
+from . import VERSION, hooks
 
 
 def stopping() -> bool:
@@ -33,51 +30,63 @@ def is_cold_handler(handler: object) -> bool:
     return getattr(handler, "__name__", None) == "worker_Cold"
 
 
-def keep_signals_from_raising() -> None:
-    """5.2 raises from inside the signal handler, at any line, unless there is a second thread."""
-    if VERSION < (5, 3):
+def control_nodes(consumer: Any) -> list[Any]:
+    return [step.box.node for step in consumer.steps if hasattr(step, "box")]
+
+
+def mend(consumer: Any, owe_prefetch: Callable[[], None]) -> None:
+    """Work around the faults of Celery's that would end the worker or lose our work."""
+    if VERSION < (5, 3):  # it raises from inside a signal handler unless there is a second thread
         threading.Thread(target=threading.Event().wait, name="batches-idle", daemon=True).start()
+    hooks.RESTORE_PREFETCH.replace(consumer, lambda *_: owe_prefetch())
+    for node in control_nodes(consumer):
+        hooks.LISTEN.wrap(node, lambda *args, **kwargs: _listen(consumer, *args, **kwargs))
+    for step in consumer.steps:
+        if isinstance(step, Events):
+            hooks.CLOSE_EVENTS.wrap(step, _close_events)
+    if hub := consumer.hub:
+        hooks.HUB_RESET.wrap(
+            hub, lambda reset: isinstance(sys.exc_info()[1], SystemExit) or reset()
+        )
+        if VERSION < (5, 3):
+            hooks.HUB_TICK.replace(hub, _SetIteratedByCopy(hub.on_tick))
 
 
-def add_started_step(consumer: Any, step: Any) -> None:
-    """Put a step into a running consumer, before the last, which is its loop."""
-    consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
-    consumer.blueprint.started += 1
+def _listen(consumer: Any, listen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """From 5.7 the old connection locks the queue, and before, its end deletes the new one."""
+    while True:
+        try:
+            return listen(*args, **kwargs)
+        except (ResourceLocked, NotFound):
+            if consumer.restart_count < 1:  # another worker has the same name
+                raise
+            state.maybe_shutdown()
+            time.sleep(0.5)
 
 
-def outwait_old_control_queue(node: Any, consumer: Any) -> None:
-    """A reconnect would end the worker if the broker has yet to drop the old connection. From 5.7
-    that locks the control queue, and before, its end deletes the queue that was just declared."""
-    listen = node.listen
+def _close_events(close: Callable[[Any], Any], consumer: Any) -> Any:
+    dispatcher = consumer.event_dispatcher
+    if dispatcher and dispatcher.connection:
+        refuse_reconnects(dispatcher.connection)
+        with dispatcher.mutex:
+            ignore_errors(consumer, dispatcher.connection.close)
+            dispatcher.connection = None
+    return close(consumer)
 
-    def listen_when_free(*args: Any, **kwargs: Any) -> Any:
-        while True:
+
+def guard_event_connection(dispatcher: Any) -> None:
+    """From 5.7 a green pool's loop reads the connection for events for 0.1 s in each round. If it
+    takes the confirm that a heartbeat waits for, that keeps the dispatcher's lock for ever."""
+
+    def drain(stock: Callable[..., Any], **_: Any) -> None:
+        if dispatcher.mutex.acquire(blocking=False):
             try:
-                return listen(*args, **kwargs)
-            except (ResourceLocked, NotFound):
-                if consumer.restart_count < 1:  # another worker has the same name
-                    raise
-                state.maybe_shutdown()
-                time.sleep(0.5)
+                stock(timeout=0.001)
+            finally:
+                dispatcher.mutex.release()
 
-    node.listen = listen_when_free
-
-
-def close_events_between_sends(step: Any) -> None:
-    """A green pool's heartbeat outlives a reconnect, and may be reading its connection when Celery
-    closes that. The second reader would end the worker."""
-    close = step._close
-
-    def close_in_turn(consumer: Any) -> Any:
-        dispatcher = consumer.event_dispatcher
-        if dispatcher and dispatcher.connection:
-            refuse_reconnects(dispatcher.connection)
-            with dispatcher.mutex:
-                ignore_errors(consumer, dispatcher.connection.close)
-                dispatcher.connection = None
-        return close(consumer)
-
-    step._close = close_in_turn
+    if dispatcher and dispatcher.connection:
+        hooks.DRAIN_EVENTS.wrap(dispatcher.connection, drain)
 
 
 def refuse_reconnects(connection: Any) -> None:
@@ -86,18 +95,19 @@ def refuse_reconnects(connection: Any) -> None:
     def refuse() -> None:
         raise OperationalError("The connection is no longer in use")
 
-    connection._establish_connection = refuse
+    hooks.ESTABLISH.replace(connection, refuse)
+
+
+def add_started_step(consumer: Any, step: Any) -> None:
+    """Put a step into a running consumer, before the last, which is its loop."""
+    consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
+    consumer.blueprint.started += 1
 
 
 def restore_prefetch(consumer: Any) -> None:
     """Give back a step of what a reconnect cut, as Celery's own acks do from 5.3."""
     if not getattr(consumer, "_maximum_prefetch_restored", True):
         type(consumer)._restore_prefetch_count_after_connection_restart(consumer, None)
-
-
-def divert_prefetch_restore(consumer: Any, instead: Callable[[], None]) -> None:
-    """An ack does that on the pool's thread, which then reads the consumer's connection."""
-    consumer._restore_prefetch_count_after_connection_restart = lambda *_: instead()
 
 
 def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
@@ -112,11 +122,6 @@ def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
             consumer.qos.decrement_eventually()
 
 
-def keep_hub_at_shutdown(hub: Any) -> None:
-    """Up to 5.5 the event loop forgets the pool's pipes on the way out, even when all is well."""
-    hub.reset = lambda: None if isinstance(sys.exc_info()[1], SystemExit) else _reset_hub(hub)
-
-
 def was_reset(hub: Any) -> bool:
     return not hub.readers
 
@@ -124,20 +129,10 @@ def was_reset(hub: Any) -> bool:
 def clear_hub(hub: Any) -> None:
     """Make the event loop forget all that a lost connection had registered."""
     with contextlib.suppress(Exception):  # it runs the acks that Celery had queued
-        _reset_hub(hub)
+        type(hub).reset(hub)
     hub.on_tick.clear()
 
 
-def _reset_hub(hub: Any) -> None:
-    type(hub).reset(hub)
-
-
-def let_tick_handlers_leave(hub: Any) -> None:
-    """kombu 5.2 removes one while it iterates over them, which would end the worker."""
-    if VERSION < (5, 3):
-        hub.on_tick = _SteadySet(hub.on_tick)
-
-
-class _SteadySet(set[Any]):
+class _SetIteratedByCopy(set[Any]):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.copy())

@@ -1,12 +1,13 @@
 """The pools and their jobs."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+from . import hooks
 
 
 def exception_in(result: Any) -> Any:
@@ -37,16 +38,22 @@ def retrack_processes(pool: Any) -> None:
             del process._sentinel_poll
 
 
-def keep_time_limits(timer: Any) -> None:
-    """Up to 5.6 a reconnect clears the timer, and with it the time limits of running jobs.
-
-    A job that hangs would then keep its slot and its lease for ever.
-    """
+def mend(consumer: Any) -> None:
+    """Keep a reconnect from taking a running job's time limits, or its process."""
+    pool, timer = consumer.pool, consumer.timer
 
     def clear() -> None:
         timer._queue[:] = sorted(filter(_is_time_limit, timer._queue))  # a sorted list is a heap
 
-    timer.clear = clear
+    def flush(stock: Callable[[], None]) -> None:
+        inner = pool._pool
+        busy = [process for process in inner._pool if process.inqW_fd in inner._busy_workers]
+        stock()
+        inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
+
+    if pool.uses_semaphore and consumer.hub:
+        hooks.TIMER_CLEAR.replace(timer, clear)
+        hooks.POOL_FLUSH.wrap(pool, flush)
 
 
 def hear_pool_before_time_limits(timer: Any) -> None:
@@ -70,19 +77,6 @@ def is_dropped(handle: Any) -> bool:
     """Say whether the prefork pool has forgotten a job, which then gets no callback."""
     # In this order, for another thread may be finishing it.
     return _is_billiard_job(handle) and handle._job not in handle._cache and not handle.ready()
-
-
-def keep_busy_processes(pool: Any) -> None:
-    """A reconnect makes prefork forget which are busy, and it then queues jobs behind them."""
-    flush, inner = pool.flush, pool._pool
-
-    def flush_but_remember() -> None:
-        busy = [process for process in inner._pool if process.inqW_fd in inner._busy_workers]
-        flush()
-        inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
-
-    if flush:
-        pool.flush = flush_but_remember
 
 
 def recover_after_flush(pool: Any, handle: Any) -> bool:

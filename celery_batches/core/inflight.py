@@ -3,12 +3,10 @@
 Invariants:
 
 * A delivery's state changes only through ``TRANSITIONS``.
-* Its claim on the broker's message is given up once, so it is owed at most one verdict.
+* Its claim on the broker's message is given up once, so it is owed at most one action.
   The exception is by design: work that was acked early can still be published again.
 * A delivery that is ``DONE`` has left the registry and ignores whatever arrives late.
 """
-
-from __future__ import annotations
 
 import math
 from collections import defaultdict
@@ -39,7 +37,7 @@ class Event(str, Enum):
     LET_GO = "let go"
 
 
-class Verdict(str, Enum):
+class BrokerAction(str, Enum):
     ACK = "ack"
     REJECT = "reject"
     REQUEUE = "requeue"  # as Celery's reject(requeue=True) does
@@ -75,6 +73,7 @@ class Delivery:
 
     task: str
     id: str
+    #: A ``RawMessage``.
     message: Any
     received: float
     state: State = State.READY
@@ -82,18 +81,22 @@ class Delivery:
     claimed: bool = False
     #: The queue that it came from, where the transport tells.
     queue: str | None = None
-    #: Celery's ``Request``, built only when something needs one.
-    request: Any = None
     #: Seconds, while the claim is to be renewed.
     lease: float | None = None
     #: When the claim may have passed to another worker.
-    expires: float = math.inf
+    lease_ends: float = math.inf
+    #: What tells that the broker has lost its data since it recorded the claim.
+    epoch: Any = None
     #: Its latest renewal is under way or has succeeded.
     renewed: bool = False
-    #: What tells that the broker has lost its data since it recorded the claim.
-    epoch: object = None
+    #: Celery's ``Request``, kept only if user code has seen it, and only until it is done.
+    request: Any = None
     #: Its ``Request`` has been asked to ack or reject it.
     asked: bool = False
+    #: From its headers: when it expires on the wall clock, its time limits, and if it has stamps.
+    expires: float = math.inf
+    time_limits: tuple[float | None, ...] = ()
+    stamped: bool = False
     started: float | None = None
     #: Its place in the order of arrival.
     serial: int = 0
@@ -108,24 +111,27 @@ class Registry:
     """The deliveries of one consumer, in order of arrival."""
 
     def __init__(self) -> None:
-        self._deliveries: dict[Delivery, None] = {}
+        self._deliveries: dict[int, Delivery] = {}
         self._arrivals = 0
         self.counts: defaultdict[str, dict[State, int]] = defaultdict(
             lambda: dict.fromkeys(State, 0)
         )
         self.claims: defaultdict[str, int] = defaultdict(int)
-        self.owed: defaultdict[Verdict, list[Delivery]] = defaultdict(list)
+        self.owed: defaultdict[BrokerAction, list[Delivery]] = defaultdict(list)
 
     def __len__(self) -> int:
         return len(self._deliveries)
 
     def snapshot(self) -> list[Delivery]:
         """List the deliveries. This alone may be called from any thread."""
-        return list(self._deliveries)
+        return list(self._deliveries.values())
+
+    def get(self, serial: int) -> Delivery | None:
+        return self._deliveries.get(serial)
 
     def add(self, delivery: Delivery) -> None:
         self._arrivals = delivery.serial = self._arrivals + 1
-        self._deliveries[delivery] = None
+        self._deliveries[delivery.serial] = delivery
         self.counts[delivery.task][delivery.state] += 1
         self.claims[delivery.task] += delivery.claimed
 
@@ -139,30 +145,31 @@ class Registry:
             counts = self.counts[delivery.task]
             counts[before] -= 1
             if after is done:
-                del self._deliveries[delivery]
+                del self._deliveries[delivery.serial]
+                delivery.request = None  # which refers to it, and would keep it from being freed
             else:
                 counts[after] += 1
         return moved
 
-    def settle(self, deliveries: Iterable[Delivery], verdict: Verdict) -> None:
-        """Ack, reject or requeue. The first verdict on a delivery is the one that counts."""
-        self._release(self.move(deliveries, Event.SETTLE), verdict)
+    def settle(self, deliveries: Iterable[Delivery], action: BrokerAction) -> None:
+        """Ack, reject or requeue. The first action on a delivery is the one that counts."""
+        self._release(self.move(deliveries, Event.SETTLE), action)
 
     def hand_back(self, deliveries: Iterable[Delivery]) -> None:
         """Return work to its queue, whether or not it has been acked."""
         moved = self.move(deliveries, Event.LET_GO)
         if acked := [delivery for delivery in moved if not delivery.claimed]:
-            self.owed[Verdict.REPUBLISH] += acked
-        self._release(moved, Verdict.HAND_BACK)
+            self.owed[BrokerAction.REPUBLISH] += acked
+        self._release(moved, BrokerAction.HAND_BACK)
 
     def forget(self, deliveries: Iterable[Delivery]) -> None:
         """Drop deliveries that are no longer this worker's to settle."""
         self._release(self.move(deliveries, Event.LET_GO), None)
 
-    def _release(self, deliveries: list[Delivery], verdict: Verdict | None) -> None:
+    def _release(self, deliveries: list[Delivery], action: BrokerAction | None) -> None:
         claimed = [delivery for delivery in deliveries if delivery.claimed]
         for delivery in claimed:
             delivery.claimed = False
             self.claims[delivery.task] -= 1
-        if claimed and verdict:
-            self.owed[verdict] += claimed
+        if claimed and action:
+            self.owed[action] += claimed

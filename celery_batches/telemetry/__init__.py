@@ -13,11 +13,10 @@ from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
-from ..request import SimpleRequest
-from ..wire import Batch, Ending, Fate, Observer
-from .metrics import has_opentelemetry, measure
+from ..request import Outcome, SimpleRequest, Status
+from ..run.protocol import Batch, Observer
+from .otel import batch_span, has_opentelemetry, measure
 from .sentry import batch_scope
-from .spans import batch_span
 
 __all__ = ["measure", "observe"]
 
@@ -37,10 +36,10 @@ def observe(
                 stack.enter_context(batch_span(task, batch, requests, began or time.monotonic()))
             )
 
-        def tell(error: Exception | None, endings: Sequence[Ending]) -> None:
+        def tell(error: Exception | None, outcomes: Sequence[Outcome]) -> None:
             if observers and isinstance(error, Retry):  # it is an error once retries run out
-                error = next((e.value for e in endings if e.fate is Fate.FAILED), None)
+                error = next((e.value for e in outcomes if e.status is Status.FAILED), None)
             for observer in observers:
-                observer(None if isinstance(error, (Ignore, Reject)) else error, endings)
+                observer(None if isinstance(error, (Ignore, Reject)) else error, outcomes)
 
         yield tell

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..outcomes import may_retry, outcome_of
-from ..request import SimpleRequest
-from ..wire import Batch, Ending, Observer
+from ..request import Outcome, SimpleRequest, Status
+from ..run.protocol import Batch, Observer
+from ..run.record import may_retry, outcome_of
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def batch_scope(
             started = sentry.start_span(name=task.name, attributes=attributes, parent_span=None)
         with started as span:
 
-            def observer(error: Exception | None, endings: Sequence[Ending]) -> None:
+            def observer(error: Exception | None, outcomes: Sequence[Outcome]) -> None:
                 # Sentry's Celery integration captures the exception itself.
                 if error is not None:
                     span.status = "internal_error" if legacy else "error"
@@ -49,7 +49,7 @@ def _all_run_again(
 ) -> bool:
     def runs_again(request: SimpleRequest) -> bool:
         outcome = outcome_of(error, task, request)
-        if outcome.kind != "retry":
+        if outcome.status is not Status.RETRIED:
             return batch.split
         return may_retry(task, request, outcome)
 

@@ -1,41 +1,89 @@
-"""Remote control: Celery's commands, made to cover batches."""
-
-from __future__ import annotations
+"""Remote control: Celery's commands, made to cover batches, and our own."""
 
 import contextlib
 import logging
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.worker import state as worker_state
 
-from .. import compat
-from ..core.inflight import IN_POOL, Delivery, State, Verdict
-from .jobs import Jobs
-from .messages import Messages
-from .settlement import Settlement, describe
-from .shared import Shared
+from ..compat import hooks
+from ..compat.consumer import control_nodes
+from ..compat.tasks import announce_terminated
+from ..core.inflight import IN_POOL, BrokerAction, Delivery, State
+from .pool import Pool
+from .requests import Requests
+from .settle import Settler, describe
+from .task_queue import TaskQueue, TaskTable
 
 logger = logging.getLogger(__name__)
 
 _CELERY_STATES = {State.SCHEDULED: "scheduled", State.RUNNING: "active"}
 
 
-@dataclass
+def inflight(panel: Any, **_: Any) -> list[dict[str, Any]]:
+    """List the messages held for batch tasks and tasks with a mixin."""
+    commands = _commands(panel)
+    return commands.inflight() if commands else []
+
+
+def batches(panel: Any, **_: Any) -> dict[str, Any]:
+    """Show each batch task's options, waiting requests and flushes."""
+    commands = _commands(panel)
+    return commands.batches() if commands else {}
+
+
+def _commands(panel: Any) -> "Commands | None":
+    step = getattr(panel.consumer, "batches_step", None)
+    return step.runtime.commands if step and step.runtime else None
+
+
 class Commands:
-    """Wraps this worker's handlers; the table that all workers of a process share is left be."""
+    def __init__(
+        self, consumer: Any, tasks: TaskTable, pool: Pool, settler: Settler, requests: Requests
+    ) -> None:
+        self._queues, self._pool, self._settler = tasks.queues, pool, settler
+        self._requests, self._registry = requests, settler.registry
+        for node in control_nodes(consumer):
+            self._install(node)
 
-    shared: Shared
-    settlement: Settlement
-    messages: Messages
-    jobs: Jobs
+    def inflight(self) -> list[dict[str, Any]]:
+        now = time.monotonic()
+        return [
+            {"task": d.task, "id": d.id, "state": d.state.value, "age": round(now - d.received, 3)}
+            for d in self._registry.snapshot()
+        ]
 
-    def install(self, node: Any) -> None:
+    def batches(self) -> dict[str, Any]:
+        return {name: self._summary(queue) for name, queue in self._queues.items()}
+
+    def _summary(self, queue: TaskQueue) -> dict[str, Any]:
+        options = {
+            field.name: getattr(queue.options, field.name) for field in fields(queue.options)
+        }
+        counts, runs = self._registry.counts[queue.name], queue.reasons.total()
+        fill = queue.flushed / runs / queue.options.flush_every if runs else None
+        return {
+            "options": {
+                name: getattr(value, "__qualname__", type(value).__name__)
+                if callable(value)
+                else value
+                for name, value in options.items()
+            },
+            "states": {state.value: counts[state] for state in State if state is not State.DONE},
+            "oldest_wait": round(max(time.monotonic() - queue.buffer.oldest(), 0), 3),
+            "batches": runs,
+            "fill_rate": fill and round(fill, 3),
+            "flush_reasons": dict(queue.reasons),
+        }
+
+    def _install(self, node: Any) -> None:
+        """Wrap this worker's handlers. The table that all workers of a process share is left be."""
         wrappers: dict[str, Callable[..., Any]] = {
             "query_task": self._query,
             "terminate": partial(self._revoke, terminate=True),
@@ -52,45 +100,52 @@ class Commands:
                 arguments["task_id"] = self._spare_running(maybe_list(arguments["task_id"]) or [])
             return wrappers[name](stock[name](panel, **arguments), **arguments)
 
-        node.handlers = ChainMap({n: partial(handle, n) for n in wrappers if n in stock}, stock)
+        ours = {name: partial(handle, name) for name in wrappers if name in stock}
+        hooks.COMMANDS.replace(node, ChainMap(ours, stock))
+
+    def _find(self, wanted: Callable[[Delivery], bool]) -> Iterator[tuple[Delivery, Any]]:
+        """Yield batch tasks' deliveries, each with its ``Request``."""
+        for delivery in self._registry.snapshot():
+            if delivery.task in self._queues and wanted(delivery):
+                try:
+                    request = self._requests.celery_request(delivery)
+                except Exception:  # malformed, which its batch will find
+                    continue
+                yield delivery, request
 
     def _infos(
         self, wanted: Callable[[Delivery], bool], safe: bool = False
-    ) -> Iterator[tuple[Delivery, dict[str, Any]]]:
-        shared, offset = self.shared, time.time() - time.monotonic()
-        pids = {delivery: job.pid for job in self.jobs for delivery in job.deliveries}
-        for delivery in shared.registry.snapshot():
-            if delivery.task in shared.lanes and wanted(delivery):
-                try:
-                    info = self.messages.request_of(delivery).info(safe=safe)
-                except Exception:  # malformed, which its batch will find
-                    continue
-                info.update(acknowledged=not delivery.claimed, worker_pid=pids.get(delivery))
-                info["time_start"] = delivery.started and delivery.started + offset
-                yield delivery, info
+    ) -> Iterator[tuple[Delivery, Any, dict[str, Any]]]:
+        offset = time.time() - time.monotonic()
+        pids = {delivery: job.pid for job in self._pool.jobs for delivery in job.deliveries}
+        for delivery, request in self._find(wanted):
+            info = request.info(safe=safe)
+            info.update(acknowledged=not delivery.claimed, worker_pid=pids.get(delivery))
+            info["time_start"] = delivery.started and delivery.started + offset
+            yield delivery, request, info
 
     def _active(self, reply: list[Any], safe: bool = False, **_: Any) -> list[Any]:
-        return reply + [info for _, info in self._infos(lambda d: d.state is State.RUNNING, safe)]
+        return reply + [info for *_, info in self._infos(lambda d: d.state is State.RUNNING, safe)]
 
     def _reserved(self, reply: list[Any], **_: Any) -> list[Any]:
-        ours = [info for _, info in self._infos(lambda d: d.state not in _CELERY_STATES)]
-        return [*filter(None, reply), *ours]  # the autoscaler's stand-ins have no info
+        ours = [info for *_, info in self._infos(lambda d: d.state not in _CELERY_STATES)]
+        return [*filter(None, reply), *ours]  # what the autoscaler is shown has no info
 
     def _scheduled(self, reply: list[Any], **_: Any) -> list[Any]:
         return reply + [
-            {"eta": delivery.request.eta.isoformat(), "priority": 6, "request": info}
-            for delivery, info in self._infos(lambda d: d.state is State.SCHEDULED)
+            {"eta": request.eta.isoformat(), "priority": 6, "request": info}
+            for _, request, info in self._infos(lambda d: d.state is State.SCHEDULED)
         ]
 
     def _query(self, reply: dict[str, Any], ids: Any, **_: Any) -> dict[str, Any]:
         wanted = set(maybe_list(ids))
-        for delivery, info in self._infos(lambda d: d.id in wanted):
+        for delivery, _request, info in self._infos(lambda d: d.id in wanted):
             reply[delivery.id] = _CELERY_STATES.get(delivery.state, "reserved"), info
         return reply
 
     def _spare_running(self, ids: list[str]) -> list[str]:
         """Revoke running requests here: Celery, not seeing them run, would store REVOKED."""
-        jobs = [job for job in self.jobs if job.task.name in self.shared.lanes]
+        jobs = [job for job in self._pool.jobs if job.task.name in self._queues]
         running = {delivery.id for job in jobs for delivery in job.live}.intersection(ids)
         worker_state.revoked.update(running)
         return [id for id in ids if id not in running]
@@ -109,31 +164,31 @@ class Commands:
         ids = set(maybe_list(task_id) or ())
         stamps = dict(h.split("=", 1) for h in headers) if isinstance(headers, list) else headers
 
-        def targeted(delivery: Delivery) -> bool:
-            own = getattr(delivery.request, "stamps", None) or {}
-            return delivery.id in ids or any(
+        def targeted(request: Any) -> bool:
+            own = getattr(request, "stamps", None) or {}
+            return request.id in ids or any(
                 value in (maybe_list(own.get(name)) or ())
                 for name, values in (stamps or {}).items()
                 for value in maybe_list(values)
             )
 
-        found = [d for d, _ in self._infos(lambda d: d.state in IN_POOL and targeted(d))]
-        self.shared.loop.call(self._terminate, set(found))
+        candidates = self._find(lambda d: d.state in IN_POOL and (d.stamped or d.id in ids))
+        found = {delivery: request for delivery, request in candidates if targeted(request)}
+        self._settler.loop.call(self._terminate, found)
         return {"ok": f"terminate: {', '.join(d.id for d in found)}"} if found else reply
 
-    def _terminate(self, targets: set[Delivery]) -> None:
+    def _terminate(self, targets: dict[Delivery, Any]) -> None:
         """End a batch only if all of it is revoked; otherwise drop just those outcomes."""
-        shared = self.shared
-        shared.loop.run_posted()
-        for job in self.jobs:
+        self._settler.loop.run_posted()
+        for job in self._pool.jobs:
             if revoked := [delivery for delivery in job.live if delivery in targets]:
                 logger.info("Terminating %s", describe(revoked))
                 if len(revoked) == len(job.live):
-                    self.jobs.abort(job)
+                    self._pool.abort(job)
                 else:
-                    self.jobs.withdraw(job, revoked)
+                    self._pool.withdraw(job, revoked)
                 for delivery in revoked:
                     with contextlib.suppress(Exception):  # the backend logs its own trouble
-                        compat.announce_terminated(delivery.request)
-                self.settlement.settle(revoked, Verdict.ACK)
-                self.settlement.forget(revoked)
+                        announce_terminated(targets[delivery])
+                self._settler.settle(revoked, BrokerAction.ACK)
+                self._settler.forget(revoked)

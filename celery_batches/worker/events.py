@@ -1,15 +1,20 @@
 """Celery's task events, for each request of a batch."""
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..compat import hooks
 from ..core.inflight import Delivery
-from ..wire import Ending, Fate
+from ..message import time_in
+from ..request import Outcome, Status
 
 logger = logging.getLogger(__name__)
+
+#: How many events go in one message, where Celery buffers them at all. It would send 24.
+_PER_MESSAGE = 250
+
+_Event = tuple[str, dict[str, Any]]
 
 
 def enabled(consumer: Any, task: Any) -> bool:
@@ -20,53 +25,58 @@ def enabled(consumer: Any, task: Any) -> bool:
     return not dispatcher.groups or "task" in dispatcher.groups
 
 
-def received(consumer: Any, delivery: Delivery) -> None:
-    request = delivery.request
-    field = (request.request_dict if request else delivery.message.headers).get
-    _send(
-        consumer,
-        "task-received",
-        uuid=delivery.id,
-        name=field("shadow") or delivery.task,
-        args=field("argsrepr", ""),
-        kwargs=field("kwargsrepr", ""),
-        root_id=field("root_id"),
-        parent_id=field("parent_id"),
-        retries=field("retries", 0),
-        eta=request and request.eta and request.eta.isoformat(),
-        expires=request and request.expires and request.expires.isoformat(),
-    )
+def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None:
+    eta = expires = None
+    if headers.get("eta") or headers.get("expires"):
+        zone = consumer.app.conf.timezone
+        eta, expires = time_in(headers, "eta", zone), time_in(headers, "expires", zone)
+    fields = {
+        "uuid": delivery.id,
+        "name": headers.get("shadow") or delivery.task,
+        "args": headers.get("argsrepr", ""),
+        "kwargs": headers.get("kwargsrepr", ""),
+        "root_id": headers.get("root_id"),
+        "parent_id": headers.get("parent_id"),
+        "retries": headers.get("retries", 0),
+        "eta": eta and eta.isoformat(),
+        "expires": expires and expires.isoformat(),
+    }
+    _send(consumer, [("task-received", fields)])
 
 
 def started(consumer: Any, deliveries: Iterable[Delivery]) -> None:
-    for delivery in deliveries:
-        _send(consumer, "task-started", uuid=delivery.id)
+    _send(consumer, (("task-started", {"uuid": delivery.id}) for delivery in deliveries))
 
 
-def ended(consumer: Any, delivery: Delivery, ending: Ending, runtime: float) -> None:
-    fate, value, traceback = ending
-    if fate in (Fate.SUCCEEDED, Fate.ACKED, Fate.UNANSWERED):
-        _send(consumer, "task-succeeded", uuid=delivery.id, result=value or "None", runtime=runtime)
-    elif fate is Fate.RETRIED:
-        _send(
-            consumer,
-            "task-retried",
-            uuid=delivery.id,
-            exception=value or "None",
-            traceback=traceback,
-        )
-    elif fate in (Fate.FAILED, Fate.MARKED_FAILED) or (fate is Fate.REJECTED and traceback):
-        _send(consumer, "task-failed", uuid=delivery.id, exception=value, traceback=traceback)
+def ended(consumer: Any, pairs: Iterable[tuple[Delivery, Outcome]], runtime: float) -> None:
+    def each() -> Iterator[_Event]:
+        for delivery, (status, value, traceback, _) in pairs:
+            if status in (Status.ACKED, Status.SUCCEEDED, Status.UNANSWERED):
+                result = value or "None"
+                yield "task-succeeded", {"uuid": delivery.id, "result": result, "runtime": runtime}
+                continue
+            fields = {"uuid": delivery.id, "exception": value or "None", "traceback": traceback}
+            if status is Status.RETRIED:
+                yield "task-retried", fields
+            elif status in (Status.FAILED, Status.MARKED_FAILED) or (
+                status is Status.REJECTED and traceback
+            ):
+                yield "task-failed", fields
+
+    _send(consumer, each())
 
 
 def rejected(consumer: Any, deliveries: Iterable[Delivery], requeue: bool) -> None:
-    for delivery in deliveries:
-        if delivery.claimed and delivery.request is None:  # a Request sends its own
-            _send(consumer, "task-rejected", uuid=delivery.id, requeue=requeue)
+    ids = (d.id for d in deliveries if d.claimed and d.request is None)  # a Request sends its own
+    _send(consumer, (("task-rejected", {"uuid": id, "requeue": requeue}) for id in ids))
 
 
-def _send(consumer: Any, type: str, **fields: Any) -> None:
-    try:
-        consumer.event_dispatcher.send(type, **fields)
-    except Exception as exc:  # monitoring must not keep a request from being settled
-        logger.warning("Could not send %s for %s: %r", type, fields["uuid"], exc)
+def _send(consumer: Any, events: Iterable[_Event]) -> None:
+    dispatcher = consumer.event_dispatcher
+    if dispatcher.buffer_limit < _PER_MESSAGE:
+        hooks.EVENT_BUFFER.replace(dispatcher, _PER_MESSAGE)
+    for type, fields in events:
+        try:
+            dispatcher.send(type, **fields)
+        except Exception as exc:  # monitoring must not keep a request from being settled
+            logger.warning("Could not send %s for %s: %r", type, fields["uuid"], exc)

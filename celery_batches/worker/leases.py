@@ -1,22 +1,21 @@
 """The consumer's side of leases: what to do when one is lost, and where the broker has none."""
 
-from __future__ import annotations
-
 import logging
 import math
+import time
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
-from .. import compat, telemetry
+from .. import telemetry
 from ..brokers import Broker
+from ..compat.consumer import cancel_etas
 from ..core.inflight import IN_POOL, Delivery, State
 from ..options import Options
 from ..signals import lease_lost
-from .keeper import Keeper
-from .messages import Messages
-from .settlement import Settlement, describe
-from .shared import Shared
+from .renewal import Renewer
+from .requests import Requests
+from .settle import Settler, describe
+from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
 
@@ -26,22 +25,20 @@ _FLUSH, _REPLACE, _WARN = 0.4, 0.5, 0.8
 _REPLACED_AT_ONCE = 2000
 
 
-@dataclass
-class LeaseHolder:
-    shared: Shared
-    keeper: Keeper
-    settlement: Settlement
-    messages: Messages
-    _said: set[str] = field(default_factory=set)
-    _next_check: float = 0
+class Leases:
+    def __init__(
+        self, tasks: TaskTable, renewer: Renewer, settler: Settler, requests: Requests
+    ) -> None:
+        self._tasks, self._renewer, self._settler = tasks, renewer, settler
+        self._requests, self._connector = requests, settler.connector
+        self._timeout = self._connector.host.settings.consumer_timeout
+        self._said: set[str] = set()
+        self._next_check = 0.0
 
-    def configure(self, task: Any, options: Options) -> None:
-        self.shared.leases[task.name] = options.lease
-        self.keeper.caps[task.name] = options.lease_max
+    def add(self, task: Any, options: Options) -> None:
         # Messages that came under an earlier, shorter lease may still be held.
-        self.keeper.shortest = min(
-            filter(None, (options.lease, self.keeper.shortest)), default=None
-        )
+        leases = filter(None, (options.lease, self._renewer.shortest))
+        self._renewer.shortest = min(leases, default=None)
         if options.lease and not task.acks_late:
             self._say_once(
                 f"{task.name} has a lease but not acks_late, so only its waiting messages are "
@@ -50,36 +47,35 @@ class LeaseHolder:
 
     def connected(self, broker: Broker) -> None:
         if broker.open_leases:
-            self.keeper.start(broker.open_leases, self._not_renewed)
-        elif self.keeper.shortest and not broker.has_consumer_timeout:
+            self._renewer.start(broker.open_leases, self._not_renewed)
+        elif self._renewer.shortest and not broker.has_consumer_timeout:
             self._say_once("Leases do nothing on this transport")
 
     def longest_wait(self, options: Options) -> float:
         """Return how long a request may stay ready. A copy would begin its interval anew."""
-        broker = self.shared.broker
+        broker = self._connector.latest
         if options.lease and broker and broker.has_consumer_timeout:
-            return _FLUSH * self.shared.settings.consumer_timeout
+            return _FLUSH * self._timeout
         return math.inf
 
     def verify(self, overdue: list[Delivery]) -> None:
         """Before starting deliveries whose lease has run out, find out whether they are ours."""
-        shared = self.shared
-        claimed = [delivery for delivery in overdue if delivery.claimed]
+        broker, claimed = self._connector.latest, [d for d in overdue if d.claimed]
         try:
-            self._lost(shared.broker.verify(claimed) if shared.broker else [])
+            self._lost(broker.verify(claimed) if broker and claimed else [])
         except Exception as exc:
             logger.warning("Could not check %d leases: %r", len(claimed), exc)
-            self.settlement.hand_back(claimed)
+            self._settler.hand_back(claimed)
 
-    def outrun_consumer_timeout(self, broker: Broker, now: float) -> None:
+    def outrun_consumer_timeout(self, broker: Broker) -> None:
         """Replace the messages that have waited long by copies, whose time starts anew."""
-        shared, timeout = self.shared, self.shared.settings.consumer_timeout
-        if not (broker.has_consumer_timeout and self.keeper.shortest) or now < self._next_check:
+        now, timeout = time.monotonic(), self._timeout
+        if not (broker.has_consumer_timeout and self._renewer.shortest) or now < self._next_check:
             return
         self._next_check = now + timeout / 20
         old = [
             delivery
-            for delivery in shared.registry.snapshot()
+            for delivery in self._settler.registry.snapshot()
             if delivery.lease and delivery.claimed and now - delivery.received > _REPLACE * timeout
         ]
         if late := [d for d in old if d.state in IN_POOL and now - d.received > _WARN * timeout]:
@@ -95,16 +91,16 @@ class LeaseHolder:
         if len(waiting) > _REPLACED_AT_ONCE:
             self._next_check = now
         if waiting := waiting[:_REPLACED_AT_ONCE]:
-            if not self.settlement.replace_by_copies(waiting, redelivered=False):
+            if not self._settler.replace_by_copies(waiting, redelivered=False):
                 self._next_check = now + timeout / 20
             self._cancel_etas()
 
     def _not_renewed(self, deliveries: list[Delivery]) -> None:
-        # The keeper also reports those that were acked while it was renewing them.
-        claimed = [delivery for delivery in deliveries if delivery.claimed]
+        # The renewer also reports those that were acked while it was renewing them.
+        broker, claimed = self._connector.latest, [d for d in deliveries if d.claimed]
         try:
-            lost = self.shared.broker.verify(claimed) if claimed and self.shared.broker else []
-        except Exception as exc:  # the keeper will report them again
+            lost = broker.verify(claimed) if broker and claimed else []
+        except Exception as exc:  # the renewer will report them again
             logger.warning("Could not check %d leases: %r", len(claimed), exc)
         else:
             self._lost(lost)
@@ -112,22 +108,20 @@ class LeaseHolder:
     def _lost(self, lost: list[Delivery]) -> None:
         if not lost:
             return
-        shared = self.shared
         logger.warning("Lost the lease on %d messages: %s", len(lost), describe(lost))
-        self.settlement.forget(lost)
+        self._settler.forget(lost)
         self._cancel_etas()
         for task, count in Counter(delivery.task for delivery in lost).items():
             telemetry.measure("lost_leases", count, task)
-        if lease_lost.receivers:
-            for request in self.messages.readable(lost):
-                lease_lost.send(sender=shared.tasks[request.task], request=request)
+        for request in self._requests.readable(lost if lease_lost.receivers else ()):
+            lease_lost.send(sender=self._tasks[request.task], request=request)
 
     def _cancel_etas(self) -> None:
         def gone(request: Any) -> bool:
-            delivery = getattr(request.message, "batches_delivery", None)
-            return delivery is not None and delivery.state is State.DONE
+            serial = getattr(request.message, "batches_serial", None)
+            return serial is not None and self._settler.registry.get(serial) is None
 
-        compat.cancel_etas(self.shared.consumer, gone)
+        cancel_etas(self._requests.consumer, gone)
 
     def _say_once(self, warning: str) -> None:
         if warning not in self._said:

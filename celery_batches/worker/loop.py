@@ -1,10 +1,8 @@
 """Our place in the consumer's loop.
 
-All state is changed on the consumer's thread, in a *turn* or in a delivery, so there are no
+All state is changed on the consumer's thread, in a *tick* or in a delivery, so there are no
 locks. Pool callbacks and other threads ``post`` what they have to say.
 """
-
-from __future__ import annotations
 
 import contextlib
 import logging
@@ -18,14 +16,19 @@ from typing import Any
 
 from celery.utils.threads import get_ident
 
-from .. import compat
+from ..compat import hooks
+from ..compat.pool import hear_pool_before_time_limits
 
 logger = logging.getLogger(__name__)
 
+#: The longest between ticks, in seconds. Celery notices a signal only when its loop wakes, which
+#: on an idle AMQP connection can take seconds.
+TICK = 0.25
+
 
 class Loop:
-    def __init__(self, turn: Callable[[], None]) -> None:
-        self._turn = turn
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
         self._posted: deque[Callable[[], object]] = deque()
         self._owner = get_ident()
         self._woken = False
@@ -33,14 +36,16 @@ class Loop:
         self._hub: Any = None
         self._timer: Any = None
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._last_news = self.last_turn = 0.0
+        self._last_news = self.last_tick = 0.0
+        #: The consumer has left its loop for good, and the shutdown runs it.
+        self.stopping = False
 
     @property
     def is_current(self) -> bool:
         return bool(get_ident() == self._owner)
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
-        """Call a function in the next turn. Safe from any thread."""
+        """Call a function in the next tick. Safe from any thread."""
         self._posted.append(partial(function, *args))
         self.wake()
 
@@ -52,7 +57,7 @@ class Loop:
             self.post(function, *args)
 
     def wake(self) -> None:
-        """Ask for a turn. Safe from any thread, and from a signal handler."""
+        """Ask for a tick. Safe from any thread, and from a signal handler."""
         if not self._woken:
             self._woken = True
             if self._sockets:
@@ -60,7 +65,7 @@ class Loop:
                     self._sockets[1].send(b"\0")
 
     def wake_at(self, deadline: float) -> None:
-        """Ask for a turn no later than this."""
+        """Ask for a tick no later than this."""
         if deadline < self._deadline:
             self._deadline = deadline
             if self._hub:
@@ -81,12 +86,12 @@ class Loop:
         self._deadline = math.inf
 
     def join_hub(self, hub: Any) -> None:
-        """Take turns in kombu's event loop.
+        """Tick in kombu's event loop.
 
-        They are started by a socket: only from kombu 5.7 does ``call_soon`` wake the loop from
-        another thread, and a turn in a timer would come too late for this round's poll.
+        A tick is started by a socket: only from kombu 5.7 does ``call_soon`` wake the loop from
+        another thread, and a tick in a timer would come too late for this round's poll.
         """
-        compat.hear_pool_before_time_limits(hub.timer)
+        hear_pool_before_time_limits(hub.timer)
         self.adopt()
         self._hub = hub
         if self._sockets is None:
@@ -100,19 +105,20 @@ class Loop:
     def join_polling(
         self, connection: Any, busy: Callable[[], bool], limit_wait: Callable[[float], None]
     ) -> None:
-        """Take turns between the consumer's blocking reads, where there is no event loop.
+        """Tick between the consumer's blocking reads, where there is no event loop.
 
         Nothing can interrupt such a read, so while the pool is ``busy`` they are kept short.
         """
         self.adopt()
-        drain_events = connection.drain_events
 
-        def drain_between_turns(timeout: float | None = None, **kwargs: Any) -> Any:
+        def drain_between_ticks(
+            drain_events: Any, timeout: float | None = None, **kwargs: Any
+        ) -> Any:
             if timeout is not None and self.is_current:
                 if self._posted:
                     self._last_news = time.monotonic()
                 if self._woken or time.monotonic() >= self._deadline:
-                    self.run_turn()
+                    self.run_tick()
                 now = time.monotonic()
                 timeout = min(timeout, 0 if self._woken else self._deadline - now)
                 if busy():
@@ -121,14 +127,14 @@ class Loop:
                 limit_wait(timeout)
             return drain_events(timeout=timeout, **kwargs)
 
-        connection.drain_events = drain_between_turns
+        hooks.DRAIN_EVENTS.wrap(connection, drain_between_ticks)
         self.wake()
 
-    def run_turn(self) -> None:
-        self._woken, self.last_turn = False, time.monotonic()
-        if self.last_turn >= self._deadline:
+    def run_tick(self) -> None:
+        self._woken, self.last_tick = False, time.monotonic()
+        if self.last_tick >= self._deadline:
             self._deadline = math.inf
-        self._turn()
+        self._tick()
 
     def close(self) -> None:
         self._cancel_timer()
@@ -140,7 +146,7 @@ class Loop:
         if self._sockets:
             with contextlib.suppress(BlockingIOError):
                 self._sockets[0].recv(4096)
-            self.run_turn()
+            self.run_tick()
 
     def _on_timer(self) -> None:
         self._deadline = math.inf

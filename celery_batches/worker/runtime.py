@@ -1,6 +1,4 @@
-"""One consumer's parts, wired together, and the turn that drives them."""
-
-from __future__ import annotations
+"""One consumer's parts, wired together: the tick that drives them, and its connections' ends."""
 
 import logging
 import time
@@ -9,133 +7,197 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from .. import brokers, compat
-from .autoscale import Demand
-from .catalog import Catalog
+from celery.exceptions import ImproperlyConfigured
+
+from ..brokers import Broker, Connector, Host, Receive
+from ..compat import consumer as consumers
+from ..compat import hooks
+from ..compat.check import check
+from ..core.inflight import IN_POOL, Registry
+from ..core.prefetch import PrefetchBudget
+from ..options import Settings
+from ..run.backend import watch_app
 from .control import Commands
 from .dispatch import Dispatcher
-from .endings import Endings
-from .intake import Intake
-from .jobs import Jobs
-from .keeper import Keeper
-from .leases import LeaseHolder
-from .link import Link
-from .loop import Loop
-from .messages import Messages
-from .settlement import Settlement
-from .shared import TICK, Shared
+from .leases import Leases
+from .loop import TICK, Loop
+from .ordinary import Ordinary
+from .pool import Pool
+from .receive import Receiver
+from .renewal import Renewer
+from .report import Reporter
+from .requests import Requests
+from .settle import Settler
 from .shutdown import Shutdown
-from .single_runs import SingleRuns
-from .singles import Singles
-from .slots import Slots
+from .task_queue import TaskQueue, TaskTable
 
 logger = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(self, consumer: Any) -> None:
-        # Each part is given those that it calls, so it can know only the ones above it here.
-        loop = Loop(self._turn)
-        self.shared = shared = Shared(consumer, loop)
-        keeper = Keeper(shared.registry, loop)
-        self._settlement = settlement = Settlement(shared, keeper)
-        self._messages = messages = Messages(shared, settlement)
-        self._jobs = jobs = Jobs(consumer.pool, shared.registry, settlement)
-        self._slots = slots = Slots(consumer, loop, jobs.__len__)
-        self._leases = leases = LeaseHolder(shared, keeper, settlement, messages)
-        self._catalog = catalog = Catalog(shared, slots, leases)
-        self._endings = endings = Endings(shared, settlement, messages, jobs, slots)
-        self._dispatcher = Dispatcher(shared, settlement, messages, jobs, slots, leases, endings)
-        self._runs = runs = SingleRuns(shared, settlement, messages, jobs, slots, leases)
-        self._singles = Singles(shared, settlement, messages, slots, runs)
-        self._intakes: dict[str, Intake] = {}
-        self._demand = Demand(consumer)
-        self._prefetch_owed: deque[None] = deque()
-        host = brokers.Host(
-            consumer,
-            shared.settings,
-            shared.allowance,
-            shared.leases,
-            loop.wake,
-            loop.wake_at,
-            self._sealed_intakes,
+    def __init__(self, consumer: Any, connections: Collection[Any]) -> None:
+        """Call once the pool has started. ``connections`` are all that Celery has open."""
+        check(consumer)
+        self._consumer = consumer
+        settings, registry = Settings.of(consumer.app), Registry()
+        self.registry, self.tasks = registry, TaskTable()
+        self.loop = loop = Loop(self._tick)
+        self._budget = budget = PrefetchBudget(registry, settings.auto_prefetch)
+        tasks = self.tasks
+        host = Host(
+            consumer, settings, budget, tasks.leases, loop.wake, loop.wake_at, self._receivers
         )
-        self.link = Link(shared, settlement, messages, jobs, slots, leases, catalog, host)
-        self.shutdown = Shutdown(shared, settlement, messages, jobs, slots, self.link)
-        self.commands = Commands(shared, settlement, messages, jobs)
+        # Each part is given those that it calls, so it can know only the ones above it here.
+        self._connector = connector = Connector(host)
+        self._renewer = renewer = Renewer(registry, loop, tasks.options)
+        self._settler = settler = Settler(registry, loop, connector, tasks, renewer)
+        self._requests = requests = Requests(consumer, tasks, settler)
+        self._pool = pool = Pool(consumer, settings, settler)
+        self._leases = leases = Leases(tasks, renewer, settler, requests)
+        self._receiver = Receiver(consumer, tasks, settler, requests)
+        self._reporter = reporter = Reporter(consumer, settings, pool, settler, requests)
+        self._dispatcher = Dispatcher(tasks, pool, requests, leases, reporter)
+        self._ordinary = Ordinary(tasks, pool, settler, requests, leases)
+        self.shutdown = Shutdown(tasks, pool, settler, requests, self.disconnect)
+        self.shutdown.watchdog.connections = connections
+        self.commands = Commands(consumer, tasks, pool, settler, requests)
 
-    def open_lane(
+        self._prefetch_owed: deque[None] = deque()
+        consumers.mend(consumer, self._owe_prefetch)
+        watch_app(consumer.app)
+
+    def add_batch_task(
         self, task: Any, own_flush: bool
-    ) -> tuple[Intake, Callable[[Collection[Any]], Any]]:
-        """Return a batch task's message handler, and its way into the pool."""
-        lane = self._catalog.enter_batch_task(task, own_flush)
-        intake = Intake(self.shared, self._messages, self._catalog, self._endings, lane)
-        self._intakes[task.name] = intake
-        return intake, partial(self._dispatcher.submit_requests, lane)
+    ) -> tuple[Callable[..., None], Callable[[Collection[Any]], Any]]:
+        """Return the task's message handler, and its way into the pool.
 
-    def track(self, task: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+        Celery adds every task on each connection, and again on ``pool_restart``. The queue of a
+        lost connection is empty by now. On a live one it keeps its requests.
+        """
+        self._add(task)
+        if task.name not in self.tasks.queues:
+            self.tasks.queues[task.name] = TaskQueue(self._consumer, task)
+        queue = self.tasks.queues[task.name]
+        queue.own_flush = own_flush
+        self.loop.call(self._configure, queue)
+        return self._receiver.strategy(queue), partial(self._dispatcher.flush, queue)
+
+    def add_ordinary_task(self, task: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Return the message handler for a task with a mixin."""
-        if task.name in self.shared.lanes:
+        if task.name in self.tasks.queues:
             return handler
-        self._catalog.enter(task)
-        return self._singles.track(task.name, handler)
+        self._add(task)
+        return self._ordinary.strategy(task.name, handler)
 
-    def owe_prefetch(self) -> None:
-        """Have the next turn restore a step of the prefetch. Safe from any thread."""
+    def connect(self) -> None:
+        consumer, pool = self._consumer, self._pool
+        self.loop.adopt()
+        broker = self._connector.connect()
+        for queue in self.tasks.queues.values():
+            self._configure(queue)
+        self._leases.connected(broker)
+        self._check_copies(broker)
+        hooks.ON_DECODE_ERROR.wrap(consumer.task_consumer, self._receiver.on_decode_error)
+        if consumer.hub is None:
+            consumers.guard_event_connection(consumer.event_dispatcher)
+            self.loop.join_polling(consumer.connection, pool.is_busy, broker.limit_wait)
+        self.shutdown.postpone_cold_signals()
+
+    def disconnect(self, flushed: bool = True) -> None:
+        """Let go of all that waited on a connection that is lost. Running work goes on."""
+        broker, self._connector.live = self._connector.live, None
+        if broker is None:  # lost again before we joined it, but the pool is flushed each time
+            if flushed:
+                self._pool.recover(flushed)
+            return
+        broker.lost()
+        # Their messages will be delivered again, and 5.6 may leave the timers running.
+        consumers.cancel_etas(self._consumer, lambda request: True)
+        self.loop.run_posted()
+        if not broker.keeps_claims:
+            self._settler.forget_claims()
+        self._pool.recover(flushed)
+        if not self.loop.stopping:
+            self._settler.hand_back([d for d in self.registry.snapshot() if d.state not in IN_POOL])
+        self._pool.clear_claims()
+        self._budget.queues.clear()
+        for queue in self.tasks.queues.values():
+            queue.claiming = False
+
+    def close(self) -> None:
+        self.shutdown.finish()
+        self._renewer.stop()  # last, for until now another worker must not take what we hold
+        self.loop.close()
+        self._connector.close()
+
+    def _add(self, task: Any) -> None:
+        self._leases.add(task, self.tasks.add(task))
+        if broker := self._connector.live:
+            self._leases.connected(broker)
+
+    def _configure(self, queue: TaskQueue) -> None:
+        options = self.tasks.options[queue.name]
+        queue.configure(self.tasks[queue.name], options, self._leases.longest_wait(options))
+        self._budget.limits[queue.name] = queue.budget(self._pool.most_slots)
+        self.loop.wake()
+
+    def _follow_options(self, queue: TaskQueue) -> None:
+        """Take up a size or interval that was changed on a live task, or a pool that has grown."""
+        if queue.is_outdated:
+            try:
+                self._add(queue.task)
+            except ImproperlyConfigured as exc:
+                logger.error("%s; the old value stays", exc)
+            self._configure(queue)
+        self._budget.limits[queue.name] = queue.budget(self._pool.most_slots)
+
+    def _check_copies(self, broker: Broker) -> None:
+        names = list(filter(self.tasks.needs_copies, self.tasks))
+        missing = broker.refuses_copies() if names else None
+        self.tasks.can_copy = missing is None
+        if missing:
+            logger.warning(
+                "The broker's user lacks %s, which %s need to queue a message again. Until it is "
+                "granted, a shutdown cannot hand back work that has been acked, and lets it run "
+                "to its end; and a lease does not outlast consumer_timeout.",
+                *(missing, ", ".join(names)),
+            )
+
+    def _owe_prefetch(self) -> None:
+        """Have the next tick restore a step of the prefetch. Safe from any thread."""
         self._prefetch_owed.append(None)
-        self.shared.loop.wake()
+        self.loop.wake()
 
-    def _sealed_intakes(self) -> dict[bytes, Callable[[Any, str, str], bool]]:
-        intakes = self._intakes.items()
-        return {
-            name.encode(): intake.take_sealed for name, intake in intakes if intake.takes_sealed()
-        }
+    def _receivers(self) -> dict[bytes, Receive]:
+        return self._receiver.receivers()
 
-    def _turn(self) -> None:
-        shared, settlement, jobs = self.shared, self._settlement, self._jobs
-        jobs.look_for_dead_processes(time.monotonic())
-        shared.loop.run_posted()
-        for job in jobs.dropped():
-            logger.warning("The pool has dropped %s[%s]", job.task.name, job.id)
-            jobs.recall(job)
-        broker = shared.live_broker
-        if shared.stopping or broker is None:
-            settlement.send()
+    def _tick(self) -> None:
+        loop, settler, queues = self.loop, self._settler, self.tasks.queues.values()
+        self._pool.look_for_dead_processes()
+        loop.run_posted()
+        self._pool.cancel_dropped()
+        broker = self._connector.live
+        if loop.stopping or broker is None:
+            settler.send()
             return
 
-        self._runs.requeue_rested(time.monotonic())
-        errors = shared.consumer.connection_errors
-        settlement.send(errors)
-        self._catalog.set_budgets()  # the pool may have grown
-        if shared.lanes and not shared.allowance.automatic:
+        self._ordinary.requeue_unrecorded()
+        settler.send(fatal=broker.connection_errors)
+        for queue in queues:
+            self._follow_options(queue)
+        if queues and not self._budget.automatic:
             self._prefetch_owed.append(None)
         while self._prefetch_owed:
             self._prefetch_owed.pop()
-            compat.restore_prefetch(shared.consumer)
+            consumers.restore_prefetch(self._consumer)
         broker.fetch()
-        self._leases.outrun_consumer_timeout(broker, time.monotonic())
-        self._dispatch()
-        settlement.send(errors)
+        self._leases.outrun_consumer_timeout(broker)
+        self._dispatcher.dispatch()
+        settler.send(fatal=broker.connection_errors)
 
         now = time.monotonic()
-        # Without an event loop a turn cuts a poll of the broker short, so there they are rationed.
-        active = len(shared.registry) or settlement.owing or shared.allowance.queues
-        if active or (shared.tasks and shared.consumer.hub):
-            shared.loop.wake_at(now + TICK)
-        for lane in shared.lanes.values():
-            shared.loop.wake_at(lane.next_event(now))
-
-    def _dispatch(self) -> None:
-        lanes, slots = self.shared.lanes, self._slots
-        while True:
-            now = time.monotonic()
-            self._dispatcher.claim_slots(now)
-            if self._demand.wanted:
-                running = sum(job.task.name in lanes for job in self._jobs)
-                waiting = sum(lane.backlog(now) for lane in lanes.values())
-                self._demand.set(min(running + waiting, slots.most))
-            if not slots.grant():
-                return
-            if slots.inline:  # it has run, so hear the broker before the next
-                self.shared.loop.wake()
-                return
+        # Without an event loop a tick cuts a poll of the broker short, so there they are rationed.
+        if self._consumer.hub or len(self.registry) or settler.owing or self._budget.queues:
+            loop.wake_at(now + TICK)
+        for queue in queues:
+            loop.wake_at(queue.next_event(now))

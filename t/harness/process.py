@@ -52,13 +52,13 @@ def wait_for(condition, what="", timeout=PATIENCE):
 class LocalProcess:
     """A command in a process group of its own, with its output in a file."""
 
-    def __init__(self, name, command, folder, *, env=None, ready=lambda: True, cwd=ROOT):
+    def __init__(self, name, command, folder, *, env=None, ready=lambda: True, cwd=ROOT, user=None):
         self.name = self.id = name
         self.command = [str(part) for part in command]
         self.env = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling is most of a worker's start-up
         self.log = Path(folder) / f"{name}.log"
-        self.cwd = cwd
+        self.cwd, self.user = cwd, user
         self.celeryconfig = {}
         self.is_ready = ready
         self.popen = None
@@ -77,6 +77,7 @@ class LocalProcess:
                 self.command,
                 env=self.env,
                 cwd=self.cwd,
+                user=self.user,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -5,6 +5,7 @@ conda-forge's builds go to, ``.brokers`` by default.
 """
 
 import fcntl
+import functools
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ HOME = Path(os.environ.get("BROKER_PROGRAMS", ROOT / ".brokers"))
 PROGRAMS = ("redis-server", "valkey-server", "rabbitmq-server")
 
 
-def find(name, version=None):
+def find(name, version=None, package=None):
     """Return the program's path: from PATH, else from conda-forge, else from Debian.
 
     A given version can come only from conda-forge.
@@ -31,7 +32,9 @@ def find(name, version=None):
         conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if conda and not program.exists():
             create = [conda, "create", "-qy", "--override-channels", "-c", "conda-forge"]
-            subprocess.run([*create, "-p", prefix, f"{name}={version or '*'}"], check=True)
+            subprocess.run(
+                [*create, "-p", prefix, f"{package or name}={version or '*'}"], check=True
+            )
         if program.exists():
             return program
         if version:
@@ -40,7 +43,7 @@ def find(name, version=None):
             raise RuntimeError(f"{name} is not on PATH, and neither micromamba nor apt-get is")
         apt = ["apt-get"] if os.geteuid() == 0 else ["sudo", "apt-get"]
         subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "-y", name], check=True)
+        subprocess.run([*apt, "install", "-y", package or name], check=True)
     return Path(shutil.which(name) or f"/usr/sbin/{name}")
 
 
@@ -55,6 +58,14 @@ def rabbitmq():
     return next(f for f in folders if (f / "rabbitmq-env").exists()), prefix
 
 
+def postgres():
+    """Return the folder of PostgreSQL's programs. Debian keeps them off PATH."""
+    debian = functools.partial(Path("/usr/lib/postgresql").glob, "*/bin/initdb")
+    found = max(debian(), default=None) or find("initdb", package="postgresql")
+    return (found if found.exists() else max(debian())).resolve().parent
+
+
 if __name__ == "__main__":
     for program in PROGRAMS:
         print(find(program))
+    print(postgres())

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from t.harness.process import ROOT, wait_for
 
 MODULE = "t.integration.apps.django_app"
@@ -16,6 +18,18 @@ def manage(cluster, command):
     setup = {"conf": cluster.conf, "queues": cluster.queues, "folder": str(cluster.folder)}
     env = {**os.environ, "T_SETUP": json.dumps({**setup, "tasks": {}})}
     subprocess.run([sys.executable, "-m", MODULE, command], cwd=ROOT, env=env, check=True)
+
+
+@pytest.fixture
+def on_postgres(cluster, postgres):
+    """Give the project a database of its own. Returns a function that reads its results."""
+    postgres.query(f"CREATE DATABASE {cluster.queue}")
+    address = {"HOST": "127.0.0.1", "PORT": postgres.port, "USER": "postgres"}
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": cluster.queue, **address}
+    cluster.configure(t_database=database)
+    manage(cluster, "migrate")
+    rows = "SELECT * FROM django_celery_results_taskresult"
+    return lambda: {row["task_id"]: row for row in postgres.query(rows, cluster.queue)}
 
 
 def stored(cluster):
@@ -57,4 +71,21 @@ def test_each_request_has_an_extended_result_and_no_connection_outlives_its_batc
         assert json.loads(row["task_args"]) == repr((number,))
         assert json.loads(row["task_kwargs"]) == repr({"do": endings[number]})
     assert [run["left_open"] for run in cluster.ledger.read("start")] == [0, 0, 0]
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("task", ["batch", "single"])
+def test_a_timed_out_run_is_recorded_after_postgres_drops_an_idle_connection(
+    cluster, postgres, on_postgres, task
+):
+    options = {"time_limit": 1, "acks_late": True}
+    tasks = {"batch": {"flush_every": 1, **options}, "single": options}
+    worker = cluster.worker(module=MODULE, conf={"result_backend": "django-db"}, **tasks)
+    for number in range(2):
+        (result,) = cluster.send(task, [number], do="hang")
+        wait_for(lambda id=result.id: id in on_postgres(), "the failure")
+        worker.holds(0)
+        postgres.drop_connections(cluster.queue)
+    assert [row["status"] for row in on_postgres().values()] == ["FAILURE"] * 2
+    assert cluster.numbers("start") == [0, 1]
     cluster.assert_nothing_left()

@@ -1,5 +1,6 @@
 """The fast path gives up no guarantee. Its speed is for ``benchmarks`` to show."""
 
+import itertools
 import random
 import subprocess
 import time
@@ -113,7 +114,7 @@ def test_buffered_reads_work_over_tls(cluster):
     cluster.assert_nothing_left()
 
 
-def test_a_transport_that_lacks_what_we_need_falls_back_and_says_so(cluster):
+def test_without_ack_emulation_the_worker_falls_back_and_says_so(cluster):
     cluster.configure(transport={"ack_emulation": False})
     worker = cluster.worker(batch={"flush_every": 50, "acks_late": True})
     cluster.send("batch", range(50))
@@ -180,3 +181,37 @@ def test_task_events_can_be_turned_on_while_the_fast_path_is_taken(cluster):
         assert events.of(before[0].id) == []
     finally:
         events.close()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"acks_late": True, "flush_key": True}, {"flush_weight": 1e6}, {"events": True}],
+    ids=["early ack", "key", "weight", "events"],
+)
+@on("redis", "rabbitmq")
+def test_no_option_sends_messages_through_kombu(cluster, options):
+    cluster.conf.pop("batches_fast_path", None)
+    cluster.send("batch", range(150), key=1)
+    cluster.send("batch", range(150, 300), {"countdown": 0.1, "expires": 600}, key=1)
+    arguments = ["-E"] * options.get("events", False)
+    module = "t.integration.apps.parsed"
+    cluster.worker(*arguments, module=module, batch={"flush_every": 150, **options})
+    assert cluster.wait(300) == list(range(300))
+    assert len(cluster.ledger.read("parsed")) < 50
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("lease", [None, 30])
+def test_between_polls_the_worker_waits_on_redis_for_a_message(cluster, lease):
+    cluster.conf.pop("batches_fast_path", None)
+    cluster.configure(transport={"global_keyprefix": "mine:"})
+    cluster.worker(batch={"flush_interval": 0, "acks_late": True, "lease": lease})
+    numbers = itertools.count()
+
+    def waits_in_blmove():
+        cluster.send("batch", [sent := next(numbers)])
+        cluster.wait(sent + 1)
+        return any(client["cmd"] == "blmove" for client in cluster.broker.client.client_list())
+
+    wait_for(waits_in_blmove)
+    cluster.assert_nothing_left()

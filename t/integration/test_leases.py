@@ -269,3 +269,13 @@ def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
         cluster.assert_nothing_left()
     finally:
         cluster.close()
+
+
+def test_lease_max_does_not_count_the_wait_for_isolation(cluster):
+    options = {"flush_every": 4, "isolate_failures": True, "acks_late": True}
+    worker = cluster.worker(batch={**options, "lease": 1, "lease_max": 2})
+    cluster.send("batch", [0], do="raise", sleep=1.2)  # in three runs, which 2 and 3 wait for
+    cluster.send("batch", [1, 2, 3])
+    assert cluster.wait(3) == [1, 2, 3]
+    assert "lease_max" not in worker.logs()
+    cluster.assert_nothing_left()

@@ -334,3 +334,12 @@ def test_isolation_leaves_autoretry_errors_to_retry_and_gives_up_in_an_outage(cl
     wait_for(lambda: all(result.failed() for result in results), "every failure")
     assert len(cluster.batches("start", task="other")) < 100
     cluster.assert_nothing_left()
+
+
+def test_a_request_with_no_time_limit_has_the_workers_which_another_may_exceed(cluster):
+    worker = cluster.worker("--time-limit=1", batch={"flush_every": 2})
+    cluster.send("batch", [0], {"time_limit": 300}, sleep=2)
+    cluster.send("batch", [1])
+    assert cluster.wait(2) == [0, 1]
+    cluster.send("batch", [2, 3], gate="never")
+    worker.wait_for_log("Hard time limit (1")

@@ -288,3 +288,17 @@ def test_a_heartbeat_that_is_reading_its_connection_does_not_end_a_reconnect(clu
         cluster.send("batch", [0])
         assert cluster.wait(1) == [0]
         cluster.assert_nothing_left()
+
+
+@across("rabbitmq/gevent", "rabbitmq/eventlet")
+def test_a_heartbeat_gets_its_confirm_while_the_worker_holds_requests(cluster, proxy, pool):
+    conf = {"broker_write_url": proxy.reroute(cluster.broker.url)}
+    arguments = "--heartbeat-interval=1", "-E"
+    worker = cluster.worker(*arguments, pool=pool, module="t.integration.apps.heart", conf=conf)
+    proxy.delay = 0.05
+    cluster.send("batch", [0])
+    worker.holds(1)
+    beats = len(cluster.ledger.read("heartbeat"))
+    wait_for(lambda: len(cluster.ledger.read("heartbeat")) > beats + 4, "more heartbeats")
+    worker.kill("SIGTERM")
+    assert worker.wait() == 0

@@ -104,7 +104,7 @@ def test_what_a_worker_holds_runs_after_redis_loses_its_data(cluster, loss, leas
         cluster.broker.client.save()
     cluster.send("batch", range(100), {"countdown": 5})
     cluster.send("single", [100], {"countdown": 5})
-    worker.holds(101)
+    worker.holds(102)
     if "flush" not in loss:
         cluster.broker.stop()
         cluster.broker.start()

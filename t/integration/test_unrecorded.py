@@ -139,35 +139,37 @@ def test_a_batchs_chain_waits_for_the_backend(cluster, backend, outage):
     assert backend.client.dbsize() == 2  # the tests of it have left nothing
 
 
-def test_a_batchs_chain_waits_while_a_database_refuses_its_id(cluster):
+def test_an_id_that_a_database_refuses_fails_alone_and_once(cluster):
     path = cluster.folder / "results.db"
     cluster.configure(result_backend=f"db+sqlite:///{path}")
     worker = cluster.worker(batch={"flush_every": 1, "acks_late": True})
     (first,) = cluster.send("plain", [0])
     worker.wait_for_log("succeeded")  # it makes the tables, which this process does only once
     assert first.get(timeout=30, interval=0.05) == 0
-    result = steps(cluster, "batch", 2, task_id="long" * 20)
+    steps(cluster, "batch", 2, task_id="long" * 20)
     cluster.wait(1, "start", task="batch")
     with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as database:
         refusal = "WHEN length(NEW.task_id) > 50 BEGIN SELECT RAISE(ABORT, 'too long'); END"
         database.execute(f"CREATE TRIGGER refusal BEFORE INSERT ON celery_taskmeta {refusal}")
         cluster.ledger.open_gate()
-        worker.wait_for_log("1 unrecorded", 2)
-        assert 2 not in cluster.numbers("start")
-        database.execute("DROP TRIGGER refusal")
-    await_outcomes([result])
+        worker.wait_for_log("1 failed")
     cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 1]
 
 
-def test_a_batchs_chain_waits_while_a_character_of_its_id_is_refused(cluster):
+def test_an_id_that_is_no_file_name_fails_alone_and_once(cluster):
     (cluster.folder / "results").mkdir()
-    backend = {"result_backend": (cluster.folder / "results").as_uri()}
-    worker = cluster.worker(conf=backend, batch={"flush_every": 1, "acks_late": True})
-    parked = cluster.add_queue("parked")
-    options = {"task_id": "order/1", "link": cluster.app.signature("plain", queue=parked)}
-    cluster.send("batch", [1], options, do="succeed")
-    worker.wait_for_log("1 unrecorded", 2)
-    assert cluster.broker.depth(parked) == 0
+    cluster.configure(result_backend=(cluster.folder / "results").as_uri())
+    worker = cluster.worker("-Q", cluster.queue, batch={"flush_every": 4, "acks_late": True})
+    link = cluster.app.signature("plain", queue=f"linked-{cluster.queue}")
+    results = cluster.send("batch", [0], do="succeed")
+    cluster.send("batch", [1], {"task_id": "order/1"}, do="succeed")
+    cluster.send("batch", [2], {"task_id": "order/2", "link": link}, do="succeed")
+    results += cluster.send("batch", [3], do="succeed")
+    worker.wait_for_log("2 succeeded, 2 failed")
+    assert [result.get(timeout=30, interval=0.05) for result in results] == [0, 6]
+    cluster.assert_nothing_left()  # nor was the link sent
+    assert cluster.batches("start") == [[0, 1, 2, 3]]
 
 
 def test_a_mixin_task_with_its_own_backend_tests_that_one(cluster):

@@ -9,7 +9,8 @@ import pytest
 from celery import Celery, Task, chain, chord, group, uuid
 from celery.exceptions import Ignore, ImproperlyConfigured, MaxRetriesExceededError, Reject
 
-from celery_batches import Batches, SimpleRequest, aio
+from celery_batches import Batches, SimpleRequest
+from celery_batches.run import aio
 
 
 @pytest.fixture

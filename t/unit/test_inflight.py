@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
-from celery_batches.core.inflight import TRANSITIONS, Delivery, Event, Registry, State, Verdict
-from celery_batches.core.prefetch import Allowance
+from celery_batches.core.inflight import TRANSITIONS, BrokerAction, Delivery, Event, Registry, State
+from celery_batches.core.prefetch import PrefetchBudget
 
 MOVES = [event for event in Event if event not in (Event.SETTLE, Event.LET_GO)]
 
@@ -35,9 +35,9 @@ class RegistryMachine(RuleBasedStateMachine):
             with pytest.raises(KeyError):
                 self.registry.move([delivery], event)
 
-    @rule(delivery=deliveries, verdict=st.sampled_from(list(Verdict)[:3]))
-    def settle(self, delivery, verdict):
-        self.registry.settle([delivery], verdict)
+    @rule(delivery=deliveries, action=st.sampled_from(list(BrokerAction)[:3]))
+    def settle(self, delivery, action):
+        self.registry.settle([delivery], action)
         assert not delivery.claimed
 
     @rule(delivery=deliveries)
@@ -52,17 +52,17 @@ class RegistryMachine(RuleBasedStateMachine):
         self.registry.forget([delivery])
 
     @invariant()
-    def each_claim_ends_in_one_verdict(self):
+    def each_claim_ends_in_one_action(self):
         owed = self.registry.owed
-        verdicts = Counter(d for v in owed if v is not Verdict.REPUBLISH for d in owed[v])
+        actions = Counter(d for v in owed if v is not BrokerAction.REPUBLISH for d in owed[v])
         for delivery in self.all:
-            assert verdicts[delivery] == (not delivery.claimed and delivery not in self.forgotten)
+            assert actions[delivery] == (not delivery.claimed and delivery not in self.forgotten)
             assert not (delivery.claimed and delivery.state is State.DONE)
 
     @invariant()
     def nothing_is_returned_twice(self):
         owed = self.registry.owed
-        returned = [*owed.get(Verdict.HAND_BACK, ()), *owed.get(Verdict.REPUBLISH, ())]
+        returned = [*owed.get(BrokerAction.HAND_BACK, ()), *owed.get(BrokerAction.REPUBLISH, ())]
         assert len(returned) == len(set(returned))
 
     @invariant()
@@ -83,9 +83,9 @@ TestRegistry.settings = settings(derandomize=True, deadline=None, max_examples=2
 @pytest.mark.parametrize(("automatic", "charged"), [(True, 2 + 1), (False, 7 + 1)])
 def test_celerys_prefetch_is_charged_only_for_what_has_no_budget(automatic, charged):
     registry = Registry()
-    allowance = Allowance(registry, automatic)
-    allowance.budgets["batch"] = 5
+    budget = PrefetchBudget(registry, automatic)
+    budget.limits["batch"] = 5
     held = [("batch", State.READY)] * 7 + [("batch", State.SCHEDULED)] * 3
     for task, state in [*held, ("single", State.READY)]:
         registry.add(Delivery(task, "", None, 0, state, claimed=True))
-    assert allowance.charged() == charged
+    assert budget.within_prefetch() == charged

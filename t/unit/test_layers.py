@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import celery_batches
+from celery_batches.compat import hooks
 
 ROOT = Path(celery_batches.__file__).parent
 
@@ -40,8 +41,10 @@ def test_no_imports_go_in_a_circle():
 @pytest.mark.parametrize(
     ("layer", "above"),
     [
-        ("worker", {"task", "mixins", "testing", "eager"}),
-        ("brokers", {"worker", "trace", "outcomes", "telemetry"}),
+        ("worker", {"task", "mixins", "testing"}),
+        ("brokers", {"task", "worker", "run", "telemetry"}),
+        ("run", {"task", "worker", "brokers"}),
+        ("compat", {"task", "worker", "run", "brokers"}),
     ],
 )
 def test_a_layer_knows_none_above_it(layer, above):
@@ -56,3 +59,43 @@ def test_the_core_has_no_io_no_clock_and_no_celery():
     outside = {name.split(".")[0] for module in core for name in set(imports_of(module)) - core}
     pure = {"__future__", "collections", "dataclasses", "enum", "heapq", "itertools", "math"}
     assert outside <= {*pure, "typing"}
+
+
+def nodes_of(module):
+    return list(ast.walk(ast.parse(MODULES[module].read_text())))
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def is_self(node):
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def test_private_names_of_other_packages_stand_only_in_compat_and_brokers():
+    own = {"_make", "_replace", "_asdict"}  # a named tuple's
+    own |= {"_outcome", "_decide", "_submit"}  # ours, and hidden from users
+    found = set()
+    for module in MODULES:
+        if module.startswith(("celery_batches.compat", "celery_batches.brokers")):
+            continue
+        for node in nodes_of(module):
+            if isinstance(node, ast.Attribute) and not is_self(node.value):
+                names = [node.attr]
+            elif isinstance(node, ast.ImportFrom):
+                names = [*(node.module or "").split("."), *(alias.name for alias in node.names)]
+            else:
+                continue
+            found |= {(module, name) for name in names if is_private(name) and name not in own}
+    assert not found
+
+
+def test_every_patch_is_made_through_the_table_of_hooks():
+    names = {hook.name for hook in hooks.ALL}
+    nodes = [node for module in MODULES for node in nodes_of(module)]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assigned = {a.attr for a in attributes if isinstance(a.ctx, ast.Store) and not is_self(a.value)}
+    assert not assigned & names
+    used = {a.attr for a in attributes if getattr(a.value, "id", None) == "hooks"}
+    assert used == {name for name, value in vars(hooks).items() if isinstance(value, hooks.Hook)}

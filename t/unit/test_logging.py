@@ -5,8 +5,8 @@ CONFIGURED_FIRST = """
 import logging
 ours = logging.getLogger("celery_batches")
 ours.setLevel(logging.DEBUG)
-from celery_batches import trace
-assert trace.logger.isEnabledFor(logging.DEBUG), trace.logger.parent
+from celery_batches.run.batch import logger
+assert logger.isEnabledFor(logging.DEBUG), logger.parent
 """
 
 

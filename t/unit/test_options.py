@@ -101,3 +101,12 @@ def test_a_mixin_that_comes_after_task_is_warned_about_once():
             pass
 
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_decorator_that_looks_like_celerys_pydantic_wrapper_is_not_refused():
+    source = "def wrap(task_fun):\n    return lambda requests: task_fun(requests)"
+    names = {}
+    exec(compile(source, "/srv/celery/app/base.py", "exec"), names)
+    app = Celery(set_as_current=False)
+    task = app.task(base=Batches, name="t", lazy=False, shared=False)(names["wrap"](len))
+    assert task.apply().get() == 1

@@ -7,12 +7,12 @@ import time
 
 from kombu.transport.redis import Channel
 
-from celery_batches.worker.keeper import Keeper
+from celery_batches.worker.renewal import Renewer
 from t.harness.tasks import app
 
 __all__ = ["app"]
 
-start = Keeper.start
+start = Renewer.start
 
 
 def start_under_lock(*args):
@@ -21,4 +21,4 @@ def start_under_lock(*args):
         time.sleep(1)
 
 
-Keeper.start = start_under_lock
+Renewer.start = start_under_lock

@@ -6,12 +6,12 @@ import sys
 from contextlib import suppress
 
 import django
-from celery import Celery
+from celery import Celery, Task
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.backends.signals import connection_created
 
-from celery_batches import Batches
+from celery_batches import Batches, RescheduleMixin
 from t.harness.settings import from_environment
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "t.integration.apps.django_settings"
@@ -32,6 +32,8 @@ connection_created.connect(note_connection)
 
 
 def is_open(database):
+    if connection.vendor != "sqlite":
+        return not database.closed
     try:
         database.execute("SELECT 1")
     except connection.Database.ProgrammingError:
@@ -52,8 +54,20 @@ def batch(self, requests):
             request.fail(ValueError(f"bad {number}"))
         elif do == "store":
             self.backend.mark_as_done(request.id, number * 2, request=request)
+        elif do == "hang":
+            ledger.wait_at_gate("never")
         elif do == "raise":
             raise KeyError(number)
+
+
+class Resilient(RescheduleMixin, Task):
+    pass
+
+
+@app.task(name="single", base=Resilient, **options.get("single", {}))
+def single(number, do):
+    ledger.write("start", numbers=[number])
+    ledger.wait_at_gate("never")
 
 
 def send_from_transactions():

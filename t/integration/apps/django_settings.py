@@ -6,9 +6,8 @@ import os
 SECRET_KEY = "for tests"
 USE_TZ = True
 INSTALLED_APPS = ["django_celery_results"]
+SETUP = json.loads(os.environ["T_SETUP"])
 DATABASES = {
-    "default": {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": os.path.join(json.loads(os.environ["T_SETUP"])["folder"], "django.db"),
-    }
+    "default": SETUP["conf"].get("t_database")
+    or {"ENGINE": "django.db.backends.sqlite3", "NAME": os.path.join(SETUP["folder"], "django.db")}
 }

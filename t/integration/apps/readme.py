@@ -2,12 +2,11 @@
 
 import textwrap
 
-from kombu.message import Message
-
 from t.harness.programs import ROOT
-from t.harness.settings import from_environment
 
-app, ledger, _ = from_environment()
+from .parsed import app
+
+__all__ = ["app"]
 
 
 def insert_all(rows):
@@ -21,14 +20,3 @@ def example():
 
 
 exec(example())
-
-build = Message.__init__
-
-
-def note(message, *args, **kwargs):
-    build(message, *args, **kwargs)
-    if "task" in message.headers:
-        ledger.write("parsed")
-
-
-Message.__init__ = note

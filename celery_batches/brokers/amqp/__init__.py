@@ -1,0 +1,187 @@
+"""RabbitMQ, and other brokers reached through py-amqp."""
+
+import contextlib
+import logging
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import amqp
+from amqp.exceptions import AccessRefused, MessageNacked
+from kombu.common import PREFETCH_COUNT_MAX
+
+from ...compat.check import absent
+from ...core.inflight import BrokerAction, Delivery, State
+from ...message import RawMessage
+from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
+from .frames import decode, peek
+from .reader import Offer, Reader
+from .windows import Windows
+
+logger = logging.getLogger(__name__)
+
+# A method frame with a delivery tag and one flag. ``multiple=True`` would be no faster, and
+# would ack other tasks' messages.
+_FRAME = struct.Struct(">BHIHHQBB")
+_BASIC, _ACK, _REJECT = 60, 80, 90
+
+
+class AmqpBroker(Broker):
+    has_consumer_timeout = steers_queues = True
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._amqp = self.channel.connection
+        self._connection = host.consumer.connection.clone()
+        self._windows = Windows(host, self.consumer)
+        #: Batch requests that count against the prefetch of Celery's own channel.
+        self._on_main_channel: list[Delivery] = []
+        self._reader: Reader | None = None
+        self._may_buffer = host.settings.fast_path
+        missing = absent(self._amqp, Reader.NEEDS) + absent(amqp, ["serialization._read_item"])
+        if self._may_buffer and missing:
+            logger.warning("py-amqp lacks %s, so reads are not buffered", ", ".join(missing))
+            self._may_buffer = False
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        return absent(consumer.task_consumer, ("_active_tags", "channel.connection.transport"))
+
+    def admit(self, delivery: Delivery) -> None:
+        message = delivery.message.kombu
+        tag = message.delivery_info["consumer_tag"]
+        delivery.queue = self._windows.queue_of(tag)
+        delivery.claimed = tag not in message.channel.no_ack_consumers
+        if message.channel is self.channel and delivery.task in self.host.budget.limits:
+            self._on_main_channel.append(delivery)
+            if self.host.budget.automatic or message.headers.get("eta"):
+                self.host.wake()
+
+    def to_kombu(self, message: RawMessage) -> Any:
+        if message.kombu:
+            return message.kombu
+        parts = message.parts()
+        raw = amqp.Message(message.data[2], **parts.properties)
+        raw.delivery_info = parts.delivery_info
+        built = message.channel.message_to_python(raw)
+        built.accept = self.consumer.accept
+        return built
+
+    def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
+        if action is BrokerAction.REPUBLISH:
+            self.requeue_copies(deliveries, redelivered=True)
+        elif not self.host.settings.fast_path:
+            super().settle(action, deliveries)
+        else:
+            method = _ACK if action is BrokerAction.ACK else _REJECT
+            requeue = action in (BrokerAction.REQUEUE, BrokerAction.HAND_BACK)
+            frames = (
+                _FRAME.pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, requeue, 206)
+                for m in (delivery.message for delivery in deliveries)
+            )
+            if not self._amqp.connected:
+                raise ConnectionResetError("The connection is closed")
+            self._amqp.transport.write(b"".join(frames))
+
+    def counts_requeues(self, delivery: Delivery) -> bool:
+        return bool(delivery.message.parts().headers.get("x-delivery-count"))  # a quorum queue's
+
+    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
+        """Publish copies and wait for the confirms."""
+        unanswered = dict(enumerate(deliveries, 1))
+        refused: list[Delivery] = []
+
+        def answered(tag: int, multiple: bool) -> list[Delivery]:
+            tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
+            return [unanswered.pop(tag) for tag in tags]
+
+        with self._own_connection(PATIENCE) as own:
+            try:
+                channel = own.channel()
+                channel.events["basic_ack"].add(answered)
+                channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
+                channel.confirm_select()
+                for delivery in deliveries:
+                    publish_copy(channel, delivery, redelivered)
+                while unanswered:
+                    own.drain_events(timeout=PATIENCE)
+            finally:
+                deliveries[:] = [*refused, *unanswered.values()]
+        if refused:
+            raise MessageNacked(f"The broker refused {len(refused)} messages")
+
+    def refuses_copies(self) -> str | None:
+        try:
+            with self._own_connection(PATIENCE) as own:
+                channel = own.channel()
+                channel.tx_select()  # the permission is checked, and nothing is sent
+                channel.basic_publish(amqp.Message(), exchange="", routing_key="")
+                channel.tx_rollback()
+        except AccessRefused:
+            return "write permission on the exchange amq.default"
+        except Exception as exc:
+            logger.debug("Could not check the permission to publish: %r", exc)
+        return None
+
+    def cut(self, connection: Any) -> None:
+        shut_down(connection._connection._transport.sock)
+
+    def _connect_within(self, seconds: float) -> None:
+        with self._own_connection(seconds):
+            pass
+
+    @contextlib.contextmanager
+    def _own_connection(self, timeout: float) -> Iterator[Any]:
+        """An alarm blocks a connection that publishes, so that must not be the consumer's."""
+        options = {"confirm_publish": False, "read_timeout": timeout, "write_timeout": timeout}
+        connection = self._connection.clone(heartbeat=0, connect_timeout=timeout)
+        connection.transport_options = {**connection.transport_options, **options}
+        own = connection.transport.establish_connection()
+        try:
+            own.sock.settimeout(timeout)
+            yield own
+            own.close()
+        finally:
+            own.collect()
+
+    def fetch(self) -> None:
+        if self._may_buffer and self.host.budget.queues:
+            self._reader = self._reader or Reader(self._amqp, self.host.wake, self._make_offer)
+            self._reader.dispatch()
+        if self.host.budget.automatic and self._qos.value:
+            self._windows.fit()
+        super().fetch()
+
+    def stop_fetching(self) -> None:
+        if self._amqp.connected:
+            self._amqp.sock.settimeout(PATIENCE)
+        super().stop_fetching()
+
+    def _make_offer(self) -> Offer:
+        receivers, sources = self.host.receivers(), self._windows.sources()
+
+        def offer(method: bytes, header: bytes, body: bytes) -> bool:
+            end = 5 + method[4]  # of the consumer's tag, which the delivery's follows
+            source = sources.get(method[5:end])
+            if not (source and (found := peek(header)) and found[0] in receivers):
+                return False
+            (task, id, plain), tag = found, int.from_bytes(method[end : end + 8], "big")
+            message = RawMessage(source[0], tag, decode, (method, header, body))
+            receivers[task](message, id.decode(errors="replace"), source[1], plain)
+            if not plain:  # ETAs may have used up the window
+                self.host.wake()
+            return True
+
+        return offer
+
+    def _extra_due(self) -> int:
+        self._on_main_channel = held = [d for d in self._on_main_channel if d.claimed]
+        if not self._qos.value:
+            return 0
+        if self.host.budget.automatic:
+            return len(held)
+        return sum(delivery.state is State.SCHEDULED for delivery in held)
+
+    def _set_prefetch(self, set_prefetch: Callable[..., Any], prefetch_count: int) -> Any:
+        most = min(prefetch_count + self._extra, PREFETCH_COUNT_MAX)
+        return set_prefetch(prefetch_count=prefetch_count and most)

@@ -1,0 +1,294 @@
+"""The broker interface, and its implementation on kombu's public API alone."""
+
+import _socket
+import copy
+import inspect
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kombu.compression import compress
+from kombu.utils.objects import cached_property
+
+from ..compat import hooks
+from ..core.inflight import BrokerAction, Delivery
+from ..core.prefetch import PrefetchBudget
+from ..message import RawMessage
+from ..options import Settings
+
+#: Seconds to wait for a broker that has stopped answering.
+PATIENCE = 5
+
+# Set by the transport or given separately when a message is published.
+_NOT_COPIED = {
+    *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
+    *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
+    "delay_seconds",
+}
+
+
+#: Takes a claimed message, with its task id, its queue and whether it is plain.
+Receive = Callable[[RawMessage, str, str, bool], None]
+
+
+@dataclass
+class Host:
+    """What the worker gives to each adapter, which lasts for one connection only."""
+
+    consumer: Any
+    settings: Settings
+    budget: PrefetchBudget
+    #: Every task of ours, with its lease.
+    leases: Mapping[str, float | None]
+    #: Asks for a tick of the worker's loop, in which ``fetch`` is called.
+    wake: Callable[[], None]
+    wake_at: Callable[[float], None]
+    #: Returns, by encoded name, the batch tasks that can be given messages without kombu.
+    receivers: Callable[[], dict[bytes, Receive]]
+    #: Left by one adapter for the next: what the broker holds for nobody, and if it was ours.
+    orphaned_tags: list[tuple[str, bool]] = field(default_factory=list)
+
+
+class LeaseClient(Protocol):
+    """A connection on which claims are renewed. It serves one thread."""
+
+    #: Whether a new message's lease begins only with its first renewal.
+    renews_on_arrival: bool
+    #: How many claims one call renews.
+    per_call: int
+
+    def period(self, lease: float) -> float:
+        """Return the longest that a claim may go unrenewed."""
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Move ``lease_ends`` on, and return the deliveries that are no longer ours."""
+
+    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
+        """Return to their queues the messages of workers that have died, and count them."""
+
+    def close(self) -> None: ...
+
+
+class Broker:
+    """Settles messages and steers prefetch, for one connection of the consumer."""
+
+    #: Whether a message stays ours when the connection is lost, to be settled over the next.
+    keeps_claims = False
+    #: Whether each queue has a prefetch of its own.
+    steers_queues = False
+    #: Whether the broker does anything with a rejected message that it does not with an acked one.
+    tells_reject_from_ack = True
+    #: Whether the broker ends a claim at ``batches_consumer_timeout``, renewed or not.
+    has_consumer_timeout = False
+    #: Opens a connection for renewing claims, where the broker has such a thing.
+    open_leases: Callable[[], LeaseClient] | None = None
+    #: For ``Delivery.epoch``, where a broker can lose its data and keep its connections.
+    epoch: object = None
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.consumer = host.consumer.task_consumer
+        self.channel = self.consumer.channel
+        self.connection_errors = host.consumer.connection_errors
+        #: What is added to Celery's prefetch.
+        self._extra = 0
+        self._qos = host.consumer.qos
+        hooks.SET_PREFETCH.wrap(self._qos, self._set_prefetch)
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        """Name the private attributes that this adapter needs and this kombu lacks."""
+        return []
+
+    @staticmethod
+    def prepare(connection: Any) -> None:
+        pass
+
+    def admit(self, delivery: Delivery) -> None:
+        """Take charge of a message from kombu: set ``claimed``, and ``queue`` if known."""
+        message = delivery.message.kombu
+        tag = (message.delivery_info or {}).get("consumer_tag")
+        delivery.claimed = tag not in (message.channel.no_ack_consumers or ())
+        self._make_room(delivery)
+
+    def to_kombu(self, message: RawMessage) -> Any:
+        """Return kombu's form of a message, which is built anew if it did not come that way."""
+        return message.kombu
+
+    def first_claim(self, lease: float) -> float:
+        """Return how long a message with this lease is ours before it has been renewed."""
+        return math.inf
+
+    def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
+        """Tell the broker. After an error, what is left in the list may be given again."""
+        if action is BrokerAction.REPUBLISH:
+            self._publish_copies(deliveries)
+            return
+        for delivery in deliveries:
+            message = delivery.message.kombu
+            # The class's methods: the message's own lead back to the registry.
+            if message.acknowledged:
+                continue
+            if action is BrokerAction.ACK:
+                type(message).ack(message)
+            else:
+                type(message).reject(message, requeue=action is not BrokerAction.REJECT)
+
+    def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        """Return those of these overdue deliveries that another worker may have."""
+        return []
+
+    def forget(self, deliveries: Sequence[Delivery]) -> None:
+        """Learn that these will never be settled."""
+
+    def refuses_copies(self) -> str | None:
+        """Say what permission is missing for queueing a copy of a message, if any."""
+        return None
+
+    def is_silent(self, seconds: float) -> bool:
+        """Say whether a new connection gets no answer in this time. Safe from any thread."""
+        began = time.monotonic()
+        try:
+            self._connect_within(seconds)
+        except Exception:
+            return time.monotonic() >= began + 0.9 * seconds
+        return False
+
+    def cut(self, connection: Any) -> None:
+        """Make calls on one of Celery's connections fail, now and later. Safe from any thread."""
+
+    def counts_requeues(self, delivery: Delivery) -> bool:
+        """Say whether the broker has begun to count this message's requeues toward a limit."""
+        return False
+
+    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
+        """Queue a copy of each message, and take those that are safely queued out of the list.
+
+        Only a broker that counts requeues or has a consumer timeout is asked to.
+        """
+        raise NotImplementedError
+
+    def restore_orphans(self) -> None:
+        """Return the messages that an earlier connection left held for nobody."""
+
+    def fetch(self) -> None:
+        """Bring the prefetch up to date, and take in whatever is waiting."""
+        self._set_extra(self._extra_due())
+
+    def limit_wait(self, seconds: float) -> None:
+        """Keep the next ``drain_events`` from blocking much beyond its timeout."""
+
+    def stop_fetching(self) -> None:
+        self.consumer.cancel()
+
+    @property
+    def fetching(self) -> bool:
+        """Whether, once stopped, a request for messages is still open."""
+        return False
+
+    def lost(self) -> None:
+        """Learn that the connection is gone."""
+
+    def close(self) -> None:
+        """Close any connection of the adapter's own."""
+
+    def _connect_within(self, seconds: float) -> None:
+        """Connect and disconnect, where ``cut`` would be of use."""
+
+    def _publish_copy(self, delivery: Delivery) -> None:
+        publish_copy(self.channel, delivery, redelivered=True)
+
+    def _publish_copies(self, deliveries: list[Delivery]) -> None:
+        """One that is refused stays in the list, behind the others, and does not hold them up."""
+        left, refused, error = deliveries[::-1], [], None
+        while left and not isinstance(error, self.connection_errors):
+            delivery = left.pop()
+            try:
+                self._publish_copy(delivery)
+            except Exception as exc:
+                refused.append(delivery)
+                error = exc
+        deliveries[:] = [*reversed(left), *refused]
+        if error:
+            raise error
+
+    def _make_room(self, delivery: Delivery) -> None:
+        # A polling transport looks at the prefetch before the next tick can raise it.
+        if delivery.task in self.host.budget.limits:
+            if self.host.budget.automatic:
+                self._set_extra(self._extra + 1)
+            self.host.wake()
+
+    def _extra_due(self) -> int:
+        return self.host.budget.beyond_prefetch()
+
+    def _set_extra(self, extra: int) -> None:
+        if extra != self._extra:
+            self._extra = extra
+            self._qos.callback(prefetch_count=self._qos.value)
+
+    def _set_prefetch(self, set_prefetch: Callable[..., Any], prefetch_count: int) -> Any:
+        return set_prefetch(prefetch_count=prefetch_count and prefetch_count + self._extra)
+
+
+def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
+    message, queue = delivery.message.parts(), delivery.queue
+    # RabbitMQ routes a message to the queues that these two name as well.
+    headers = {key: value for key, value in message.headers.items() if key not in ("CC", "BCC")}
+    body = message.body
+    if headers.get("compression"):
+        body, _ = compress(body, headers["compression"])
+    if redelivered:
+        headers["redelivered"] = True
+    twin = channel.prepare_message(
+        body,
+        message.properties.get("priority"),
+        message.content_type,
+        message.content_encoding,
+        headers,
+        {key: value for key, value in message.properties.items() if key not in _NOT_COPIED},
+    )
+    if queue:  # its exchange might route it to other queues as well
+        channel.basic_publish(twin, exchange="", routing_key=queue)
+    else:
+        route = message.delivery_info
+        channel.basic_publish(twin, exchange=route["exchange"], routing_key=route["routing_key"])
+
+
+def shut_down(sock: Any) -> None:
+    """End the calls that wait on a socket. A green socket's own method is not thread-safe."""
+    if sock is not None:
+        twin = _socket.socket(fileno=os.dup(sock.fileno()))
+        try:
+            twin.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass  # it was not connected
+        finally:
+            twin.close()
+
+
+def open_channel(connection: Any, **options: Any) -> Any:
+    """Open a channel of a virtual transport on a connection of its own, with no retries."""
+    own = connection.clone(transport_options={**connection.transport_options, **options})
+    transport = own.transport
+    transport.Channel = _with_own_locks(transport.Channel)
+    return transport.create_channel(transport)
+
+
+def _with_own_locks(cls: type) -> type:
+    """Return a subclass for the lease thread, whose cached properties have locks of their own.
+
+    kombu has one lock for all instances. From Python 3.12 gevent and eventlet make that a green
+    one, and two native threads that meet at it end the worker or hang.
+    """
+    properties = {}
+    for name in dir(cls):
+        if isinstance(found := inspect.getattr_static(cls, name, None), cached_property):
+            properties[name] = copy.copy(found)
+            properties[name].lock = threading.RLock()
+    return type(cls.__name__, (cls,), properties)

@@ -1,0 +1,90 @@
+"""Every patch of Celery, kombu and their libraries, with its reason.
+
+Only instances are patched, never classes or modules. A worker with none of our tasks gets the
+first three alone.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Hook:
+    #: The kind of object, and its attribute.
+    target: str
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(".")[2]
+
+    def wrap(self, owner: Any, wrapper: Callable[..., Any]) -> None:
+        """Have ``wrapper(original, ...)`` called instead. ``check`` reports a missing original."""
+        if original := getattr(owner, self.name, None):
+            setattr(owner, self.name, functools.partial(wrapper, original))
+
+    def replace(self, owner: Any, value: Any) -> None:
+        setattr(owner, self.name, value)
+
+    def remove(self, owner: Any) -> None:
+        vars(owner).pop(self.name, None)
+
+
+# fmt: off
+CONSUMER_START = Hook("consumer.start", "Hand back before Celery closes the pool")
+ENSURE_CONNECTED = Hook("consumer.ensure_connected", "See each connection before it opens")
+CREATE_TRANSPORT = Hook("connection.create_transport", "Redis: use our subclass of the channel")
+
+ON_TASK_REQUEST = Hook("consumer.on_task_request", "Share pool slots with ordinary tasks")
+RESTORE_PREFETCH = Hook("consumer._restore_prefetch_count_after_connection_restart",
+                        "Celery calls it on the pool's thread, which then reads the connection")
+ON_DECODE_ERROR = Hook("task_consumer.on_decode_error", "Reject what does not inflate, not ack it")
+SET_PREFETCH = Hook("qos.callback", "Add the batch tasks' budgets to Celery's prefetch")
+DRAIN_EVENTS = Hook("connection.drain_events", "With no event loop: tick between reads, and read beside no heartbeat")
+ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
+CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
+EVENT_BUFFER = Hook("event_dispatcher.buffer_limit", "Publish a batch's events together")
+COMMANDS = Hook("control_node.handlers", "Let inspect and revoke cover batches")
+LISTEN = Hook("control_node.listen", "Wait until the broker drops the old control queue")
+SOFT_SHUTDOWN = Hook("worker.wait_for_soft_shutdown", "The hand-back has waited already")
+HUB_RESET = Hook("hub.reset", "Up to 5.5 it forgets the pool's pipes at a shutdown")
+HUB_TICK = Hook("hub.on_tick", "kombu 5.2 changes the set while it iterates over it")
+TIMER_CLEAR = Hook("timer.clear", "Up to 5.6 a reconnect clears running jobs' time limits")
+
+POOL_APPLY = Hook("pool.on_apply", "Count busy slots, and follow a mixin task's run")
+POOL_FLUSH = Hook("pool.flush", "A reconnect makes prefork forget which processes are busy")
+POOL_TERMINATE = Hook("pool.terminate_job", "Tell a process that the signal is meant for it")
+
+REQUEST_CANCEL = Hook("request.cancel", "Before 5.7 an error of the backend ends the worker")
+REQUEST_ACK = Hook("request.acknowledge", "Celery acks a lost run before it stores the failure")
+REQUEST_REJECT = Hook("request.reject", "The same")
+MESSAGE_ACK = Hook("message.ack", "Settle a mixin task's message through the registry")
+MESSAGE_REJECT = Hook("message.reject", "The same")
+MESSAGE_REQUEUE = Hook("message.requeue", "The same")
+
+NEW_BACKEND = Hook("app._get_backend", "Watch the backend of each thread")
+STORE_RESULT = Hook("backend.store_result", "See what a body stores, and what is refused")
+COUNT_IN_CHORD = Hook("backend.on_chord_part_return", "See what is refused")
+MARK_AS_RETRY = Hook("backend.mark_as_retry", "See that Celery has published a retry")
+DECLARE = Hook("producer.maybe_declare", "``delay_many`` declares a queue once")
+
+REDIS_DELIVER = Hook("transport._deliver", "Redis: learn a message's queue, and survive junk")
+REDIS_APPEND = Hook("qos.append", "Redis: record our messages under tags of our own")
+REDIS_ACK = Hook("qos.ack", "Redis: ack at ``maxmemory``")
+REDIS_REJECT = Hook("qos.reject", "Redis: reject at ``maxmemory``")
+REDIS_CAN_CONSUME = Hook("qos.can_consume", "Redis: open and close each queue by itself")
+REDIS_QUEUES = Hook("queue_cycle.consume", "Redis: BRPOP only on the queues that are open")
+REDIS_START = Hook("channel._brpop_start", "Redis: peek instead, while we poll")
+REDIS_READ = Hook("channel._brpop_read", "Redis: read a peek's reply, and survive junk")
+REDIS_DISCONNECT = Hook("poller._on_connection_disconnect",
+                        "Redis: up to 5.6 kombu leaves the event loop when a socket is replaced")
+RESTORE_UNACKED = Hook("qos.restore_unacked_once", "Redis, SQS: running work stays ours")
+AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one call")
+AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
+SQS_POLL = Hook("channel._get_async", "SQS: know that a long poll is open")
+SQS_REPLY = Hook("channel._on_messages_ready", "SQS: release what comes after a shutdown began")
+# fmt: on
+
+ALL = [hook for hook in list(globals().values()) if isinstance(hook, Hook)]

@@ -1,0 +1,134 @@
+"""Whether messages come from Redis by BRPOP or by our script, and when the script runs.
+
+What BRPOP pops is nowhere until the worker has recorded it, so a crash or a broken connection
+can lose it. The script takes and records in one step, but cannot wait, so it has to poll.
+
+Invariants:
+
+* No poll is due while a command is open that could pop a message, which the poll would overtake.
+* A worker that must always poll, or has stopped, starts no such command.
+* Polls that find nothing come at least ``SHORTEST_PAUSE`` apart.
+"""
+
+import math
+from collections.abc import Collection
+from enum import Enum
+
+#: Seconds without a message for our tasks after which BRPOP takes over.
+LINGER = 1
+#: The pause between polls grows from the first to the second while there is nothing to take.
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.2
+
+
+class Mode(Enum):
+    KOMBU = "kombu"  # no message has come for our tasks, so kombu is left to itself
+    BRPOP = "brpop"
+    POLL = "poll"
+    STOPPED = "stopped"
+
+
+class Command(Enum):
+    """What the consumer's blocking connection is waiting in."""
+
+    NONE = "none"
+    KOMBU = "kombu"  # a BRPOP of kombu's own, which only its timeout ends
+    BRPOP = "brpop"  # on the open queues, and on the wake key, a push to which ends it
+    IDLE = "idle"  # on the wake key alone: kombu before 5.7 spins if an unused connection closes
+    PEEK = "peek"  # returns when one list has a message, and leaves it there
+
+
+class PollPolicy:
+    def __init__(self, now: float) -> None:
+        #: Whether the script can be used at all, and whether it must be, as for a lease.
+        self.can_poll, self.must_poll = True, False
+        self.can_peek = True
+        self.command = Command.NONE
+        self.next_poll = -math.inf
+        self._stopped = self._interrupted = False
+        self._listening: Collection[str] = ()
+        self._polled: Collection[str] = ()
+        self._backlog = self._drained = False
+        self._last_message = self._last_poll = -math.inf
+        self._last_taken = now
+
+    def mode(self, now: float) -> Mode:
+        if self._stopped:
+            return Mode.STOPPED
+        flowing = self._backlog or now < self._last_message + LINGER
+        if self.can_poll and (self.must_poll or flowing or self.command is Command.PEEK):
+            return Mode.POLL
+        return Mode.BRPOP if self._last_message > -math.inf else Mode.KOMBU
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def on_message(self, now: float) -> None:
+        """Note that one came for our tasks, or would have if they had room."""
+        self._last_message = now
+
+    def on_connection(self, waiting: bool) -> None:
+        """Note whether the blocking connection waits for a reply."""
+        if not waiting:
+            self.command = Command.NONE
+        elif self.command is Command.NONE:
+            self.command = Command.KOMBU
+
+    def on_peek(self, now: float) -> None:
+        """Note that a list has a message. Every worker hears that, and only one will get it."""
+        self._drained = False
+        self.next_poll = max(now, self._last_poll + SHORTEST_PAUSE)
+
+    def on_poll(self, now: float, queues: Collection[str], taken: bool, more: bool) -> None:
+        self._polled, self._last_poll = queues, now
+        self._backlog, self._drained = more, not (taken or more)
+        if taken:
+            self._last_taken = now
+        self.next_poll = now if more else now + self._pause(now)
+
+    def on_closed(self, now: float) -> None:
+        """Note that no queue may deliver, so that the first to open is polled at once."""
+        self._polled = ()
+        self.next_poll = now + self._pause(now)
+
+    @property
+    def may_pop(self) -> bool:
+        return self.command in (Command.KOMBU, Command.BRPOP)
+
+    def poll_is_due(self, now: float, queues: Collection[str]) -> bool:
+        if self.mode(now) is not Mode.POLL or self.may_pop or not queues:
+            return False
+        return now >= self.next_poll or not set(queues) <= set(self._polled)
+
+    def start_command(self, now: float, queues: Collection[str]) -> Command:
+        """Choose what the connection, which is free, waits in next."""
+        self.command = self._wanted(now, queues)
+        self._listening, self._interrupted = queues, False
+        return self.command
+
+    def should_interrupt(self, now: float, queues: Collection[str]) -> bool:
+        """Say, once for a command, that the wake key is to end it."""
+        if self._interrupted or self.command not in (Command.BRPOP, Command.IDLE):
+            return False
+        wanted = self._wanted(now, queues)
+        if self.command is Command.IDLE:
+            self._interrupted = (
+                self._stopped
+                or wanted is Command.PEEK
+                or (wanted is Command.BRPOP and bool(queues))
+            )
+        else:
+            self._interrupted = wanted is not Command.BRPOP or not {*queues} <= {*self._listening}
+        return self._interrupted
+
+    def _pause(self, now: float) -> float:
+        return min(max((now - self._last_taken) / 8, SHORTEST_PAUSE), LONGEST_PAUSE)
+
+    def _wanted(self, now: float, queues: Collection[str]) -> Command:
+        mode = self.mode(now)
+        if mode is not Mode.POLL:
+            return {Mode.KOMBU: Command.KOMBU, Mode.BRPOP: Command.BRPOP}.get(mode, Command.NONE)
+        if not (queues and self.can_peek):
+            return Command.IDLE
+        # While polls find messages, a peek would only add to the cost of each.
+        quiet = self._drained and set(queues) <= set(self._polled)
+        return Command.PEEK if quiet else Command.NONE

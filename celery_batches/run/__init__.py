@@ -1,0 +1,1 @@
+"""What happens in the pool: a batch's run, and the recording of its outcomes."""

@@ -1,0 +1,295 @@
+"""Run one batch, in the pool or eagerly: the body, the outcomes, the hooks and the signals."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import signals, states, uuid
+from celery.app.task import Context
+from celery.exceptions import Ignore, Reject, Retry
+from celery.utils.nodenames import gethostname
+from celery.utils.saferepr import saferepr
+from kombu.serialization import prepare_accept_content
+from kombu.utils.encoding import safe_repr
+
+from .. import telemetry
+from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
+from ..core.chunks import CHUNK, abridged, chunks
+from ..message import build_request
+from ..request import Outcome, SimpleRequest, Status
+from .protocol import Batch, Report
+from .record import Mode, Recorder
+
+logger = logging.getLogger(__name__)
+
+WITHDRAWN = Outcome(Status.WITHDRAWN)
+_SUCCEEDED = Outcome(Status.SUCCEEDED)
+
+
+@dataclass
+class Run:
+    """What came of calling the body once."""
+
+    outcomes: list[Outcome]
+    retval: Any = None
+    error: Exception | None = None
+
+
+def apply_batches_task(
+    task: Any, args: tuple[list[SimpleRequest]], loglevel: int = 0, logfile: str | None = None
+) -> Any:
+    """Run ``args[0]`` as one batch in this process, and return what the body returns."""
+    return trace(task, local_batch(), args[0]).retval
+
+
+def local_batch(id: str | None = None, split: bool = False) -> Batch:
+    """Describe a batch that no worker dispatched."""
+    return Batch(id or uuid(), gethostname(), split=split)
+
+
+def body_failed(statuses: Set[Status]) -> bool:
+    """Say whether isolation counts a run whose requests ended like this as a failure."""
+    return Status.SUSPECTED in statuses or statuses == {Status.FAILED}
+
+
+def run_in_pool(task: Any, batch: Batch) -> Report:
+    """Be the pool's job."""
+    began = time.monotonic()
+    outcomes = [WITHDRAWN] * len(batch.items)
+    requests = _build(task, batch, range(len(outcomes)), outcomes)
+    if task.acks_late and task.app.conf.worker_deduplicate_successful_tasks:
+        again = [request for request in requests.values() if request.redelivered]
+        done = Recorder(task, pipeline=batch.fast_path).succeeded(again)
+        for position in [position for position in requests if requests[position] in done]:
+            outcomes[position] = Outcome(Status.IGNORED)
+            del requests[position]
+
+    def withdrawn() -> set[SimpleRequest]:
+        return {requests[p] for p in batch.withdrawals.read() if p in requests}
+
+    if requests:
+        run = trace(task, batch, list(requests.values()), withdrawn=withdrawn)
+        for position, outcome in zip(requests, run.outcomes, strict=True):
+            outcomes[position] = outcome
+    return Report([_as_text(o, task, batch.events) for o in outcomes], time.monotonic() - began)
+
+
+def record_unfinished(
+    task: Any, batch: Batch, wanted: Sequence[Outcome], lock: AbstractContextManager[Any]
+) -> tuple[list[SimpleRequest], list[Outcome]]:
+    """Give outcomes to requests whose run died or never began. The lock is held for a few."""
+    outcomes = [WITHDRAWN] * len(wanted)
+    every: list[SimpleRequest] = []
+    recorder = Recorder(task, pipeline=batch.fast_path)
+    for part in chunks([n for n, outcome in enumerate(wanted) if outcome is not WITHDRAWN], CHUNK):
+        with lock, recorder.watch:
+            requests = _build(task, batch, part, outcomes)
+            every += requests.values()
+            done = recorder.succeeded(list(requests.values()))
+            for position, request in list(requests.items()):
+                request._outcome = wanted[position]
+                if request in done:
+                    outcomes[position] = Outcome(Status.SUCCEEDED)
+                    del requests[position]
+            recorded = recorder.record(list(requests.values()))
+            for position, outcome in zip(requests, recorded, strict=True):
+                outcomes[position] = _as_text(outcome, task, batch.events)
+        time.sleep(0.001)  # for whoever waits for the lock, or on a green pool for its turn
+    return every, outcomes
+
+
+def _build(
+    task: Any, batch: Batch, positions: Iterable[int], outcomes: list[Outcome]
+) -> dict[int, SimpleRequest]:
+    """Return the requests that are still wanted by position, and mark the malformed ones."""
+    accept = prepare_accept_content(task.app.conf.accept_content)
+    requests, withdrawn = {}, batch.withdrawals.read()
+    with _no_collection():
+        for position in positions:
+            if position not in withdrawn:
+                decode, data = batch.items[position]
+                try:
+                    requests[position] = build_request(decode(data), task, batch.hostname, accept)
+                except Exception as exc:
+                    raise_soft_limit_in(exc)
+                    outcomes[position] = Outcome(Status.INVALID, safe_repr(exc))
+    return requests
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Decoding makes thousands of objects and no garbage. Looking for some adds a fifth to it."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _as_text(outcome: Outcome, task: Any, events: bool) -> Outcome:
+    status, value, traceback, _ = outcome
+    if value is None or status is Status.INVALID:
+        return outcome
+    if status is Status.SUCCEEDED:
+        return Outcome(status, saferepr(value, task.resultrepr_maxsize)) if events else _SUCCEEDED
+    cause = value.exc if isinstance(value, Retry) else value
+    return Outcome(status, safe_repr(cause), traceback if events else None)
+
+
+def trace(
+    task: Any,
+    batch: Batch,
+    requests: Sequence[SimpleRequest],
+    mode: Mode = Mode.WORKER,
+    withdrawn: Callable[[], set[SimpleRequest]] = set,
+) -> Run:
+    """Call the body with the requests, and carry out their outcomes."""
+    args = (list(requests),)  # the body may empty its list
+    context = Context(
+        id=batch.id,
+        task=task.name,
+        args=args,
+        kwargs={},
+        headers={},
+        hostname=batch.hostname,
+        delivery_info=dict(requests[0].delivery_info if requests else {}),
+        called_directly=False,
+        is_eager=mode is not Mode.WORKER,
+        batch=requests,
+    )
+    about = {"sender": task, "task_id": batch.id, "task": task, "args": args, "kwargs": {}}
+    state = retval = None
+    with as_current_task(task, context), telemetry.observe(task, batch, requests) as observe:
+        try:
+            signals.task_prerun.send(**about)
+            began = time.monotonic()
+            run = _run(task, batch, requests, args, mode, withdrawn)
+            observe(run.error, run.outcomes)
+            state, retval = _announce(task, context, run, time.monotonic() - began)
+        finally:
+            signals.task_postrun.send(**about, retval=retval, state=state)
+            if mode is Mode.WORKER:
+                _safely(task.backend.process_cleanup)
+                _safely(task.app.loader.on_process_cleanup)
+    return run
+
+
+def _run(
+    task: Any,
+    batch: Batch,
+    requests: Sequence[SimpleRequest],
+    args: tuple[list[SimpleRequest]],
+    mode: Mode,
+    withdrawn: Callable[[], set[SimpleRequest]],
+) -> Run:
+    recorder = Recorder(task, requests, mode, pipeline=batch.fast_path)
+    run = Run([])
+    with recorder.watch:
+        try:
+            recorder.start(requests)
+            task.app.loader.on_task_init(batch.id, task)
+            task.before_start(batch.id, args, {})
+            run.retval = task(*args)
+        except Exception as exc:
+            run.error = exc
+        if mode is Mode.EAGER and run.error is None and requests[0]._outcome is None:
+            requests[0].succeed(run.retval)
+        gone = withdrawn()
+        kept = iter(recorder.record([r for r in requests if r not in gone], run.error, batch.split))
+    run.outcomes = [WITHDRAWN if request in gone else next(kept) for request in requests]
+    return run
+
+
+def _announce(task: Any, context: Any, run: Run, runtime: float) -> tuple[str, Any]:
+    """Fire the hooks and signals once for the batch, and return its state and value."""
+    call = context.id, context.args, context.kwargs
+    error = run.error
+    if run.outcomes and all(outcome is WITHDRAWN for outcome in run.outcomes):
+        return states.IGNORED, None
+    if error is None:
+        _safely(task.on_success, run.retval, *call)
+        signals.task_success.send(sender=task, result=run.retval, **success_extras(runtime))
+        _safely(task.after_return, states.SUCCESS, run.retval, *call, None)
+        return states.SUCCESS, run.retval
+    if isinstance(error, Ignore):
+        return states.IGNORED, error
+    if isinstance(error, Reject):
+        logger.warning("Batch %s[%s] rejected: %s", task.name, context.id, error)
+        return states.REJECTED, error
+
+    # Each request counts its own retries, so the batch failed only if none had one left.
+    retry = next((e.value for e in run.outcomes if e.status is Status.RETRIED), None)
+    failed = [
+        r.id for r, e in zip(context.batch, run.outcomes, strict=True) if e.status is Status.FAILED
+    ]
+    if isinstance(error, Retry) and not (retry or failed):
+        retry = error
+    if retry and (isinstance(error, Retry) or retry.exc is error):
+        if failed:
+            logger.error(
+                "Batch %s[%s]: out of retries: %s", task.name, context.id, abridged(failed)
+            )
+        einfo = exception_info(error)
+        _safely(task.on_retry, retry.exc, *call, einfo)
+        signals.task_retry.send(sender=task, request=context, reason=retry, einfo=einfo)
+        return states.RETRY, retry
+    if isinstance(error, Retry):
+        error = next(e.value for e in run.outcomes if e.status is Status.FAILED)
+    announce_failure(task, context.id, context.args, error, failed)
+    return states.FAILURE, error
+
+
+def announce_failure(
+    task: Any, batch_id: str, args: Any, error: BaseException, failed: Sequence[str]
+) -> None:
+    """Log a failed batch, and fire its hooks and ``task_failure``."""
+    expected = isinstance(error, tuple(task.throws))
+    logger.log(
+        logging.INFO if expected else logging.ERROR if failed else logging.WARNING,
+        "Batch %s[%s] raised %r; failed requests: %s",
+        task.name,
+        batch_id,
+        error,
+        abridged(failed) or "none",
+        exc_info=None if expected else error,
+    )
+    einfo = exception_info(error)
+    _safely(task.on_failure, error, batch_id, args, {}, einfo)
+    signals.task_failure.send(
+        sender=task,
+        task_id=batch_id,
+        exception=error,
+        args=args,
+        kwargs={},
+        traceback=error.__traceback__,
+        einfo=einfo,
+    )
+    _safely(task.after_return, states.FAILURE, error, batch_id, args, {}, None)
+
+
+def exception_info(error: BaseException) -> Any:
+    if error.__traceback__ is not None:
+        return ExceptionInfo((type(error), error, error.__traceback__))
+    try:
+        raise error
+    except BaseException:
+        return ExceptionInfo()
+
+
+def _safely(function: Callable[..., Any], *args: Any) -> None:
+    """Call a hook whose error must not change what became of the requests."""
+    try:
+        function(*args)
+    except Exception:
+        logger.exception("Error in %s", getattr(function, "__qualname__", function))

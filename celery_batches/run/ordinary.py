@@ -1,0 +1,33 @@
+"""The run of an ordinary task with a mixin and ``acks_late``, which Celery's tracer records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .backend import Watch, refusal
+
+
+@dataclass
+class Unrecorded:
+    """Is returned for a run whose state the backend would not take, or whose retry the broker."""
+
+    error: str
+    #: Its retry is published. Each further run would send that again, and so would each of those.
+    retried: bool = False
+
+
+def run_ordinary(task: Any, test_first: bool, trace: Callable[..., Any], *args: Any) -> Any:
+    """Be the pool's job. Celery sends a chain before it stores, so each rerun would send it."""
+    if test_first and (error := refusal(task.backend)):
+        return Unrecorded(repr(error))
+    with Watch(task) as watch:
+        try:
+            result = trace(*args)
+        except Exception:
+            if not watch.outage:
+                raise
+        else:
+            # An embedded worker's tracer returns its own errors too, marked as internal.
+            if not (watch.outage and result[0] and getattr(result[1], "internal", False)):
+                return result
+    return Unrecorded(repr(watch.outage), watch.retried)

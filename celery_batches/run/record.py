@@ -1,0 +1,340 @@
+"""Carry out each request's outcome, as Celery would for an ordinary task.
+
+The pool, eager mode and the test kit all come through here, and so does the main process for a
+batch that died and for requests that never ran.
+"""
+
+import contextlib
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+from celery import Task, states
+from celery.backends.base import DisabledBackend
+from celery.canvas import maybe_signature
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
+from celery.utils.serialization import get_pickleable_exception
+from celery.utils.time import get_exponential_backoff_interval
+from kombu.exceptions import EncodeError, OperationalError
+
+from ..compat import REJECT_IS_A_FAILURE
+from ..compat.tasks import connection_errors, ignores_result, raise_soft_limit_in
+from ..request import Outcome, SimpleRequest, Status, context_of
+from . import backend
+from .backend import Watch, Write
+
+logger = logging.getLogger(__name__)
+
+ACKED = Outcome(Status.ACKED)
+
+Step = Callable[[SimpleRequest, Outcome], Outcome]
+
+
+class Mode(Enum):
+    WORKER = "worker"
+    EAGER = "eager"
+    DRY = "dry"  # stores and publishes nothing
+
+
+def outcome_of(error: Exception, task: Any, request: SimpleRequest) -> Outcome:
+    """Say what an exception from the body means for a request that has no outcome."""
+    # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
+    if isinstance(error, (Ignore, Retry)):
+        return Outcome(Status.IGNORED)
+    if isinstance(error, Reject):
+        return Outcome(Status.REQUEUED if error.requeue else Status.REJECTED, error)
+    retried = tuple(getattr(task, "autoretry_for", ()))
+    excepted = tuple(getattr(task, "dont_autoretry_for", ()))
+    if not isinstance(error, retried) or isinstance(error, excepted):
+        return Outcome(Status.FAILED, error)
+    options = dict(getattr(task, "retry_kwargs", {}))
+    if backoff := getattr(task, "retry_backoff", False):
+        options["countdown"] = get_exponential_backoff_interval(
+            factor=int(max(1.0, float(backoff))),
+            retries=request.retries,
+            maximum=int(getattr(task, "retry_backoff_max", 600)),
+            full_jitter=getattr(task, "retry_jitter", True),
+        )
+    return Outcome(Status.RETRIED, error, options=options)
+
+
+def may_retry(task: Any, request: SimpleRequest, outcome: Outcome) -> bool:
+    limit = (outcome.options or {}).get("max_retries")
+    limit = task.max_retries if limit is None else limit
+    return limit is None or request.retries < limit
+
+
+class Recorder:
+    """Records the outcomes of one batch. Use it inside its ``watch``."""
+
+    def __init__(
+        self,
+        task: Any,
+        requests: Sequence[SimpleRequest] = (),
+        mode: Mode = Mode.WORKER,
+        pipeline: bool = False,
+    ) -> None:
+        self.task, self.mode, self.backend = task, mode, task.backend
+        self.watch = Watch(task, requests, dry=mode is Mode.DRY)
+        self._pipeline = pipeline and backend.can_pipeline(self.backend)
+        self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
+        self._outage: Outcome | None = None
+        #: The requests whose state was stored in bulk, and those whose canvas has been continued.
+        self._stored: set[SimpleRequest] = set()
+        self._continued: set[SimpleRequest] = set()
+        self._tested_ids: set[tuple[str, int]] = set()
+        self._tracebacks: dict[int, tuple[BaseException, BaseException, str]] = {}
+
+    def start(self, requests: Sequence[SimpleRequest]) -> None:
+        if self.mode is not Mode.WORKER or not self.task.track_started:
+            return
+        kept = list(filter(self._keeps_result, requests))
+        writes = [
+            Write(r, states.STARTED, {"pid": os.getpid(), "hostname": r.hostname}) for r in kept
+        ]
+        done = self._store_in_bulk(writes)
+        try:
+            for request, state, meta, _ in writes:
+                if request not in done:
+                    self.backend.store_result(request.id, meta, state, request=request)
+        except Exception as exc:
+            raise_soft_limit_in(exc)
+            logger.exception("Could not record the start of %s", self.task.name)
+
+    def record(
+        self, requests: Sequence[SimpleRequest], error: Exception | None = None, split: bool = False
+    ) -> list[Outcome]:
+        """Carry out the outcomes. ``error`` is what the body raised, if anything."""
+        steps: dict[Status, Step] = {
+            Status.SUCCEEDED: self._succeed,
+            Status.FAILED: self._fail,
+            Status.RETRIED: self._retry,
+            Status.REJECTED: self._reject,
+        }
+        outcomes = [self._decide(request, error, split) for request in requests]
+        todo = [n for n, outcome in enumerate(outcomes) if outcome.status in steps]
+        if self._pipeline and todo:
+            for n in todo:  # Celery sends these before it stores the result
+                if outcomes[n].status is Status.SUCCEEDED and _has_links(requests[n]):
+                    outcomes[n] = self._attempt(self._continue_canvas, requests[n], outcomes[n])
+                    if outcomes[n].status is not Status.SUCCEEDED:
+                        self._stored.add(requests[n])
+            todo = [n for n in todo if requests[n] not in self._stored]
+            writes = (self._write_for(requests[n], outcomes[n]) for n in todo)
+            with contextlib.suppress(Exception):  # a soft time limit; the body has ended
+                self._stored = self._store_in_bulk(list(filter(None, writes)))
+        for n in todo:
+            request, outcome = requests[n], outcomes[n]
+            if request not in self._stored or request.chord or request.errbacks:
+                outcomes[n] = self._attempt(steps[outcome.status], request, outcome)
+        return outcomes
+
+    def succeeded(self, requests: Sequence[SimpleRequest]) -> set[SimpleRequest]:
+        """Ask the backend for which an earlier run, or one that was cut short, stored a result."""
+        asked = [request for request in requests if self._keeps_result(request)]
+        found: set[SimpleRequest] = set()
+        if self._outage or not (asked and backend.keeps_states(self.backend)):
+            return found
+        for group in [asked] if self._pipeline else [[request] for request in asked]:
+            try:
+                found.update(r for r, yes in zip(group, self._read(group), strict=True) if yes)
+            except (OperationalError, *connection_errors(self.backend)) as exc:
+                self._outage = Outcome(Status.UNRECORDED, exc)
+                break
+            except Exception as exc:  # also how a backend that cannot be read answers
+                raise_soft_limit_in(exc)
+                logger.debug("Could not read the state of %s", group[0].id, exc_info=True)
+        return found
+
+    def _read(self, requests: list[SimpleRequest]) -> Iterator[bool]:
+        if self._pipeline:
+            keys = [self.backend.get_key_for_task(request.id) for request in requests]
+            return backend.read_successes(self.backend, keys)
+        metas = (self.backend.get_task_meta(request.id, cache=False) for request in requests)
+        return (meta["status"] == states.SUCCESS for meta in metas)
+
+    def _decide(self, request: SimpleRequest, error: Exception | None, split: bool) -> Outcome:
+        outcome, stored = request._outcome, self.watch.results.get(request.id)
+        if stored and (outcome is None or outcome.status in (Status.FAILED, Status.RETRIED)):
+            self._continued.add(request)  # only ``succeed`` does that
+            state, value = stored
+            return Outcome(
+                Status.SUCCEEDED if state == states.SUCCESS else Status.MARKED_FAILED, value
+            )
+        if outcome is None:
+            if error is None:
+                return Outcome(Status.UNANSWERED) if request.chord or _has_links(request) else ACKED
+            outcome = outcome_of(error, self.task, request)
+            if split and outcome.status is Status.FAILED:
+                return Outcome(Status.SUSPECTED)
+        if outcome.status is Status.RETRIED and not may_retry(self.task, request, outcome):
+            spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
+            return self._failure(outcome.value or spent)
+        return self._failure(outcome.value) if outcome.status is Status.FAILED else outcome
+
+    def _attempt(self, step: Step, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
+        # But a request that is acked already has only its retry to bring it back.
+        if self._outage and (self.task.acks_late or outcome.status is not Status.RETRIED):
+            return self._outage
+        try:
+            return step(request, outcome)
+        except Exception as exc:
+            if self._is_outage(exc, request):
+                logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
+                self._outage = Outcome(Status.UNRECORDED, exc)
+                return self._outage
+            if step not in (self._fail, self._reject):  # a bad value or id, or a broken link
+                self._stored.discard(request)
+                return self._attempt(self._fail, request, self._failure(exc))
+            logger.exception("Error while failing %s[%s]", request.name, request.id)
+            return outcome
+
+    def _is_outage(self, error: Exception, request: SimpleRequest) -> bool:
+        if error is self.watch.outage or isinstance(error, OperationalError):
+            return True
+        # A subclass may write in ways that the watch does not see.
+        unseen = self._keeps_error(request) and not isinstance(error, EncodeError)
+        return unseen and backend.refusal(self.backend) is not None
+
+    def _succeed(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        if self.mode is Mode.DRY:
+            if not (
+                isinstance(self.backend, DisabledBackend) or ignores_result(self.task, request)
+            ):
+                self.backend.encode(self.backend.prepare_value(outcome.value))
+            return outcome
+        self._continue_canvas(request, outcome)
+        if request.id not in self.watch.results or request in self._stored:
+            store = self._keeps_result(request) and request not in self._stored
+            with self._as_current(request) as context:
+                self.backend.mark_as_done(request.id, outcome.value, context, store)
+        return outcome
+
+    def _continue_canvas(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        if request in self._continued or not _has_links(request):
+            return outcome
+        self._continued.add(request)
+        self._test_backend(request)
+        app, args = self.task.app, (outcome.value,)
+        options: dict[str, Any] = {
+            "parent_id": request.id,
+            "root_id": request.root_id or request.id,
+        }
+        if app.conf.task_inherit_parent_priority:
+            options["priority"] = request.delivery_info.get("priority")
+        with self._as_current(request):
+            for link in request.callbacks or ():
+                maybe_signature(link, app=app).apply_async(args, **options)
+            if request.chain:
+                *later, following = request.chain
+                maybe_signature(following, app=app).apply_async(args, chain=later, **options)
+        return outcome
+
+    def _test_backend(self, request: SimpleRequest) -> None:
+        """A chain is sent before the result is stored, so each run in an outage would send it."""
+        shape = backend.shape_of(request.id)
+        writes = request.id not in self.watch.results and (
+            self._keeps_result(request) or request.chord
+        )
+        if (
+            self.mode is Mode.WORKER
+            and self.task.acks_late
+            and writes
+            and shape not in self._tested_ids
+        ):
+
+            def test() -> None:
+                if error := backend.refusal(self.backend, like=request.id):
+                    raise error
+
+            self.watch.write(test, tries=2)
+            self._tested_ids.add(shape)
+
+    def _fail(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        _, exc, text, _ = outcome
+        if self.mode is not Mode.DRY and request.id not in self.watch.results:
+            store = self._keeps_error(request) and request not in self._stored
+            with self._as_current(request) as context:
+                try:
+                    self.backend.mark_as_failure(request.id, exc, text, context, store)
+                except EncodeError as cause:
+                    plain = RuntimeError(repr(cause))
+                    self.backend.mark_as_failure(request.id, plain, text, context, store)
+        return outcome
+
+    def _retry(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        exc = outcome.value
+        text = self._failure(exc).traceback if exc else None
+        with self._as_current(request) as context:
+            try:  # RETRY goes in first, or it could overwrite what the next run stores
+                if self._keeps_error(request) and not self._outage:
+                    self.backend.mark_as_retry(request.id, exc, text, request=context)
+            except Exception as cause:
+                if self.task.acks_late:
+                    raise
+                logger.exception("Could not record the retry of %s[%s]", request.name, request.id)
+                if cause is self.watch.outage:
+                    self._outage = Outcome(Status.UNRECORDED, cause)
+            try:
+                retry = Task.retry(self.task, exc=exc, throw=False, **outcome.options or {})
+            except Reject as refusal:  # how Celery says that it could not publish
+                raise refusal.reason from None
+        return Outcome(Status.RETRIED, retry, text)
+
+    def _reject(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        if not REJECT_IS_A_FAILURE or request.id in self.watch.results:
+            return outcome
+        failure = self._fail(request, self._failure(outcome.value))
+        return outcome._replace(traceback=failure.traceback)
+
+    def _failure(self, error: BaseException) -> Outcome:
+        """A whole batch often fails with one error, which is formatted once."""
+        if id(error) not in self._tracebacks:
+            text = "".join(traceback.format_exception(error))
+            self._tracebacks[id(error)] = error, get_pickleable_exception(error), text
+        return Outcome(Status.FAILED, *self._tracebacks[id(error)][1:])
+
+    def _write_for(self, request: SimpleRequest, outcome: Outcome) -> Write | None:
+        if self._outage or request.id in self.watch.results:
+            return None
+        if outcome.status is Status.SUCCEEDED and self._keeps_result(request):
+            return Write(request, states.SUCCESS, outcome.value)
+        # Celery stores a failure for the rest of a chain too.
+        if outcome.status is Status.FAILED and not request.chain and self._keeps_error(request):
+            return Write(request, states.FAILURE, outcome.value, outcome.traceback)
+        return None
+
+    def _store_in_bulk(self, writes: list[Write]) -> set[SimpleRequest]:
+        try:
+            if self._pipeline and writes:
+                return backend.store_in_bulk(self.backend, writes)
+        except Exception as exc:
+            raise_soft_limit_in(exc)
+            # One at a time they get Celery's retries, and an error is laid at the right door.
+            logger.debug("Could not store results in bulk", exc_info=True)
+        return set()
+
+    def _keeps_result(self, request: SimpleRequest) -> bool:
+        return self._stores and not ignores_result(self.task, request)
+
+    def _keeps_error(self, request: SimpleRequest) -> bool:
+        even_so = self.mode is Mode.WORKER and self.task.store_errors_even_if_ignored
+        return bool(even_so or self._keeps_result(request))
+
+    @contextlib.contextmanager
+    def _as_current(self, request: SimpleRequest) -> Iterator[Any]:
+        """Make the request ``task.request``, which is where Celery's own code looks for it."""
+        context = context_of(request, is_eager=self.mode is not Mode.WORKER)
+        self.task.request_stack.push(context)
+        try:
+            yield context
+        finally:
+            self.task.request_stack.pop()
+
+
+def _has_links(request: SimpleRequest) -> bool:
+    return bool(request.chain or request.callbacks)

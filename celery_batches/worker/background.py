@@ -1,0 +1,54 @@
+"""A thread for calls to the result backend, so that the consumer does not wait for them."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..compat.tasks import close_django_connections
+
+logger = logging.getLogger(__name__)
+
+#: Held while that thread works. The pool replaces a dead process just then, and a process that is
+#: forked while a library holds a lock of its own would hang on it.
+FORK_LOCK = threading.Lock()
+#: Seconds for which a fork waits, as when the backend is down.
+_FORK_WAIT = 0.5
+
+
+class Background:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._started = self._forking = False
+
+    def call(self, function: Callable[[], None]) -> None:
+        self._calls.put(function)
+        if not self._started:
+            self._started = True
+            if hasattr(os, "register_at_fork"):
+                after = self._after_fork
+                os.register_at_fork(
+                    before=self._before_fork, after_in_parent=after, after_in_child=after
+                )
+            threading.Thread(target=self._run, name="batches-record", daemon=True).start()
+
+    def _run(self) -> None:
+        self._app.set_current()
+        while True:
+            try:
+                self._calls.get()()
+            except Exception:
+                logger.exception("Error in the batch worker")
+            close_django_connections()
+
+    def _before_fork(self) -> None:
+        in_main = threading.current_thread().name != "batches-record"
+        self._forking = in_main and self._started and FORK_LOCK.acquire(timeout=_FORK_WAIT)
+
+    def _after_fork(self) -> None:
+        if self._forking:
+            self._forking = False
+            FORK_LOCK.release()

@@ -1,0 +1,288 @@
+"""Ordinary tasks. One with a mixin runs as Celery runs it, with us in its pool callbacks."""
+
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from celery.app.task import Context
+from celery.exceptions import InvalidTaskError, TaskRevokedError, WorkerLostError
+from celery.worker import state
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from ..compat import hooks
+from ..compat.pool import exception_in
+from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
+from ..core.inflight import BrokerAction, Delivery, Event, State
+from ..message import check_headers
+from ..run.backend import Watch
+from ..run.ordinary import Unrecorded, run_ordinary
+from .leases import Leases
+from .loop import TICK
+from .pool import Job, Pool
+from .requests import Requests
+from .settle import Settler, describe
+from .task_queue import TaskTable
+
+logger = logging.getLogger(__name__)
+
+#: Set in a running request's ``delivery_info``, which a pool in this process shares with us.
+WITHDRAWN_KEY = "celery_batches_withdrawn"
+
+#: Seconds before a request whose outcome could not be stored is requeued, so that it cannot spin.
+_REQUEUE_AFTER = 3
+#: Seconds for which the backend is then tested before every run.
+_TEST_BACKEND_FOR = 30
+
+_MALFORMED = (InvalidTaskError, ContentDisallowed, DecodeError, ValueError, TypeError, KeyError)
+
+
+@dataclass(eq=False)
+class OrdinaryJob(Job):
+    request: Any
+    ordinary: "Ordinary"
+
+    def withdraw(self, positions: list[int]) -> None:
+        self.request.delivery_info[WITHDRAWN_KEY] = True
+
+    def on_abort(self) -> None:
+        _release(self.request)
+
+    def adapt(self, target: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        return self.ordinary.follow(self, target, args, options)
+
+
+class Ordinary:
+    def __init__(
+        self, tasks: TaskTable, pool: Pool, settler: Settler, requests: Requests, leases: Leases
+    ) -> None:
+        self._tasks, self._pool, self._settler = tasks, pool, settler
+        self._requests, self._leases = requests, leases
+        self._registry, self._loop = settler.registry, settler.loop
+        self._unrecorded: deque[tuple[float, Delivery]] = deque()
+        self._test_backend_until = -math.inf
+        hooks.ON_TASK_REQUEST.wrap(requests.consumer, self._on_request)
+
+    def strategy(self, name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap Celery's strategy for a task."""
+
+        def on_message(message: Any, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
+            delivery = self._requests.admit(name, message, body)
+            message.batches_serial = delivery.serial
+            message.headers = dict(message.headers)  # 5.2 writes to them
+            self._registry.move([delivery], Event.DEFER)  # until Celery says that it is due
+            self._loop.wake_at(delivery.received + TICK)
+            own_ack, own_reject = self._requests.route_acks(message, delivery)
+            # Celery's promises settle late, but they also restore the prefetch after a reconnect.
+            callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
+            try:
+                check_headers(message.headers)
+                return handler(message, body, *callbacks, *rest)
+            except _MALFORMED as exc:
+                self._requests.reject_malformed(delivery, exc)
+
+        return on_message
+
+    def requeue_unrecorded(self) -> None:
+        due, now = [], time.monotonic()
+        while self._unrecorded and self._unrecorded[0][0] <= now:
+            due.append(self._unrecorded.popleft()[1])
+        if due:
+            self._settler.requeue_unrecorded(due)
+
+    def follow(
+        self, job: OrdinaryJob, target: Any, args: Any, options: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """Put ourselves in the request's pool callbacks, and return what the pool is to call."""
+        accepted, on_timeout = options["accept_callback"], options["timeout_callback"]
+        on_success, on_failure = options["callback"], options["error_callback"]
+
+        def timed_out(soft: bool, timeout: float) -> None:
+            if soft:
+                on_timeout(soft, timeout)
+            else:
+                self._unless_withdrawn(job, self._timed_out, on_timeout, timeout)
+
+        options.update(
+            accept_callback=partial(self._accepted, job, accepted),
+            timeout_callback=timed_out,
+            callback=partial(self._unless_withdrawn, job, self._returned, on_success, on_failure),
+            error_callback=partial(self._unless_withdrawn, job, self._failed, on_failure),
+        )
+        if not job.task.acks_late:
+            return target, args
+        return run_ordinary, (job.task, self._must_test_backend(job), target, *args)
+
+    def _on_request(self, process: Callable[[Any], None], request: Any) -> None:
+        """Stand between Celery and the pool, for every ordinary task."""
+        if serial := getattr(request.message, "batches_serial", None):
+            self._loop.call(self._ready, serial, request)
+        elif self._loop.stopping:
+            state.task_ready(request)  # it returns to its queue when the connection closes
+        elif self._pool.must_claim():
+            self._pool.claim(lambda: process(request) or True)  # type: ignore[func-returns-value]
+        else:
+            process(request)
+
+    def _ready(self, serial: int, request: Any) -> None:
+        if delivery := self._registry.get(serial):
+            self._registry.move([delivery], Event.DUE)
+            delivery.request = request
+            self._pool.claim(partial(self._start, delivery, request))
+        else:
+            state.task_ready(request)
+
+    def _start(self, delivery: Delivery, request: Any) -> bool:
+        """Give a request to the pool, and say whether that used the slot."""
+        if delivery.lease_ends <= time.monotonic():
+            self._leases.verify([delivery])
+        if not self._registry.move([delivery], Event.TAKE):
+            state.task_ready(request)
+            return False
+        grace = self._tasks.grace(delivery.task)
+        job = OrdinaryJob(request.task, request.id, [delivery], grace, request, self)
+        self._pool.add(job)
+        hooks.REQUEST_CANCEL.wrap(request, partial(_cancel, job))
+        try:
+            job.handle = self._pool.submit_through(job, request.execute_using_pool)
+        except Exception as exc:
+            self._pool.end(job)
+            _release(request)
+            if isinstance(exc, TaskRevokedError):
+                self._settler.settle([delivery], BrokerAction.ACK)
+            else:
+                self._requests.reject_malformed(delivery, exc)
+            return False
+        return True
+
+    def _must_test_backend(self, job: OrdinaryJob) -> bool:
+        request = job.request
+        canvas = payload_of(request)[2] or {}
+        again = request.delivery_info.get("redelivered") or request.request_dict.get("redelivered")
+        resends = again and (canvas.get("chain") or canvas.get("callbacks"))
+        if not (resends or time.monotonic() < self._test_backend_until):
+            return False
+        return bool(
+            canvas.get("chord") or not ignores_result(job.task, Context(request.request_dict))
+        )
+
+    def _accepted(self, job: OrdinaryJob, on_accepted: Any, pid: int, at: float) -> None:
+        if job in self._pool:
+            self._loop.call(self._pool.start, job, pid)
+            on_accepted(pid, at)
+            if self._pool.inline:
+                self._settler.send()
+
+    def _unless_withdrawn(self, job: OrdinaryJob, end: Any, *args: Any) -> None:
+        if WITHDRAWN_KEY not in job.request.delivery_info:
+            try:
+                end(job, *args)
+            finally:
+                self._loop.post(self._ended, job)
+
+    def _timed_out(self, job: OrdinaryJob, on_timeout: Any, timeout: float) -> None:
+        self._drop_idle_connections()
+        self._settle_if_recorded(job, partial(on_timeout, False, timeout))
+
+    def _returned(self, job: OrdinaryJob, on_success: Any, on_failure: Any, result: Any) -> None:
+        if isinstance(result, Unrecorded):
+            self._not_recorded(job, result.error, result.retried)
+        elif not isinstance(result, tuple):  # a pool in this process reports an exit or a kill
+            try:
+                self._failed(job, on_failure, result)
+            except Exception:  # as prefork does; the solo pool would raise it in the consumer
+                logger.exception("Could not record that %s failed", describe(job.deliveries))
+        elif result[0]:
+            self._settle_if_recorded(job, partial(on_success, result))
+        elif result[0] is not False:  # gevent's word for a kill
+            on_success(result)
+
+    def _failed(self, job: OrdinaryJob, on_failure: Any, info: Any) -> None:
+        lost = isinstance(exception_in(info), (WorkerLostError, SystemExit))
+        if lost and self._pool.returns_lost_run(job):
+            self._loop.post(self._pool.abort, job)  # the shutdown hands back all that is not in it
+        else:
+            self._drop_idle_connections()
+            self._settle_if_recorded(job, partial(on_failure, info))
+
+    def _drop_idle_connections(self) -> None:
+        if not self._pool.in_process:
+            close_django_connections()
+
+    def _settle_if_recorded(self, job: OrdinaryJob, handle: Callable[[], None]) -> None:
+        """Let Celery handle a failure, unless it would ack a request that has no outcome."""
+        request = job.request
+        if not job.task.acks_late:
+            handle()
+            return
+        # For a lost process Celery settles first and stores second, so that is held back.
+        with _settling_last(request) as actions, Watch(job.task) as watch:
+            try:
+                handle()
+            except MemoryError:  # stored, but Celery raises it again instead of settling
+                (request.acknowledge if acks_on(job.task, "failure") else request.reject)()
+            except Exception:
+                if not watch.outage:
+                    raise
+                actions.clear()
+                self._not_recorded(job, repr(watch.outage), watch.retried)
+
+    def _not_recorded(self, job: OrdinaryJob, error: str, retried: bool) -> None:
+        if retried:
+            job.request.acknowledge()
+        else:
+            self._loop.post(self._requeue_later, job, error)
+
+    def _requeue_later(self, job: OrdinaryJob, error: str) -> None:
+        if self._pool.end(job):
+            logger.error("Could not record the outcome of %s: %s", describe(job.deliveries), error)
+            _release(job.request)
+            self._unrecorded.append((time.monotonic() + _REQUEUE_AFTER, job.deliveries[0]))
+            self._test_backend_until = time.monotonic() + _TEST_BACKEND_FOR
+
+    def _ended(self, job: OrdinaryJob) -> None:
+        (delivery,) = job.deliveries
+        if self._pool.end(job):
+            _release(job.request)
+            if delivery.claimed:  # cancelled: Celery leaves it for the connection's end
+                self._settler.hand_back([delivery])
+            elif delivery.state is not State.DONE:
+                self._settler.settle([delivery], BrokerAction.ACK)
+
+
+def _both(first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:
+    first(*args)
+    second(*args)
+
+
+def _release(request: Any) -> None:
+    state.task_ready(request)
+    hooks.REQUEST_CANCEL.remove(request)
+
+
+def _cancel(job: OrdinaryJob, cancel: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        cancel(*args, **kwargs)
+    except Exception as exc:  # before 5.7 it would end the worker
+        job.withdraw([0])
+        logger.warning("Could not record that %s is cancelled: %r", job.id, exc)
+
+
+@contextlib.contextmanager
+def _settling_last(request: Any) -> Iterator[list[Callable[[], None]]]:
+    """Collect the request's acks and rejects, and at the end carry out those still listed."""
+    actions: list[Callable[[], None]] = []
+    for hook in (hooks.REQUEST_ACK, hooks.REQUEST_REJECT):
+        hook.wrap(request, lambda do, *args, **kw: actions.append(partial(do, *args, **kw)))
+    try:
+        yield actions
+    finally:
+        hooks.REQUEST_ACK.remove(request)
+        hooks.REQUEST_REJECT.remove(request)
+        for action in actions:
+            action()

@@ -1,0 +1,186 @@
+"""From a batch task's message to its place in the buffer, whichever way it came."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable
+from enum import Flag, auto
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from celery import signals
+from celery.exceptions import InvalidTaskError
+from celery.worker import state
+
+from ..brokers import Broker, Receive
+from ..core.inflight import Delivery, Event, State
+from ..message import Parts, RawMessage, check_headers, read_call, time_in
+from . import events
+from .loop import TICK
+from .requests import Requests
+from .settle import Settler
+from .task_queue import TaskQueue, TaskTable
+
+logger = logging.getLogger(__name__)
+
+
+class Needs(Flag):
+    """What this process must read of even a plain message. All else is left to the pool."""
+
+    BODY = auto()  # to reject a malformed one, which an early ack would forestall
+    EVENTS = auto()
+    KEY_OR_WEIGHT = auto()
+    REQUEST = auto()
+
+
+_NOTHING = Needs(0)
+
+
+class Receiver:
+    def __init__(self, consumer: Any, tasks: TaskTable, settler: Settler, requests: Requests):
+        self._consumer, self._tasks, self._requests = consumer, tasks, requests
+        self._registry, self._loop = settler.registry, settler.loop
+        self._connector = settler.connector
+        self._strategies: dict[str, Callable[..., None]] = {}
+
+    def strategy(self, queue: TaskQueue) -> Callable[..., None]:
+        """Return the handler to which Celery gives the task's messages."""
+
+        def on_message(message: Any, body: Any = None, *callbacks: Any, **_: Any) -> None:
+            delivery = self._requests.admit(queue.name, message, body)
+            broker = self._connector.latest
+            assert broker is not None
+            self._note_source(broker, delivery)
+            self._read_and_buffer(queue, delivery, self._needs(queue, broker), plain=False)
+
+        self._strategies[queue.name] = on_message
+        return on_message
+
+    def receivers(self) -> dict[bytes, Receive]:
+        """Return the handlers for messages that skip kombu, unless the user has wrapped ours."""
+        broker, stock = self._connector.latest, self._consumer.strategies
+        return {
+            name.encode(): self._receiver(queue, broker)
+            for name, queue in self._tasks.queues.items()
+            if broker and stock.get(name) is self._strategies.get(name)
+        }
+
+    def on_decode_error(self, stock: Callable[..., Any], message: Any, exc: Exception) -> None:
+        """A body that does not inflate never reaches a strategy, and Celery would ack it."""
+        name = getattr(message, "headers", {}).get("task")
+        if isinstance(name, str) and name in self._tasks:
+            self._requests.reject_malformed(self._requests.admit(name, message, None), exc)
+        else:
+            stock(message, exc)
+
+    def _receiver(self, queue: TaskQueue, broker: Broker) -> Receive:
+        name, needs, lease = queue.name, self._needs(queue, broker), queue.options.lease
+        now, epoch, sources = time.monotonic(), broker.epoch, broker.host.budget.queues
+        lease_ends = now + broker.first_claim(lease) if lease else math.inf
+        new = partial(Delivery, name)
+        register, add, revoked = self._registry.add, queue.buffer.add, state.revoked or ()
+
+        def receive(message: RawMessage, id: str, source: str, plain: bool) -> None:
+            delivery = new(id, message, now, State.READY, True, source, lease, lease_ends, epoch)
+            register(delivery)
+            if name not in sources[source]:
+                self._note_source(broker, delivery)
+            if needs is not _NOTHING or not plain or id in revoked:
+                self._read_and_buffer(queue, delivery, needs, plain)
+            elif add(delivery, now):
+                self._loop.wake()
+
+        return receive
+
+    def _needs(self, queue: TaskQueue, broker: Broker) -> Needs:
+        needs, options = _NOTHING, queue.options
+        if not queue.task.acks_late and broker.tells_reject_from_ack:
+            needs |= Needs.BODY
+        if events.enabled(self._consumer, queue.task):
+            needs |= Needs.EVENTS
+        if options.flush_key or options.flush_weight:
+            needs |= Needs.KEY_OR_WEIGHT
+        if queue.shows_requests or signals.task_received.receivers:
+            needs |= Needs.REQUEST
+        return needs
+
+    def _note_source(self, broker: Broker, delivery: Delivery) -> None:
+        if delivery.queue and broker.steers_queues:
+            names = broker.host.budget.queues[delivery.queue]
+            if delivery.task not in names:
+                names.add(delivery.task)
+                self._loop.wake()
+
+    def _read_and_buffer(
+        self, queue: TaskQueue, delivery: Delivery, needs: Needs, plain: bool
+    ) -> None:
+        requests, options, eta, simple = self._requests, queue.options, None, None
+        try:
+            parts = delivery.message.parts(body_only=plain and needs is Needs.BODY)
+            headers = parts.headers
+            if not plain:
+                # Protocol 2 always has these two, and the others may have them in the body.
+                if not ("eta" in headers and "expires" in headers):
+                    headers = read_call(parts, requests.accept)[0]
+                eta = _take_headers(delivery, headers)
+            if Needs.REQUEST in needs:
+                delivery.request = requests.celery_request(delivery)
+            if options.flush_key or (options.flush_weight and options.weigh):
+                simple = requests.simple(delivery, parts)
+            elif Needs.BODY in needs and not delivery.request:
+                read_call(parts, requests.accept)
+        except Exception as exc:
+            requests.reject_malformed(delivery, exc)
+            return
+        if may_be_revoked(delivery, time.time()) and requests.is_revoked(delivery):
+            return
+        if delivery.request:
+            signals.task_received.send(sender=self._consumer, request=delivery.request)
+        if Needs.EVENTS in needs:
+            events.received(self._consumer, delivery, headers)
+        if delivery.state is State.DONE:  # the user's code has settled it
+            return
+        try:
+            key, weight = _classify(queue, simple, parts)
+        except Exception as exc:
+            logger.exception("flush_key or weigh failed for %s[%s]", queue.name, delivery.id)
+            queue.failed[delivery] = exc
+            self._loop.wake()
+            return
+        if eta is not None and eta > delivery.received:
+            self._registry.move([delivery], Event.DEFER)
+            queue.buffer.schedule(delivery, eta, key, weight)
+            self._loop.wake_at(min(eta, delivery.received + TICK))
+        elif queue.buffer.add(delivery, delivery.received, key, weight):
+            self._loop.wake()
+
+
+def may_be_revoked(delivery: Delivery, wall_time: float) -> bool:
+    """Say whether it takes a ``Request`` to tell."""
+    expired = delivery.expires <= wall_time
+    return bool(expired or delivery.request or delivery.stamped or delivery.id in state.revoked)
+
+
+def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> float | None:
+    """Keep what dispatch will need, and return the ETA on the monotonic clock."""
+    if not isinstance(headers.get("id"), str):
+        raise InvalidTaskError("the task id must be a string")
+    delivery.time_limits = check_headers(headers)
+    delivery.stamped = bool(headers.get("stamped_headers"))
+    if expires := time_in(headers, "expires"):
+        delivery.expires = expires.timestamp()
+    eta = time_in(headers, "eta")
+    return eta.timestamp() - time.time() + time.monotonic() if eta else None
+
+
+def _classify(queue: TaskQueue, request: Any, parts: Parts) -> tuple[Hashable, float]:
+    options = queue.options
+    key: Hashable = options.flush_key(request) if options.flush_key else None
+    hash(key)
+    if not options.flush_weight:
+        return key, 0
+    weight = options.weigh(request) if options.weigh else len(parts.body)
+    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+        raise ValueError(f"weigh must return a number, 0 or more, not {weight!r}")
+    return key, float(weight)

@@ -1,0 +1,240 @@
+"""From the end of a batch's run, whatever it was, to an action for each delivery."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from celery import uuid
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.worker import state
+
+from .. import telemetry
+from ..compat import TIMEOUT_REQUEUES
+from ..compat.consumer import terminating
+from ..compat.pool import exception_in
+from ..compat.tasks import acks_on
+from ..core.inflight import BrokerAction, Delivery, Event, State
+from ..core.isolation import Search
+from ..message import Item
+from ..options import Settings
+from ..request import Outcome, Status
+from ..run.batch import WITHDRAWN, announce_failure, body_failed, record_unfinished
+from ..run.protocol import Batch, Report
+from . import events
+from .background import FORK_LOCK, Background
+from .pool import Job, Pool
+from .requests import Requests
+from .settle import Settler
+from .task_queue import TaskQueue
+
+logger = logging.getLogger(__name__)
+
+#: The others are acked.
+_ACTIONS = {Status.REJECTED: BrokerAction.REJECT, Status.REQUEUED: BrokerAction.REQUEUE}
+
+
+@dataclass(eq=False)
+class BatchJob(Job):
+    queue: TaskQueue
+    batch: Batch
+    search: Search[Delivery] | None = None
+    #: False for requests that failed before they could run.
+    ran: bool = True
+    began: float = field(default_factory=time.monotonic)
+
+    def withdraw(self, positions: list[int]) -> None:
+        self.batch.withdrawals.add(positions)
+
+    def on_abort(self) -> None:
+        self.batch.withdrawals.close()
+        self.queue.resume(self.search)
+
+
+class Reporter:
+    def __init__(
+        self, consumer: Any, settings: Settings, pool: Pool, settler: Settler, requests: Requests
+    ) -> None:
+        self._consumer, self._settings, self._pool = consumer, settings, pool
+        self._settler, self._requests = settler, requests
+        self._background = Background(consumer.app)
+
+    def new_batch(self, queue: TaskQueue, id: str, items: list[Item]) -> Batch:
+        with_events, fast = events.enabled(self._consumer, queue.task), self._settings.fast_path
+        return Batch(id, self._consumer.hostname, items, events=with_events, fast_path=fast)
+
+    def accepted(self, job: BatchJob, pid: int) -> None:
+        task, started = job.task, self._pool.start(job, pid)
+        if not task.acks_late:
+            self._settler.settle_through_requests(started, BrokerAction.ACK)
+        if job.search is None:
+            state.total_count[task.name] += len(started)
+            state.all_total_count[0] += len(started)
+        if events.enabled(self._consumer, task):
+            events.started(self._consumer, started)
+
+    def returned(self, job: BatchJob, result: Any) -> None:
+        """Take whatever a pool passes to a callback."""
+        if not isinstance(result, Report):
+            error = exception_in(result)
+            if not isinstance(error, Exception):  # an exit, or a green pool's word for a kill
+                error = WorkerLostError(f"Worker exited prematurely: {error!r}")
+            self.crashed(job, error)
+        elif not job.recording:
+            self._conclude(job, result, _on_failure(job.task, "failure"))
+
+    def crashed(self, job: BatchJob, error: Exception) -> None:
+        """Give each request what Celery gives a task that timed out or lost its process."""
+        task, pool = job.task, self._pool
+        timeout, lost = isinstance(error, TimeLimitExceeded), isinstance(error, WorkerLostError)
+        if job.recording or job not in pool:
+            return
+        if lost and pool.returns_lost_run(job):
+            pool.abort(job)  # the shutdown hands back all that is not in the pool
+            return
+        if terminating():  # killed by a cold shutdown, not by its own doing
+            pool.cancel(job)
+            return
+        on_failure = _on_failure(task, "timeout" if timeout else "failure")
+        may_requeue = task.acks_late and not self._is_isolated(job)
+        if timeout and may_requeue and on_failure is BrokerAction.REJECT and TIMEOUT_REQUEUES:
+            on_failure = BrokerAction.REQUEUE
+        if job.batch.split:
+            outcome = Outcome(Status.SUSPECTED)
+        elif lost and getattr(task, "retry_on_worker_lost", False):
+            outcome = Outcome(Status.RETRIED, error, options={})
+        elif lost and may_requeue and task.reject_on_worker_lost:
+            outcome = Outcome(Status.REQUEUED)
+        else:
+            outcome = Outcome(Status.FAILED, error)
+        wanted = [WITHDRAWN if d.state is State.DONE else outcome for d in job.deliveries]
+        self._record(job, wanted, on_failure, error)
+
+    def record_failed(self, queue: TaskQueue) -> None:
+        """Fail the requests that could not be given to the pool."""
+        busy = (isinstance(j, BatchJob) and j.queue is queue and not j.ran for j in self._pool.jobs)
+        if time.monotonic() < queue.failed_backoff.until or any(busy):
+            return
+        failed, queue.failed = queue.failed, {}
+        deliveries = self._pool.registry.move(failed, Event.TAKE)
+        batch = self.new_batch(
+            queue, uuid(), [(d.message.decode, d.message.data) for d in deliveries]
+        )
+        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, ran=False)
+        self._pool.add(job)
+        wanted = [Outcome(Status.FAILED, failed[delivery]) for delivery in deliveries]
+        self._record(job, wanted, _on_failure(queue.task, "failure"), None)
+
+    def _record(
+        self,
+        job: BatchJob,
+        wanted: Sequence[Outcome],
+        on_failure: BrokerAction,
+        error: Exception | None,
+    ) -> None:
+        """Record outcomes on another thread. The job stays in the pool's list until that ends."""
+        job.recording, job.grace = True, None
+        self._pool.release(job)
+        task, batch, runtime = job.task, job.batch, time.monotonic() - job.began
+        conclude = partial(self._settler.loop.post, self._conclude, job)
+
+        def record() -> None:
+            outcomes = [Outcome(Status.UNRECORDED)] * len(wanted)
+            try:
+                requests, outcomes = record_unfinished(task, batch, wanted, FORK_LOCK)
+                if error is None:
+                    return
+                with FORK_LOCK:
+                    if not self._pool.in_process:  # the process took its span and metrics with it
+                        with telemetry.observe(task, batch, requests, job.began) as observe:
+                            observe(error, outcomes)
+                    pairs = zip(job.deliveries, outcomes, strict=True)
+                    failed = [d.id for d, outcome in pairs if outcome.status is Status.FAILED]
+                    announce_failure(task, job.id, (requests,), error, failed)
+            finally:
+                conclude(Report(outcomes, runtime), on_failure)
+
+        self._background.call(record)
+
+    def _is_isolated(self, job: BatchJob) -> bool:
+        """Say whether the run was of one request, which has shown that it would do the same again.
+
+        One that merely came alone gets a second run, for the cause may not have been its own.
+        """
+        first, *others = job.deliveries
+        if others or not job.queue.options.isolate_failures:
+            return False
+        if job.search is not None or first.id in job.queue.lone_suspects:
+            return True
+        job.queue.lone_suspects.append(first.id)
+        return any(request.redelivered for request in self._requests.readable([first]))
+
+    def _conclude(self, job: BatchJob, report: Report, on_failure: BrokerAction) -> None:
+        if not self._pool.end(job):
+            return
+        queue, batch, deliveries = job.queue, job.batch, job.deliveries
+        batch.withdrawals.close()
+        by_status = self._settle(job, report, on_failure)
+        backoff = queue.backoff if job.ran else queue.failed_backoff
+        backoff.record(time.monotonic(), failed=Status.UNRECORDED in by_status)
+        if not job.ran:
+            return
+
+        search, suspects = job.search, by_status.get(Status.SUSPECTED, [])
+        if suspects and search is None:
+            search = Search(len(deliveries))
+        if search is not None:
+            suspects = self._pool.registry.move(suspects, Event.SPLIT)
+            search.record(body_failed(by_status.keys()), suspects)
+            queue.resume(search)
+
+        queue.reasons[batch.reason] += 1
+        queue.flushed += len(deliveries)
+        if logger.isEnabledFor(logging.INFO):
+            counts = Counter(outcome.status for outcome in report.outcomes)
+            logger.info(
+                "Batch %s[%s]: size %d, flushed by %s, waited %.3fs, ran %.3fs: %s",
+                *(queue.name, batch.id, len(deliveries), batch.reason, batch.wait, report.runtime),
+                ", ".join(f"{count} {status.value}" for status, count in counts.items()),
+            )
+        if Status.UNANSWERED in by_status and queue.first_time("unanswered"):
+            logger.warning(
+                "%s[%s] is part of a chain, chord or link, which will wait for ever: the body gave "
+                "it no outcome. Call request.succeed().",
+                *(queue.name, by_status[Status.UNANSWERED][0].id),
+            )
+
+    def _settle(
+        self, job: BatchJob, report: Report, on_failure: BrokerAction
+    ) -> dict[Status, list[Delivery]]:
+        consumer, pairs = self._consumer, list(zip(job.deliveries, report.outcomes, strict=True))
+        by_status: dict[Status, list[Delivery]] = {}
+        status, group = None, []
+        for delivery, outcome in pairs:
+            if outcome.status is not status:  # hashing an enum is slow, and most are alike
+                status, group = outcome.status, by_status.setdefault(outcome.status, [])
+            group.append(delivery)
+        if by_status.pop(Status.INVALID, None):
+            for delivery, outcome in pairs:
+                if outcome.status is Status.INVALID:
+                    self._requests.reject_malformed(delivery, outcome.value)
+
+        if reporting := events.enabled(consumer, job.task):
+            events.ended(consumer, pairs, report.runtime)
+        actions = {**_ACTIONS, Status.FAILED: on_failure, Status.UNRECORDED: BrokerAction.REQUEUE}
+        for status, group in by_status.items():
+            action = actions.get(status, BrokerAction.ACK)
+            if reporting and action is not BrokerAction.ACK:
+                events.rejected(consumer, group, requeue=action is BrokerAction.REQUEUE)
+            if status is Status.UNRECORDED:
+                self._settler.requeue_unrecorded(group)
+            elif status is not Status.SUSPECTED:
+                self._settler.settle_through_requests(group, action)
+        return by_status
+
+
+def _on_failure(task: Any, kind: str) -> BrokerAction:
+    return BrokerAction.ACK if acks_on(task, kind) else BrokerAction.REJECT

@@ -1,0 +1,138 @@
+"""A delivery's entry into the registry, and the views of it that are built on demand."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from celery import signals
+from celery.worker.request import Request
+from kombu.serialization import prepare_accept_content
+
+from ..compat import hooks
+from ..core.inflight import BrokerAction, Delivery
+from ..message import Parts, RawMessage, build_request, parts_of_request, read_call, to_protocol_2
+from ..request import SimpleRequest
+from .settle import Settler, describe
+from .task_queue import TaskTable
+
+logger = logging.getLogger(__name__)
+
+
+class Requests:
+    def __init__(self, consumer: Any, tasks: TaskTable, settler: Settler) -> None:
+        self.consumer, self._tasks, self._settler = consumer, tasks, settler
+        self.accept = prepare_accept_content(consumer.app.conf.accept_content)
+
+    def admit(self, task: str, message: Any, body: Any) -> Delivery:
+        """Enter one of kombu's messages. ``body`` is given for protocol 1 only."""
+        broker, id = self._settler.connector.latest, str((body or message.headers).get("id"))
+        assert broker is not None
+        delivery = Delivery(task, id, RawMessage.from_kombu(message), time.monotonic())
+        delivery.lease = self._tasks.leases[task]
+        try:
+            broker.admit(delivery)
+        finally:  # if the broker failed to record it, this is the only copy
+            if delivery.claimed:
+                delivery.epoch = broker.epoch
+                if delivery.lease:
+                    delivery.lease_ends = delivery.received + broker.first_claim(delivery.lease)
+            self._settler.registry.add(delivery)
+        return delivery
+
+    def simple(self, delivery: Delivery, parts: Parts | None = None) -> SimpleRequest:
+        """Build the request that the body would get. Raises if the message is malformed."""
+        if delivery.request:
+            parts = parts_of_request(delivery.request)
+        task, hostname = self._tasks[delivery.task], self.consumer.hostname
+        return build_request(parts or delivery.message.parts(), task, hostname, self.accept)
+
+    def readable(self, deliveries: Iterable[Delivery]) -> Iterator[SimpleRequest]:
+        """Yield the requests of those deliveries that are not malformed, for the user's hooks."""
+        for delivery in deliveries:
+            try:
+                request = self.simple(delivery)
+            except Exception:
+                continue
+            request.started = delivery.started is not None
+            yield request
+
+    def celery_request(self, delivery: Delivery) -> Any:
+        """Return the ``Request`` that the delivery keeps, or one that it does not."""
+        if delivery.request:
+            return delivery.request
+        consumer, message = self.consumer, self._kombu_message(delivery)
+        payload = message.payload
+        if isinstance(payload, dict):
+            body, headers, decoded, utc = to_protocol_2(message, payload)
+        else:
+            body, headers, decoded = message.body, message.headers, False
+            utc = consumer.app.uses_utc_timezone()
+        read_call(Parts(headers, {}, {}, None, None, body if decoded else payload), self.accept)
+        ack, reject = self.route_acks(message, delivery)
+        queue = self._tasks.queues.get(delivery.task)
+        request = (queue.request_class if queue else Request)(
+            message,
+            on_ack=ack,
+            on_reject=reject,
+            app=consumer.app,
+            hostname=consumer.hostname,
+            eventer=consumer.event_dispatcher,
+            task=self._tasks[delivery.task],
+            connection_errors=consumer.connection_errors,
+            body=body,
+            headers=dict(headers),  # 5.2 writes to them
+            decoded=decoded,
+            utc=utc,
+        )
+        request.batches_delivery = delivery
+        return request
+
+    def route_acks(self, message: Any, delivery: Delivery) -> tuple[Any, Any]:
+        """Have kombu's message settle through the registry, and return the same for a ``Request``.
+
+        Any thread may call them. They know the delivery by its number, or it could not be freed.
+        """
+        settle = partial(self._settler.loop.call, self._settler.settle_serial, delivery.serial)
+
+        def ack(*_: object, **__: object) -> None:
+            settle(BrokerAction.ACK)
+
+        def reject(requeue: bool = False) -> None:
+            settle(BrokerAction.REQUEUE if requeue else BrokerAction.REJECT)
+
+        hooks.MESSAGE_ACK.replace(message, ack)
+        hooks.MESSAGE_REJECT.replace(message, reject)
+        hooks.MESSAGE_REQUEUE.replace(message, partial(reject, True))
+        return ack, lambda logger, errors, requeue=False: reject(requeue)
+
+    def is_revoked(self, delivery: Delivery) -> bool:
+        """If the request is revoked or has expired, see to it as Celery does."""
+        try:
+            request = self.celery_request(delivery)
+        except Exception as exc:
+            self.reject_malformed(delivery, exc)
+            return True
+        try:
+            if not request.revoked():
+                return False
+        except Exception:
+            logger.exception("Could not record that %s is revoked", describe([delivery]))
+        self._settler.settle_through_requests([delivery], BrokerAction.ACK)
+        return True
+
+    def reject_malformed(self, delivery: Delivery, cause: Exception | str) -> None:
+        text = cause if isinstance(cause, str) else repr(cause)
+        logger.error("Rejecting malformed message %s[%s]: %s", delivery.task, delivery.id, text)
+        self._settler.settle([delivery], BrokerAction.REJECT)
+        if signals.task_rejected.receivers:
+            with contextlib.suppress(Exception):  # kombu too may be unable to read it
+                message, exc = self._kombu_message(delivery), None if text is cause else cause
+                signals.task_rejected.send(sender=self.consumer, message=message, exc=exc)
+
+    def _kombu_message(self, delivery: Delivery) -> Any:
+        broker = self._settler.connector.latest
+        assert broker is not None
+        return broker.to_kombu(delivery.message)

@@ -1,0 +1,106 @@
+"""Outcomes are recorded in one way, however the run ended and whatever the backend is."""
+
+import itertools
+import re
+from datetime import datetime
+
+import pytest
+from celery import chord
+
+from t.harness.marks import across
+from t.harness.process import wait_for
+
+from .test_unrecorded import IMPATIENT, down
+
+BACKENDS = "t.integration.apps.backends"
+
+
+def states(backend, results):
+    keys = [f"celery-task-meta-{result.id}" for result in results]
+    return {
+        stored and re.search(b'"status": "(.*?)"', stored)[1]
+        for stored in backend.client.mget(keys)
+    }
+
+
+@pytest.mark.parametrize("end", ["kill", "time limit"])
+def test_other_tasks_go_on_while_a_dead_batch_is_recorded(cluster, backend, end):
+    options = {"flush_every": 600, "acks_late": True, "time_limit": None if end == "kill" else 2}
+    results = cluster.send("batch", range(600), do="kill", gate="gate")
+    conf = {"worker_lost_wait": 1}
+    worker = cluster.worker(concurrency=2, conf=conf, batch=options, plain={"ignore_result": True})
+    cluster.wait(600, "start")
+    client = backend.client
+    client.client_pause(600_000, all=False)  # reads go on
+    try:
+        if end == "kill":
+            cluster.ledger.open_gate()
+        wait_for(lambda: client.info()["blocked_clients"], "the first write")
+        cluster.send("plain", [1000], {"ignore_result": True})
+        assert cluster.wait(1) == [1000]
+        assert cluster.broker.held() >= 600
+    finally:
+        client.client_unpause()
+    worker.wait_for_log("600 failed")
+    assert states(backend, results) == {b"FAILURE"}
+    assert max(map(len, worker.logs().splitlines())) < 1000
+    cluster.assert_nothing_left()
+
+
+def test_a_bad_key_backs_off_while_the_backend_is_down(cluster, backend):
+    worker = cluster.worker(conf=IMPATIENT, batch={"flush_key": True, "acks_late": True})
+    worker.kill("SIGSTOP")
+    (result,) = cluster.send("batch", [0])
+    with down(backend):
+        worker.kill("SIGCONT")
+        worker.wait_for_log("Could not record", 3)
+    stamps = re.findall(r"\[(\S+ \S+): ERROR/\w+\] Could not record", worker.logs())
+    times = [datetime.strptime(stamp, "%Y-%m-%d %H:%M:%S,%f").timestamp() for stamp in stamps]
+    first, second = [later - earlier for earlier, later in itertools.pairwise(times[:3])]
+    assert (first > 0.9, second > 1.9) == (True, True)
+    wait_for(result.failed, "the failure")
+    assert isinstance(result.result, KeyError)
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("task", ["batch", "single"])
+def test_a_refusal_is_known_by_what_the_call_raised(cluster, backend, task):
+    conf = {"result_backend": f"{BACKENDS}:Aliased+{backend.url}"}
+    tasks = {"batch": {"flush_every": 1, "acks_late": True}, "single": {"acks_late": True}}
+    worker = cluster.worker(module=BACKENDS, conf=conf, **tasks)
+    (result,) = cluster.send(task, [4], do="succeed")
+    worker.wait_for_log("Could not record the outcome")
+    cluster.ledger.open_gate("backend")
+    assert result.get(timeout=30) == 8
+    cluster.assert_nothing_left()
+
+
+@across("redis/prefork", "redis/threads", "redis/gevent")
+def test_a_result_that_a_helper_thread_stored_stands(cluster, backend, pool):
+    worker = cluster.worker(module=BACKENDS, pool=pool)
+    first, second = cluster.send("threaded", range(2))
+    worker.wait_for_log("1 succeeded, 1 failed")
+    assert (first.result, second.state) == (7, "FAILURE")
+    cluster.assert_nothing_left()
+
+
+def test_a_backends_own_way_to_store_is_not_bypassed(cluster, backend):
+    conf = {"result_backend": f"{BACKENDS}:Audited+{backend.url}"}
+    cluster.worker(module=BACKENDS, conf=conf, batch={"flush_every": 3})
+    results = cluster.send("batch", range(3), do="succeed")
+    assert [result.get(timeout=30) for result in results] == [0, 2, 4]
+    assert len(cluster.ledger.read("audit", state="SUCCESS")) == 3
+
+
+def test_starts_failures_and_a_chords_results_are_stored_in_bulk(cluster, backend):
+    cluster.conf.pop("batches_fast_path", None)
+    header = [cluster.app.signature("batch", (n,), {"do": "succeed"}) for n in range(50)]
+    total = chord(header)(cluster.app.signature("plain"))
+    failures = cluster.send("batch", range(50), do="fail")
+    backend.client.config_resetstat()
+    worker = cluster.worker(batch={"flush_every": 100, "track_started": True})
+    worker.wait_for_log("50 succeeded, 50 failed")
+    # Celery reads a state before it stores each.
+    assert backend.client.info("commandstats")["cmdstat_get"]["calls"] < 75
+    assert total.get(timeout=30) == 2 * 2 * sum(range(50))
+    assert states(backend, failures) == {b"FAILURE"}

@@ -1,0 +1,97 @@
+"""The small state machines of ``core``: slots, AMQP windows, the shutdown and the back-off."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from celery_batches.core.backoff import Backoff
+from celery_batches.core.drain import LAST_TRIES, Drain, JobAction, Phase
+from celery_batches.core.prefetch import Window, WindowState
+from celery_batches.core.slots import PoolKind, Slots
+
+steady = settings(derandomize=True, deadline=None)
+SECONDS = st.integers(0, 30)
+
+
+@steady
+@given(st.integers(1, 3), st.lists(st.sampled_from(["claim", "grant", "end"])))
+def test_slots_are_granted_in_order_and_never_too_many(size, steps):
+    slots, claims, granted = Slots(PoolKind.THREADS), 0, []
+    for step in steps:
+        if step == "claim":
+            slots.claims.append(claims := claims + 1)
+        elif step == "end" and slots.in_use:
+            slots.in_use.pop()
+        elif step == "grant":
+            possible = bool(slots.claims) and len(slots.in_use) < size
+            claim = slots.grant(size)
+            assert (claim is not None) == possible
+            if claim:
+                granted.append(claim)
+                slots.in_use.add(claim)
+        assert slots.must_claim(size, holding=True) == bool(slots.claims)  # nobody overtakes
+    assert granted == list(range(1, len(granted) + 1))
+
+
+def test_only_a_green_pool_is_kept_from_blocking_and_only_while_we_hold_something():
+    for kind in PoolKind:
+        slots = Slots(kind)
+        slots.in_use.add("job")
+        assert slots.must_claim(1, holding=True) == (kind is PoolKind.GREEN)
+        assert not slots.must_claim(1, holding=False)
+
+
+@steady
+@given(st.integers(1, 500), st.integers(1, 16), st.integers(0, 5000))
+def test_a_flood_of_etas_never_leaves_a_task_without_its_budget(budget, prefetch, flood):
+    window, exempt, subscriptions = Window.after(None, budget, 0, prefetch), 0, 1
+    while True:
+        taken = min(flood - exempt, window.size)
+        exempt += taken
+        state = window.state(budget, exempt, room=budget, reserved=0)
+        if state is WindowState.OPEN:
+            break
+        assert state is WindowState.STARVED
+        window, subscriptions = Window.after(window, budget, exempt, prefetch), subscriptions + 1
+    assert exempt == flood
+    assert window.size - taken >= budget
+    assert subscriptions <= 20
+
+
+def test_a_used_up_window_waits_for_its_work_but_an_outdated_one_does_not():
+    window = Window.after(None, 10, 0, 4)
+    assert window.state(10, exempt=4, room=0, reserved=0) is WindowState.USED_UP
+    assert window.state(10, exempt=4, room=5, reserved=10) is WindowState.USED_UP
+    assert window.state(20, exempt=0, room=0, reserved=10) is WindowState.OUTDATED
+
+
+@steady
+@given(st.none() | SECONDS, st.none() | SECONDS, SECONDS)
+def test_a_job_ends_at_its_grace_or_the_cold_deadline_and_no_sooner(grace, cold_at, soft):
+    drain, ended = Drain(0), None
+    for now in range(70):
+        if cold_at is not None and now >= cold_at:
+            drain.turn_cold(now, soft)
+        action = drain.action(now, grace)
+        if ended is None and action is not JobAction.WAIT:
+            ended = now
+            assert action is (JobAction.END if grace is None else JobAction.HAND_BACK)
+    deadlines = [grace, None if cold_at is None else cold_at + soft]
+    assert ended == min((each for each in deadlines if each is not None), default=None)
+
+
+@steady
+@given(SECONDS, SECONDS, SECONDS)
+def test_a_shutdown_goes_through_its_phases_and_ends(work, poll, owe):
+    drain = Drain(0)
+    phases = [drain.phase(now, now < work, now < poll, now < owe) for now in range(40)]
+    assert phases == sorted(phases)
+    free = max(work, poll)
+    assert phases.index(Phase.DONE) == min(max(free, owe), free + LAST_TRIES)
+
+
+def test_the_back_off_doubles_up_to_a_limit_and_ends_with_a_success():
+    backoff, waits = Backoff(), []
+    for failed in [True] * 7 + [False, True]:
+        backoff.record(100, failed)
+        waits.append(backoff.until - 100)
+    assert waits == [1, 2, 4, 8, 16, 30, 30, 0, 1]

@@ -1,0 +1,86 @@
+"""The shortcuts read a message exactly as kombu and py-amqp would, or not at all."""
+
+import uuid
+
+import amqp
+import kombu
+import pytest
+from amqp.serialization import decode_properties_basic, dumps
+from celery import Celery
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kombu.utils import json
+
+from celery_batches.brokers.amqp import frames
+from celery_batches.brokers.redis import envelope
+from celery_batches.message import RawMessage
+
+TEXT = st.text(max_size=20)
+SCALARS = st.none() | st.booleans() | st.integers(-(2**40), 2**40) | TEXT
+VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(TEXT, SCALARS, max_size=3)
+
+
+def published(**options):
+    """Return the envelope that Celery publishes on a virtual transport."""
+    with Celery(broker="memory://", set_as_current=False) as app:
+        app.send_task("job", (1, "{"), task_id="the-id", queue="parsed", **options)
+        with app.connection_for_read() as connection:
+            return connection.default_channel._get("parsed")
+
+
+def content_header(headers):
+    message = amqp.Message(
+        application_headers=headers,
+        content_type="application/json",
+        content_encoding="utf-8",
+        priority=3,
+        reply_to="me",
+    )
+    return bytes(12) + message._serialize_properties()
+
+
+def peek(message):
+    header = content_header(message["headers"])
+    return envelope.peek(json.dumps(message).encode()), frames.peek(header)
+
+
+def test_a_plain_message_is_recognized_on_both_brokers():
+    assert peek(published(headers={"tenant": "é"}, retries=2)) == ((b"job", b"the-id", True),) * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"countdown": 5},
+        {"expires": 5},
+        {"time_limit": 5},
+        {"retries": "1"},
+        {"headers": {"stamped_headers": ["mine"]}},
+        {"countdown": 5, "headers": {"decoy": {"eta": None, "task": "other"}}},
+    ],
+)
+def test_a_message_that_needs_a_closer_look_is_not(options):
+    assert peek(published(**options)) == ((b"job", b"the-id", False),) * 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "gzip"}, {"headers": {"at": uuid.uuid4()}}]
+)
+def test_an_envelope_opens_as_kombu_opens_it(options):
+    text = json.dumps(published(**options))
+    with kombu.Connection("memory://") as connection:
+        message = connection.default_channel.message_to_python(json.loads(text))
+    assert envelope.decode(text.encode()) == RawMessage.from_kombu(message).parts()
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.dictionaries(TEXT, VALUES), TEXT, TEXT, st.booleans())
+def test_frames_open_as_py_amqp_opens_them(headers, exchange, key, redelivered):
+    # A table of the same shape, but other values, comes first and leaves its layout behind.
+    twin = {key: value[::-1] if isinstance(value, str) else value for key, value in headers.items()}
+    frames.peek(content_header(twin))
+    header = content_header(headers)
+    method = bytes(4) + dumps("sLbss", ["tag", 7, redelivered, exchange, key])
+    _, properties, delivery_info, *_ = frames.decode((method, header, b""))
+    assert properties == decode_properties_basic(header, 12)[0]
+    assert list(delivery_info.values()) == ["tag", 7, redelivered, exchange, key]
