@@ -4,16 +4,20 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from amqp.exceptions import NotFound, ResourceLocked
+from celery.events import Event
+from celery.events.dispatcher import EventDispatcher
+from celery.utils.time import utcoffset
 from celery.worker import state
 from celery.worker.consumer import Events
 from celery.worker.request import Request
 from kombu.common import ignore_errors
 from kombu.exceptions import OperationalError
 
+from ..core.chunks import CHUNK
 from . import VERSION, hooks
 
 
@@ -87,6 +91,25 @@ def guard_event_connection(dispatcher: Any) -> None:
 
     if dispatcher and dispatcher.connection:
         hooks.DRAIN_EVENTS.wrap(dispatcher.connection, drain)
+
+
+def send_events(dispatcher: Any, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    """Do ``dispatcher.send`` for each, at a third of the cost, and with more in each message."""
+    stock = type(dispatcher) is EventDispatcher and hasattr(dispatcher, "_group_buffer")
+    if not (stock and "task" in dispatcher.buffer_group):
+        for kind, fields in events:
+            dispatcher.send(kind, **fields)
+        return
+    waiting, clock = dispatcher._group_buffer["task"], dispatcher.clock.forward()
+    shared = Event(
+        "", hostname=dispatcher.hostname, utcoffset=utcoffset(), pid=dispatcher.pid, clock=clock
+    )
+    if not waiting:
+        dispatcher.on_send_buffered()  # has the event loop flush them
+    for kind, fields in events:
+        waiting.append({**shared, **fields, "type": kind})
+        if len(waiting) >= CHUNK:
+            dispatcher.flush()
 
 
 def refuse_reconnects(connection: Any) -> None:

@@ -42,10 +42,10 @@ RESTORE_PREFETCH = Hook("consumer._restore_prefetch_count_after_connection_resta
                         "Celery calls it on the pool's thread, which then reads the connection")
 ON_DECODE_ERROR = Hook("task_consumer.on_decode_error", "Reject what does not inflate, not ack it")
 SET_PREFETCH = Hook("qos.callback", "Add the batch tasks' budgets to Celery's prefetch")
-DRAIN_EVENTS = Hook("connection.drain_events", "With no event loop: tick between reads, and read beside no heartbeat")
+DRAIN_EVENTS = Hook("connection.drain_events",
+                    "With no event loop: tick between reads, and read beside no heartbeat")
 ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
 CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
-EVENT_BUFFER = Hook("event_dispatcher.buffer_limit", "Publish a batch's events together")
 COMMANDS = Hook("control_node.handlers", "Let inspect and revoke cover batches")
 LISTEN = Hook("control_node.listen", "Wait until the broker drops the old control queue")
 SOFT_SHUTDOWN = Hook("worker.wait_for_soft_shutdown", "The hand-back has waited already")

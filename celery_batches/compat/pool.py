@@ -30,6 +30,15 @@ def forget_waiting_tasks(semaphore: Any) -> None:
     semaphore._waiting.clear()
 
 
+def widen_pipes(pool: Any) -> None:
+    """Linux passes 64 kB at a time to a prefork process, and billiard allocates for each."""
+    with contextlib.suppress(AttributeError, ImportError, OSError):
+        import fcntl
+
+        for process in pool._pool._pool:
+            fcntl.fcntl(process.inqW_fd, fcntl.F_SETPIPE_SZ, 1 << 19)
+
+
 def retrack_processes(pool: Any) -> None:
     """A prefork process that was dying as the connection went is no longer watched, and Celery
     would exit when it next joins the event loop."""

@@ -1,10 +1,9 @@
 """What we need of a result backend and Celery does not offer: to see what it takes and what it
 refuses, to tell an outage from a request's own fault, and to write in bulk."""
 
-import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -19,13 +18,19 @@ from ..compat.tasks import REDIS_STORE_METHODS, connection_errors, meta_builder,
 from ..core.chunks import bounded
 from ..request import SimpleRequest
 
-# ARGV: a state for each key, then their lifetime.
+# Returns the places of the keys that it left alone, each with its value.
+# ARGV: a state for each key, then their lifetime, then whether to replace a value.
 _STORE = """
+local lifetime, replace, kept = ARGV[#ARGV - 1], ARGV[#ARGV] == '1', {}
 for n, key in ipairs(KEYS) do
-  if ARGV[#ARGV] == '0' then redis.call('SET', key, ARGV[n])
-  else redis.call('SETEX', key, ARGV[#ARGV], ARGV[n]) end
-  redis.call('PUBLISH', key, ARGV[n])
+  local old = not replace and redis.call('GET', key)
+  if old then kept[#kept + 1] = {n, old} else
+    if lifetime == '0' then redis.call('SET', key, ARGV[n])
+    else redis.call('SETEX', key, lifetime, ARGV[n]) end
+    redis.call('PUBLISH', key, ARGV[n])
+  end
 end
+return kept
 """
 
 #: The watch of the calling code, and all in this process, for a body's threads have no context.
@@ -176,23 +181,30 @@ def read_successes(backend: Any, keys: Sequence[Any]) -> Iterator[bool]:
 
 
 def store_in_bulk(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
-    """Store states in two round trips, and return the requests that this took care of.
+    """Store states in one round trip, or two, and return the requests that this took care of.
 
     A value that does not encode and an id that has succeeded before are left for Celery.
     """
-    keys = [backend.get_key_for_task(write.request.id) for write in writes]
-    meta_of = meta_builder(backend)
-    encoded: dict[Any, Any] = {}
-    done = set()
-    for write, key, succeeded in zip(writes, keys, read_successes(backend, keys), strict=True):
-        if not (succeeded or key in encoded):
-            with contextlib.suppress(EncodeError):
-                encoded[key] = backend.encode(meta_of(*write))
-                done.add(write.request)
+    meta_of, key_of = meta_builder(backend), backend.get_key_for_task
+    todo: dict[Any, tuple[Any, SimpleRequest]] = {}
+    for write in writes:
+        try:
+            todo.setdefault(key_of(write[0].id), (backend.encode(meta_of(*write)), write[0]))
+        except EncodeError:
+            continue
 
-    with backend.client.pipeline(transaction=False) as pipe:
-        for part in bounded(encoded.items(), lambda pair: len(pair[1])):
-            names, values = zip(*part, strict=True)
-            pipe.eval(_STORE, len(names), *names, *values, backend.expires or 0)
-        pipe.execute()
-    return done
+    def store(keys: Iterable[Any], replace: int) -> list[tuple[Any, bytes]]:
+        parts = list(bounded(keys, lambda key: len(todo[key][0])))
+        with backend.client.pipeline(transaction=False) as pipe:
+            for part in parts:
+                values = [todo[key][0] for key in part]
+                pipe.eval(_STORE, len(part), *part, *values, backend.expires or 0, replace)
+            replies = zip(parts, pipe.execute(), strict=True)
+            return [(part[place - 1], old) for part, kept in replies for place, old in kept]
+
+    earlier = store(todo, replace=0)
+    for key, old in earlier:
+        if backend.decode(old)["status"] == states.SUCCESS:
+            del todo[key]
+    store((key for key, _ in earlier if key in todo), replace=1)
+    return {request for _, request in todo.values()}

@@ -79,6 +79,7 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
         run = trace(task, batch, list(requests.values()), withdrawn=withdrawn)
         for position, outcome in zip(requests, run.outcomes, strict=True):
             outcomes[position] = outcome
+        _drop_tracebacks([run.error, *(r._outcome.value for r in requests.values() if r._outcome)])
     return Report([_as_text(o, task, batch.events) for o in outcomes], time.monotonic() - began)
 
 
@@ -135,6 +136,13 @@ def _no_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _drop_tracebacks(values: Iterable[Any]) -> None:
+    """An exception and the frames that hold it are a cycle, which would keep the batch alive."""
+    for error in values:
+        while isinstance(error, BaseException) and error.__traceback__:
+            error.__traceback__, error = None, error.__context__
 
 
 def _as_text(outcome: Outcome, task: Any, events: bool) -> Outcome:

@@ -142,6 +142,7 @@ class Recorder:
             try:
                 found.update(r for r, yes in zip(group, self._read(group), strict=True) if yes)
             except (OperationalError, *connection_errors(self.backend)) as exc:
+                logger.error("Could not record the outcomes of %s: %r", self.task.name, exc)
                 self._outage = Outcome(Status.UNRECORDED, exc)
                 break
             except Exception as exc:  # also how a backend that cannot be read answers

@@ -4,15 +4,12 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..compat import hooks
+from ..compat.consumer import send_events
 from ..core.inflight import Delivery
 from ..message import time_in
 from ..request import Outcome, Status
 
 logger = logging.getLogger(__name__)
-
-#: How many events go in one message, where Celery buffers them at all. It would send 24.
-_PER_MESSAGE = 250
 
 _Event = tuple[str, dict[str, Any]]
 
@@ -72,11 +69,7 @@ def rejected(consumer: Any, deliveries: Iterable[Delivery], requeue: bool) -> No
 
 
 def _send(consumer: Any, events: Iterable[_Event]) -> None:
-    dispatcher = consumer.event_dispatcher
-    if dispatcher.buffer_limit < _PER_MESSAGE:
-        hooks.EVENT_BUFFER.replace(dispatcher, _PER_MESSAGE)
-    for type, fields in events:
-        try:
-            dispatcher.send(type, **fields)
-        except Exception as exc:  # monitoring must not keep a request from being settled
-            logger.warning("Could not send %s for %s: %r", type, fields["uuid"], exc)
+    try:
+        send_events(consumer.event_dispatcher, events)
+    except Exception as exc:  # monitoring must not keep a request from being settled
+        logger.warning("Could not send task events: %r", exc)

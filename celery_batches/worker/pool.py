@@ -69,7 +69,7 @@ class Pool:
         self._jobs: dict[Job, None] = {}
         self._submitting: Job | None = None
         self._demand: list[_Demand] = []
-        self._next_look = 0.0
+        self._next_look = self._next_widening = 0.0
         pools.mend(consumer)
         hooks.POOL_APPLY.wrap(pool, self._apply)
         if pool.uses_semaphore:
@@ -242,6 +242,9 @@ class Pool:
         if job and self._semaphore is not None and self._hands_back:
             target = partial(run_protected, target)
             _announce_time_limit(options)
+        if job and len(job.deliveries) > 1 and time.monotonic() >= self._next_widening:
+            self._next_widening = time.monotonic() + 10  # for processes come and go
+            pools.widen_pipes(self._pool)
         handle = on_apply(target, args, kwargs, **options)
         if job:
             self._slots.in_use.add(job)

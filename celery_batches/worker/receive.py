@@ -4,10 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable
-from enum import Flag, auto
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import signals
 from celery.exceptions import InvalidTaskError
@@ -25,16 +24,14 @@ from .task_queue import TaskQueue, TaskTable
 logger = logging.getLogger(__name__)
 
 
-class Needs(Flag):
+class Needs(NamedTuple):
     """What this process must read of even a plain message. All else is left to the pool."""
 
-    BODY = auto()  # to reject a malformed one, which an early ack would forestall
-    EVENTS = auto()
-    KEY_OR_WEIGHT = auto()
-    REQUEST = auto()
-
-
-_NOTHING = Needs(0)
+    #: To reject a malformed one, which an early ack would forestall.
+    body: bool
+    headers: bool
+    events: bool
+    request: bool
 
 
 class Receiver:
@@ -78,7 +75,7 @@ class Receiver:
         name, needs, lease = queue.name, self._needs(queue, broker), queue.options.lease
         now, epoch, sources = time.monotonic(), broker.epoch, broker.host.budget.queues
         lease_ends = now + broker.first_claim(lease) if lease else math.inf
-        new = partial(Delivery, name)
+        new, reads = partial(Delivery, name), any(needs)
         register, add, revoked = self._registry.add, queue.buffer.add, state.revoked or ()
 
         def receive(message: RawMessage, id: str, source: str, plain: bool) -> None:
@@ -86,7 +83,7 @@ class Receiver:
             register(delivery)
             if name not in sources[source]:
                 self._note_source(broker, delivery)
-            if needs is not _NOTHING or not plain or id in revoked:
+            if reads or not plain or id in revoked:
                 self._read_and_buffer(queue, delivery, needs, plain)
             elif add(delivery, now):
                 self._loop.wake()
@@ -94,16 +91,13 @@ class Receiver:
         return receive
 
     def _needs(self, queue: TaskQueue, broker: Broker) -> Needs:
-        needs, options = _NOTHING, queue.options
-        if not queue.task.acks_late and broker.tells_reject_from_ack:
-            needs |= Needs.BODY
-        if events.enabled(self._consumer, queue.task):
-            needs |= Needs.EVENTS
-        if options.flush_key or options.flush_weight:
-            needs |= Needs.KEY_OR_WEIGHT
-        if queue.shows_requests or signals.task_received.receivers:
-            needs |= Needs.REQUEST
-        return needs
+        options, with_events = queue.options, events.enabled(self._consumer, queue.task)
+        return Needs(
+            body=not queue.task.acks_late and broker.tells_reject_from_ack,
+            headers=bool(with_events or options.flush_key or options.flush_weight),
+            events=with_events,
+            request=bool(queue.shows_requests or signals.task_received.receivers),
+        )
 
     def _note_source(self, broker: Broker, delivery: Delivery) -> None:
         if delivery.queue and broker.steers_queues:
@@ -117,27 +111,28 @@ class Receiver:
     ) -> None:
         requests, options, eta, simple = self._requests, queue.options, None, None
         try:
-            parts = delivery.message.parts(body_only=plain and needs is Needs.BODY)
+            parts = delivery.message.parts(body_only=plain and not needs.headers)
             headers = parts.headers
             if not plain:
                 # Protocol 2 always has these two, and the others may have them in the body.
                 if not ("eta" in headers and "expires" in headers):
                     headers = read_call(parts, requests.accept)[0]
                 eta = _take_headers(delivery, headers)
-            if Needs.REQUEST in needs:
+            if needs.request:
                 delivery.request = requests.celery_request(delivery)
             if options.flush_key or (options.flush_weight and options.weigh):
                 simple = requests.simple(delivery, parts)
-            elif Needs.BODY in needs and not delivery.request:
+            elif needs.body and not delivery.request:
                 read_call(parts, requests.accept)
         except Exception as exc:
             requests.reject_malformed(delivery, exc)
             return
-        if may_be_revoked(delivery, time.time()) and requests.is_revoked(delivery):
+        unusual = not plain or delivery.request or delivery.id in state.revoked
+        if unusual and may_be_revoked(delivery, time.time()) and requests.is_revoked(delivery):
             return
         if delivery.request:
             signals.task_received.send(sender=self._consumer, request=delivery.request)
-        if Needs.EVENTS in needs:
+        if needs.events:
             events.received(self._consumer, delivery, headers)
         if delivery.state is State.DONE:  # the user's code has settled it
             return

@@ -100,7 +100,7 @@ def test_starts_failures_and_a_chords_results_are_stored_in_bulk(cluster, backen
     backend.client.config_resetstat()
     worker = cluster.worker(batch={"flush_every": 100, "track_started": True})
     worker.wait_for_log("50 succeeded, 50 failed")
-    # Celery reads a state before it stores each.
-    assert backend.client.info("commandstats")["cmdstat_get"]["calls"] < 75
+    # Celery has a transaction for each state that it stores, and for each count in a chord.
+    assert backend.client.info("commandstats")["cmdstat_multi"]["calls"] < 75
     assert total.get(timeout=30) == 2 * 2 * sum(range(50))
     assert states(backend, failures) == {b"FAILURE"}

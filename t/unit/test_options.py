@@ -104,7 +104,7 @@ def test_a_mixin_that_comes_after_task_is_warned_about_once():
 
 
 def test_a_decorator_that_looks_like_celerys_pydantic_wrapper_is_not_refused():
-    source = "def wrap(task_fun):\n    return lambda requests: task_fun(requests)"
+    source = "def wrap(task_fun):\n    def run(requests): return task_fun(requests)\n    return run"
     names = {}
     exec(compile(source, "/srv/celery/app/base.py", "exec"), names)
     app = Celery(set_as_current=False)

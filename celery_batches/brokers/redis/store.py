@@ -227,6 +227,7 @@ class RedisStore:
         # Each transport opens an epoll descriptor, which nothing here uses and nothing closes.
         for transport in (connection.transport, channel.connection):
             transport.cycle.poller.close()
+        channel.pool.connection_kwargs["socket_read_size"] = 1 << 18
         self._client: Any = redis.Redis(connection_pool=channel.pool)
         self._prefix = channel.global_keyprefix
         self._keys = [
