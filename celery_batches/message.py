@@ -1,18 +1,29 @@
 """A message as it came, and the one way from that to a ``SimpleRequest``."""
 
+import math
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from numbers import Real
+from operator import length_hint
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from celery.exceptions import InvalidTaskError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
+from kombu.compression import compress
 from kombu.serialization import loads
 
 from .compat.tasks import payload_of
 from .request import SimpleRequest, assemble
+
+# RabbitMQ routes a message to the queues that the first two name as well.
+_NOT_COPIED = {"CC", "BCC", "x-delivery-count", "x-acquired-count"}
+# Properties that the transport sets, or that are given separately when a message is published.
+_SET_ANEW = {
+    *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
+    *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
+    "delay_seconds",
+}
 
 
 class Parts(NamedTuple):
@@ -35,20 +46,26 @@ Item = tuple[Callable[[Any], Parts], Any]
 class RawMessage:
     """Keeps what the broker sent, and decodes it each time that it is asked.
 
-    A message is *plain* if its adapter can see that it has no ETA, expiry, time limit or stamps.
+    A message is *plain* if its adapter can see that it has no ETA, expiry, time limit or stamps,
+    and has not been delivered before.
     """
 
-    __slots__ = ("channel", "data", "decode", "kombu", "tag")
+    __slots__ = ("channel", "data", "decode", "kombu", "size", "tag", "window")
 
-    def __init__(self, channel: Any, tag: Any, decode: Callable[..., Parts], data: Any) -> None:
+    def __init__(
+        self, channel: Any, tag: Any, decode: Callable[..., Parts], data: Any, size: int
+    ) -> None:
         self.channel, self.tag, self.decode, self.data = channel, tag, decode, data
         #: kombu's message, if it came through kombu.
         self.kombu: Any = None
+        self.size = size
+        #: On AMQP, the prefetch that it counts against.
+        self.window: Any = None
 
     @classmethod
     def from_kombu(cls, m: Any) -> "RawMessage":
         parts = m.headers, m.properties, m.delivery_info, m.content_type, m.content_encoding, m.body
-        message = cls(m.channel, m.delivery_tag, as_parts, parts)
+        message = cls(m.channel, m.delivery_tag, as_parts, parts, length_hint(m.body))
         message.kombu = m
         return message
 
@@ -85,22 +102,23 @@ def read_call(parts: Parts, accept: Any) -> tuple[dict[str, Any], Any]:
         raise InvalidTaskError(f"args must be a list, not {type(args).__name__}")
     if not isinstance(kwargs, (dict, Mapping)):
         raise InvalidTaskError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
-    if embed is not None and not isinstance(embed, dict):
+    if embed and not isinstance(embed, dict):
         raise InvalidTaskError(f"embed must be a mapping, not {type(embed).__name__}")
     return headers, payload
 
 
-def check_headers(headers: dict[str, Any]) -> tuple[float | None, ...]:
-    """Check those that could otherwise harm other requests, and return the time limits."""
-    if not isinstance(retries := headers.get("retries") or 0, int):
-        raise InvalidTaskError(f"invalid retry count {retries!r}")
+def time_limits_in(headers: dict[str, Any]) -> tuple[float | None, ...]:
+    """Return the hard and soft limit as numbers, for a bad one would harm the whole batch."""
     limits = headers.get("timelimit")
     if not limits or limits == [None, None]:
         return ()
-    pair = isinstance(limits, (list, tuple)) and len(limits) == 2
-    if not (pair and all(limit is None or isinstance(limit, Real) for limit in limits)):
-        raise InvalidTaskError(f"invalid time limits {limits!r}")
-    return tuple(limits)
+    try:
+        hard, soft = (float(limit) if limit else None for limit in limits)
+        if isinstance(limits, (list, tuple)) and math.isfinite((hard or 0) + (soft or 0)):
+            return hard, soft
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidTaskError(f"invalid time limits {limits!r}")
 
 
 def time_in(headers: dict[str, Any], name: str, zone: Any = None) -> datetime | None:
@@ -114,6 +132,19 @@ def time_in(headers: dict[str, Any], name: str, zone: Any = None) -> datetime | 
     return moment
 
 
+def copy_for(channel: Any, parts: Parts, changes: dict[str, Any]) -> Any:
+    """Return the message ready to be published again, with some headers added or changed."""
+    headers = {key: value for key, value in parts.headers.items() if key not in _NOT_COPIED}
+    properties = {key: value for key, value in parts.properties.items() if key not in _SET_ANEW}
+    body = (
+        compress(parts.body, headers["compression"])[0]
+        if headers.get("compression")
+        else parts.body
+    )
+    content = parts.properties.get("priority"), parts.content_type, parts.content_encoding
+    return channel.prepare_message(body, *content, {**headers, **changes}, properties)
+
+
 def to_protocol_2(message: Any, body: dict[str, Any]) -> Any:
     return (hybrid_to_proto2 if "args" in body else proto1_to_proto2)(message, body)
 
@@ -121,6 +152,8 @@ def to_protocol_2(message: Any, body: dict[str, Any]) -> Any:
 def build_request(parts: Parts, task: Any, hostname: str, accept: Any) -> SimpleRequest:
     """Build a message's request, with the ``request_dict`` that Celery would give it."""
     headers, payload = read_call(parts, accept)
+    if not isinstance(headers["id"], (str, int, float, type(None))):
+        raise InvalidTaskError("the task id must be a string")
     properties, route = parts.properties, parts.delivery_info
     fields = {
         **headers,

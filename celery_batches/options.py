@@ -47,6 +47,13 @@ FLAG = Kind("true or false", _flag)
 FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
 
 
+#: The options that may be changed while the worker runs.
+LIVE = (
+    *("flush_every", "flush_interval", "flush_weight", "debounce"),
+    *("max_batches", "max_batches_per_key"),
+)
+
+
 def _option(default: Any, kind: Kind, on: str, help: str) -> Any:
     return field(default=default, metadata={"kind": kind, "on": on, "help": help})
 
@@ -79,6 +86,32 @@ class Options:
         FUNCTION,
         "Batches",
         "Returns a request's weight. Without it, that is the size of the message body in bytes.",
+    )
+    coalesce: Callable[[Any], Any] | None = _option(
+        None,
+        FUNCTION,
+        "Batches",
+        "Returns a hashable value. Of a key's waiting requests with the same value, only the "
+        "newest reaches the body, and the others share its outcome.",
+    )
+    debounce: float | None = _option(
+        None, DELAY, "Batches", "A key is flushed once no request has come for it for this long."
+    )
+    max_batches: int | None = _option(
+        None, COUNT, "Batches", "The most batches of the task that run at once on one worker."
+    )
+    max_batches_per_key: int | None = _option(
+        None,
+        COUNT,
+        "Batches",
+        "The same for each key. With 1, a key's batches run in their order of arrival.",
+    )
+    max_crashes: int | None = _option(
+        None,
+        COUNT,
+        "Batches",
+        "With ``acks_late``, a request that kills its run is tried again, and fails once it has "
+        "done that this often alone.",
     )
     isolate_failures: bool = _option(
         False, FLAG, "Batches", "Halve a failing batch until the bad requests fail alone."
@@ -122,8 +155,14 @@ class Settings:
         True, FLAG, "worker", "Fetch as many messages as the batch tasks need."
     )
     fast_path: bool = _option(True, FLAG, "worker", "Fetch, decode, ack and store results in bulk.")
+    buffer_bytes: int = _option(
+        256 * 2**20,
+        COUNT,
+        "worker",
+        "The bytes of ready messages at which the worker stops fetching, and flushes early.",
+    )
     consumer_timeout: float = _option(
-        1800, PERIOD, "worker", "RabbitMQ's ``consumer_timeout``, which ``lease`` stays within."
+        1800, PERIOD, "worker", "RabbitMQ's ``consumer_timeout``, which the worker stays within."
     )
 
     @property

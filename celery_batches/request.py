@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
@@ -12,11 +13,12 @@ from celery.app.task import Context
 from celery.exceptions import Reject
 
 from .compat.tasks import payload_of
+from .core.crashes import HEADER
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
     *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
-    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count"),
+    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER),
 }
 
 
@@ -85,6 +87,8 @@ class SimpleRequest:
     chord: Any = None
     request_dict: dict[str, Any] = {}
     _outcome: Outcome | None = None
+    #: The older requests with the same value, which share this one's outcome.
+    _replaced: Sequence[SimpleRequest] = ()
 
     #: Whether the work had begun. Set on the requests that the hand-back and lease hooks get.
     started = False
@@ -206,7 +210,7 @@ def assemble(
 ) -> SimpleRequest:
     """Make a request of a ``request_dict`` and its args, kwargs and canvas."""
     args, kwargs, embed = payload
-    get, embed = fields.get, embed or {}
+    get, embed, retries = fields.get, embed or {}, fields.get("retries")
     delivery_info = fields["delivery_info"]
     return cls(
         fields["id"],
@@ -220,7 +224,7 @@ def assemble(
         get("correlation_id"),
         fields,
         task=fields["task"],
-        retries=get("retries") or 0,
+        retries=retries if type(retries) is int else _count(retries),
         eta=get("eta"),
         expires=get("expires"),
         redelivered=bool(delivery_info.get("redelivered") or get("redelivered")),
@@ -233,6 +237,14 @@ def assemble(
         parent_id=get("parent_id"),
         root_id=get("root_id"),
     )
+
+
+def _count(value: Any) -> int:
+    """Clients in other languages send "0" or 1.0, and Celery runs a task whatever it is."""
+    try:
+        return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 def context_of(request: SimpleRequest, **overrides: Any) -> Any:

@@ -33,6 +33,11 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     flush_key: Callable[..., Hashable] | None = app_default()
     flush_weight: float | None = app_default()
     weigh: Callable[..., float] | None = app_default()
+    coalesce: Callable[..., Hashable] | None = app_default()
+    debounce: Duration | None = app_default()
+    max_batches: int | None = app_default()
+    max_batches_per_key: int | None = app_default()
+    max_crashes: int | None = app_default()
     isolate_failures: bool = app_default()
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from t.harness.brokers import RabbitMQ, Redis, SharedRabbitMQ, Sqs
+from t.harness.brokers import Kafka, RabbitMQ, Redis, SharedRabbitMQ, Sqs
 from t.harness.cluster import Cluster
 from t.harness.postgres import Postgres
 from t.harness.proxy import Proxy
@@ -58,6 +58,11 @@ def rabbitmq(request):
 @pytest.fixture(scope="session")
 def sqs(tmp_path_factory):
     yield from _serve(Sqs(tmp_path_factory.mktemp("sqs")))
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    yield from _serve(Kafka(tmp_path_factory.mktemp("kafka")))
 
 
 @pytest.fixture(scope="session")

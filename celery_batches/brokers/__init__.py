@@ -1,13 +1,13 @@
 """One small interface to the broker, and the choice of adapter for a connection."""
 
-import logging
 from typing import Any
 
 from .base import PATIENCE, Broker, Host, LeaseClient, Receive
 
 __all__ = ["PATIENCE", "Broker", "Connector", "Host", "LeaseClient", "Receive", "prepare"]
 
-logger = logging.getLogger(__name__)
+#: The transports with no adapter on which a requeue is known to be safe.
+_TESTED = "kombu.transport.memory", "kombu.transport.filesystem"
 
 
 class Connector:
@@ -21,16 +21,22 @@ class Connector:
 
     def connect(self) -> Broker:
         self.close()
-        adapter = _adapter(self.host.consumer.connection)
-        if missing := adapter.missing(self.host.consumer):
-            logger.warning(
-                "This transport lacks %s, so batches use only kombu's public API: "
-                "no fast path and no leases",
-                ", ".join(missing),
+        consumer = self.host.consumer
+        adapter, transport = _adapter(consumer.connection), type(consumer.connection.transport)
+        missing = adapter.missing(consumer)
+        self.latest = self.live = broker = (Broker if missing else adapter)(self.host)
+        if missing:
+            broker.caveats.append(
+                f"This transport lacks {', '.join(missing)}, so batches use only kombu's public "
+                "API: no fast path and no leases"
             )
-            adapter = Broker
-        self.latest = self.live = adapter(self.host)
-        return self.live
+        elif adapter is Broker and transport.__module__ not in _TESTED:
+            broker.hands_back = False
+            broker.caveats.append(
+                f"Hand-back is off on the transport {transport.__module__}, where it has not been "
+                "tested: at a shutdown, running work goes on and the rest is left to kombu"
+            )
+        return broker
 
     def close(self) -> None:
         if self.latest:
@@ -57,4 +63,8 @@ def _adapter(connection: Any) -> type[Broker]:
         from .amqp import AmqpBroker
 
         return AmqpBroker
+    if "kombu.transport.confluentkafka" in modules:
+        from .kafka import KafkaBroker
+
+        return KafkaBroker
     return Broker

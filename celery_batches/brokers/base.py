@@ -12,25 +12,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kombu.compression import compress
 from kombu.utils.objects import cached_property
 
 from ..compat import hooks
+from ..core.crashes import HEADER
 from ..core.inflight import BrokerAction, Delivery
 from ..core.prefetch import PrefetchBudget
-from ..message import RawMessage
+from ..message import Parts, RawMessage, copy_for
 from ..options import Settings
 
 #: Seconds to wait for a broker that has stopped answering.
 PATIENCE = 5
-
-# Set by the transport or given separately when a message is published.
-_NOT_COPIED = {
-    *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
-    *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
-    "delay_seconds",
-}
-
 
 #: Takes a claimed message, with its task id, its queue and whether it is plain.
 Receive = Callable[[RawMessage, str, str, bool], None]
@@ -59,6 +51,8 @@ class LeaseClient(Protocol):
 
     #: Whether a new message's lease begins only with its first renewal.
     renews_on_arrival: bool
+    #: Whether it can go on after an error. If not, it is closed and another is opened.
+    outlasts_errors: bool
     #: How many claims one call renews.
     per_call: int
 
@@ -83,8 +77,10 @@ class Broker:
     steers_queues = False
     #: Whether the broker does anything with a rejected message that it does not with an acked one.
     tells_reject_from_ack = True
-    #: Whether the broker ends a claim at ``batches_consumer_timeout``, renewed or not.
-    has_consumer_timeout = False
+    #: Whether a requeue is known to return a message once. If not, that is left to kombu.
+    hands_back = True
+    #: Whether ``redeliveries`` leaves out hand-backs and requeues.
+    counts_only_crashes = False
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
     #: For ``Delivery.epoch``, where a broker can lose its data and keep its connections.
@@ -95,6 +91,8 @@ class Broker:
         self.consumer = host.consumer.task_consumer
         self.channel = self.consumer.channel
         self.connection_errors = host.consumer.connection_errors
+        #: What is off or different here, for the worker to say once.
+        self.caveats: list[str] = []
         #: What is added to Celery's prefetch.
         self._extra = 0
         self._qos = host.consumer.qos
@@ -127,9 +125,11 @@ class Broker:
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         """Tell the broker. After an error, what is left in the list may be given again."""
         if action is BrokerAction.REPUBLISH:
-            self._publish_copies(deliveries)
+            self.requeue_copies(deliveries, redelivered=True)
             return
-        for delivery in deliveries:
+        for delivery in (
+            deliveries if self.hands_back or action is not BrokerAction.HAND_BACK else ()
+        ):
             message = delivery.message.kombu
             # The class's methods: the message's own lead back to the registry.
             if message.acknowledged:
@@ -162,16 +162,42 @@ class Broker:
     def cut(self, connection: Any) -> None:
         """Make calls on one of Celery's connections fail, now and later. Safe from any thread."""
 
+    def consumer_timeout(self, queue: str | None = None) -> float:
+        """Return after how long the broker ends a claim, renewed or not: here, or in any queue."""
+        return math.inf
+
+    def redeliveries(self, parts: Parts) -> int:
+        """Return how often the broker has delivered this copy before, as far as it tells."""
+        return 0
+
+    def keeps_count(self, parts: Parts) -> bool:
+        """Say whether the next redelivery will show in ``redeliveries`` too."""
+        return True
+
     def counts_requeues(self, delivery: Delivery) -> bool:
         """Say whether the broker has begun to count this message's requeues toward a limit."""
+        return False
+
+    def withholds(self, task: str) -> bool:
+        """Say whether the task may get no more messages until those that it holds are settled."""
         return False
 
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Queue a copy of each message, and take those that are safely queued out of the list.
 
-        Only a broker that counts requeues or has a consumer timeout is asked to.
+        One that is refused stays there, behind the others, and does not hold them up.
         """
-        raise NotImplementedError
+        left, refused, error = deliveries[::-1], [], None
+        while left and not isinstance(error, self.connection_errors):
+            delivery = left.pop()
+            try:
+                publish_copy(self._channel_for_copies(delivery), delivery, redelivered)
+            except Exception as exc:
+                refused.append(delivery)
+                error = exc
+        deliveries[:] = [*reversed(left), *refused]
+        if error:
+            raise error
 
     def restore_orphans(self) -> None:
         """Return the messages that an earlier connection left held for nobody."""
@@ -200,26 +226,12 @@ class Broker:
     def _connect_within(self, seconds: float) -> None:
         """Connect and disconnect, where ``cut`` would be of use."""
 
-    def _publish_copy(self, delivery: Delivery) -> None:
-        publish_copy(self.channel, delivery, redelivered=True)
-
-    def _publish_copies(self, deliveries: list[Delivery]) -> None:
-        """One that is refused stays in the list, behind the others, and does not hold them up."""
-        left, refused, error = deliveries[::-1], [], None
-        while left and not isinstance(error, self.connection_errors):
-            delivery = left.pop()
-            try:
-                self._publish_copy(delivery)
-            except Exception as exc:
-                refused.append(delivery)
-                error = exc
-        deliveries[:] = [*reversed(left), *refused]
-        if error:
-            raise error
+    def _channel_for_copies(self, delivery: Delivery) -> Any:
+        return self.channel
 
     def _make_room(self, delivery: Delivery) -> None:
         # A polling transport looks at the prefetch before the next tick can raise it.
-        if delivery.task in self.host.budget.limits:
+        if delivery.task in self.host.budget.tasks:
             if self.host.budget.automatic:
                 self._set_extra(self._extra + 1)
             self.host.wake()
@@ -237,27 +249,15 @@ class Broker:
 
 
 def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
-    message, queue = delivery.message.parts(), delivery.queue
-    # RabbitMQ routes a message to the queues that these two name as well.
-    headers = {key: value for key, value in message.headers.items() if key not in ("CC", "BCC")}
-    body = message.body
-    if headers.get("compression"):
-        body, _ = compress(body, headers["compression"])
-    if redelivered:
-        headers["redelivered"] = True
-    twin = channel.prepare_message(
-        body,
-        message.properties.get("priority"),
-        message.content_type,
-        message.content_encoding,
-        headers,
-        {key: value for key, value in message.properties.items() if key not in _NOT_COPIED},
-    )
-    if queue:  # its exchange might route it to other queues as well
-        channel.basic_publish(twin, exchange="", routing_key=queue)
+    parts = delivery.message.parts()
+    changes: dict[str, Any] = {"redelivered": True} if redelivered else {}
+    if delivery.crashes:
+        changes[HEADER] = list(delivery.crashes)
+    if delivery.queue:  # its exchange might route it to other queues as well
+        exchange, key = "", delivery.queue
     else:
-        route = message.delivery_info
-        channel.basic_publish(twin, exchange=route["exchange"], routing_key=route["routing_key"])
+        exchange, key = parts.delivery_info["exchange"], parts.delivery_info["routing_key"]
+    channel.basic_publish(copy_for(channel, parts, changes), exchange=exchange, routing_key=key)
 
 
 def shut_down(sock: Any) -> None:

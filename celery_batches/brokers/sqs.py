@@ -12,11 +12,14 @@ from ..compat import hooks
 from ..compat.check import absent
 from ..core.chunks import chunks
 from ..core.inflight import BrokerAction, Delivery
-from .base import PATIENCE, Broker, Host, open_channel, publish_copy
+from ..message import Parts
+from .base import PATIENCE, Broker, Host, open_channel
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 10
+#: Seconds without a message from a FIFO queue after which it is taken to have no more to give.
+_FIFO_QUIET = 0.25
 #: SQS hides a message for at most 12 hours from its receipt. The minute allows for transit.
 _LONGEST = 12 * 3600 - 60
 
@@ -24,7 +27,7 @@ _LONGEST = 12 * 3600 - 60
 class SqsClient:
     """The batched calls, on a client that gives up soon. Serves one thread."""
 
-    renews_on_arrival = True
+    renews_on_arrival = outlasts_errors = True  # a new client would list the queues again
     per_call = _BATCH
 
     def __init__(self, connection: Any) -> None:
@@ -34,10 +37,10 @@ class SqsClient:
             "retries": {"total_max_attempts": 1},
             **(connection.transport_options.get("client-config") or {}),
         }
-        self._channel = open_channel(connection, **{"client-config": config})
+        self.channel = open_channel(connection, **{"client-config": config})
         with contextlib.suppress(AttributeError):  # before kombu 5.7 all channels share these
-            self._channel._predefined_queue_clients = {}
-        self._names = {q["url"]: name for name, q in self._channel.predefined_queues.items()}
+            self.channel._predefined_queue_clients = {}
+        self._names = {q["url"]: name for name, q in self.channel.predefined_queues.items()}
 
     def call(
         self, operation: str, entries: dict[Delivery, dict[str, Any]]
@@ -49,7 +52,7 @@ class SqsClient:
                 delivery
             )
         for url, deliveries in by_queue.items():
-            send = getattr(self._channel.sqs(queue=self._names.get(url)), operation)
+            send = getattr(self.channel.sqs(queue=self._names.get(url)), operation)
             for chunk in chunks(deliveries, _BATCH):
                 batch = [
                     {"Id": str(n), "ReceiptHandle": d.message.tag, **entries[d]}
@@ -85,12 +88,13 @@ class SqsClient:
     def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
         return 0
 
-    def publish_copy(self, delivery: Delivery) -> None:
-        publish_copy(self._channel, delivery, redelivered=True)
-
     def close(self) -> None:
         with contextlib.suppress(Exception):
-            self._channel.close()
+            self.channel.close()
+
+
+def _is_fifo(queue: str) -> bool:
+    return queue.endswith(".fifo")
 
 
 def _is_final(failure: dict[str, Any]) -> bool:
@@ -108,6 +112,9 @@ class SqsBroker(Broker):
         self._stopped = False
         self._polls = 0
         self._polls_end = 0.0
+        #: When each task last got a message, if that was from a FIFO queue.
+        self._last_fifo: dict[str, float] = {}
+        hooks.SQS_ESTIMATE.wrap(self.channel, self._estimate)
         hooks.SQS_POLL.wrap(self.channel, self._poll)
         hooks.SQS_REPLY.wrap(self.channel, self._on_reply)
         hooks.RESTORE_UNACKED.wrap(self.channel.qos, self._restore_others)
@@ -119,7 +126,9 @@ class SqsBroker(Broker):
     @staticmethod
     def missing(consumer: Any) -> list[str]:
         needs = ("_get_async", "_on_messages_ready", "qos._delivered", "predefined_queues")
-        return absent(consumer.task_consumer.channel, (*needs, "_new_queue"))
+        return absent(
+            consumer.task_consumer.channel, (*needs, "_new_queue", "_get_message_estimate")
+        )
 
     def admit(self, delivery: Delivery) -> None:
         message = delivery.message.kombu
@@ -129,10 +138,19 @@ class SqsBroker(Broker):
         delivery.claimed = "sqs_message" in message.delivery_info  # else deleted on receipt
         if delivery.claimed:
             message.is_tracked = True
-            attributes = message.delivery_info["sqs_message"].get("Attributes", {})
-            if int(attributes.get("ApproximateReceiveCount", 1)) > 1:
+            if self.redeliveries(delivery.message.parts()):
                 message.delivery_info["redelivered"] = True
+        fifo = delivery.claimed and _is_fifo(delivery.queue or "")
+        self._last_fifo[delivery.task] = delivery.received if fifo else math.inf
         self._make_room(delivery)
+
+    def redeliveries(self, parts: Parts) -> int:
+        attributes = parts.delivery_info.get("sqs_message", {}).get("Attributes", {})
+        return int(attributes.get("ApproximateReceiveCount", 1)) - 1
+
+    def withholds(self, task: str) -> bool:
+        # A FIFO queue gives no more of a group while any of it is unacked.
+        return time.monotonic() >= self._last_fifo.get(task, math.inf) + _FIFO_QUIET
 
     def first_claim(self, lease: float) -> float:
         return float(self.channel.visibility_timeout)
@@ -190,11 +208,14 @@ class SqsBroker(Broker):
         if client := vars(self).pop("_client", None):
             client.close()
 
-    def _publish_copy(self, delivery: Delivery) -> None:
-        if delivery.queue:
-            self._client.publish_copy(delivery)
-        else:  # only the consumer's channel knows the bindings
-            super()._publish_copy(delivery)
+    def _channel_for_copies(self, delivery: Delivery) -> Any:
+        # Only the consumer's channel knows the bindings.
+        return self._client.channel if delivery.queue else self.channel
+
+    def _estimate(self, estimate: Callable[..., int], *args: Any) -> int:
+        """What one call takes of a FIFO group is all that a batch can have of it."""
+        fifo = self.host.budget.tasks and any(_is_fifo(q.name) for q in self.consumer.queues)
+        return _BATCH if fifo and self.host.budget.automatic else estimate(*args)
 
     def _poll(self, poll: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._polls += 1

@@ -41,7 +41,7 @@ def absent(subject: Any, names: Iterable[str]) -> list[str]:
 def check(consumer: Any) -> None:
     """Call once the pool has started."""
     if VERSION > NEWEST_TESTED:
-        _warn_once(f"celery-batches has not been tested with Celery {celery.__version__}")
+        warn_once(f"celery-batches has not been tested with Celery {celery.__version__}")
     missing = absent(consumer, _CONSUMER + _PREFETCH * (VERSION >= (5, 3)))
     missing += absent(Request, ["_payload", "_announce_revoked"]) + absent(Events, ["_close"])
     missing += absent(BaseBackend, ["_get_result_meta"])
@@ -50,12 +50,12 @@ def check(consumer: Any) -> None:
         missing += absent(consumer, _PREFORK) + absent(ApplyResult({}, None), _JOB)
         missing += absent(process, ["_is_alive"] if process else [])
     if missing:
-        _warn_once(
+        warn_once(
             f"Celery {celery.__version__} lacks {', '.join(missing)}, which celery-batches uses. "
             "Reconnects, shutdowns or revokes may fail: install a Celery that it is tested with."
         )
 
 
 @functools.cache
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     logger.warning("%s", text)

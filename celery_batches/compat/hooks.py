@@ -83,6 +83,9 @@ REDIS_DISCONNECT = Hook("poller._on_connection_disconnect",
 RESTORE_UNACKED = Hook("qos.restore_unacked_once", "Redis, SQS: running work stays ours")
 AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one call")
 AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
+AMQP_CONSUME = Hook("task_consumer._basic_consume",
+                    "AMQP: subscribe only once where a second time would do harm")
+SQS_ESTIMATE = Hook("channel._get_message_estimate", "SQS: ask a FIFO queue for ten at a time")
 SQS_POLL = Hook("channel._get_async", "SQS: know that a long poll is open")
 SQS_REPLY = Hook("channel._on_messages_ready", "SQS: release what comes after a shutdown began")
 # fmt: on

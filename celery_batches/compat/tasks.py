@@ -50,18 +50,21 @@ def success_extras(runtime: float) -> dict[str, Any]:
     return {"runtime": runtime} if VERSION >= (5, 7) else {}
 
 
-def meta_builder(backend: Any) -> Callable[[Any, str, Any, str | None], dict[str, Any]]:
-    """Return a function from request, state, value and traceback to what a backend stores."""
+def meta_builder(backend: Any) -> Callable[..., dict[str, Any]]:
+    """Return a function from request, state, value, traceback and children to what is stored."""
     extended = backend.app.conf.result_extended
     shared: dict[Any, dict[str, Any]] = {}
 
-    def meta_of(request: Any, state: str, value: Any, traceback: str | None) -> dict[str, Any]:
+    def meta_of(
+        request: Any, state: str, value: Any, traceback: str | None, children: Any
+    ) -> dict[str, Any]:
         # Unless results are extended, this is all that Celery takes from the request.
         kind = state, traceback, request if extended else (request.group, request.parent_id)
         if kind not in shared:
             shared[kind] = backend._get_result_meta(None, state, traceback, request)
         result = backend.encode_result(value, state)
-        return {**shared[kind], "result": result, "task_id": request.id}
+        trail = [child.as_tuple() for child in children]
+        return {**shared[kind], "result": result, "children": trail, "task_id": request.id}
 
     return meta_of
 

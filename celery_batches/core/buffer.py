@@ -1,17 +1,23 @@
-"""Which requests form the next batch, and when."""
+"""Which requests form the next batch, and when.
 
-from __future__ import annotations
+Requests wait in a group for each key. A key is *due* when it is full, when its oldest request has
+waited for the interval, when it has been quiet for the debounce, or when it is flushed by hand.
+Keys that are due take turns. The caller names the keys that are *blocked*, which keep their place.
+"""
 
 import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
+
+#: The value of a request that is not coalesced.
+DISTINCT: Any = object()
 
 
 class Reason(str, Enum):
@@ -20,7 +26,12 @@ class Reason(str, Enum):
     SIZE = "size"
     WEIGHT = "weight"
     INTERVAL = "interval"
+    DEBOUNCE = "debounce"
     CROWDED = "crowded"  # part-filled keys took all the room
+    MEMORY = "memory"
+    BROKER = "broker"  # it gives no more until these are acked
+    CONTROL = "control"
+    SHUTDOWN = "shutdown"
     ISOLATION = "isolation"
 
 
@@ -31,6 +42,7 @@ class Limits:
     weight: float = math.inf
     #: How many requests may be ready, over all keys, before the oldest key goes unfilled.
     room: float = math.inf
+    debounce: float = math.inf
 
 
 @dataclass
@@ -39,121 +51,240 @@ class Flush(Generic[T]):
     reason: Reason
     #: How long the oldest of them was ready.
     wait: float
+    #: The requests that each item has replaced, oldest first.
+    replaced: dict[T, list[T]] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
+class _Entry(Generic[T]):
+    """The newest request with one value."""
+
+    item: T
+    weight: float
+    since: float
+    key: Hashable
+    token: Hashable
+    #: The others, with their weights.
+    older: dict[T, float] | None = None
+
+
+@dataclass(slots=True, eq=False)
 class _Group(Generic[T]):
-    """The ready requests of one key, with their weights."""
-
-    items: OrderedDict[T, float] = field(default_factory=OrderedDict)
+    key: Hashable
+    last_arrival: float
+    entries: OrderedDict[Hashable, _Entry[T]] = field(default_factory=OrderedDict)
     weight: float = 0
+    coalesced: bool = False
+    #: How many entries are to go without waiting, and why.
+    forced: int = 0
+    reason: Reason = Reason.CONTROL
+    #: The number of its timer that counts.
+    timer: int | None = None
+
+    def since(self) -> float:
+        times = (entry.since for entry in self.entries.values())
+        return min(times) if self.coalesced else next(times)
 
 
 class Buffer(Generic[T]):
-    """Holds one task's requests. Nothing here takes longer for there being more of them."""
+    """Holds one task's requests. Adding and taking cost no more for there being many keys."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._ready: OrderedDict[T, tuple[float, Hashable]] = OrderedDict()
-        self._groups: dict[Hashable, _Group[T]] = {}
-        self._full: OrderedDict[Hashable, None] = OrderedDict()
-        self._scheduled: dict[T, tuple[Hashable, float]] = {}
+        #: While this is set, the oldest key goes though it is not due.
+        self.pressure: Reason | None = None
+        self._ready: dict[T, _Entry[T]] = {}
+        self._groups: OrderedDict[Hashable, _Group[T]] = OrderedDict()
+        self._due: OrderedDict[Hashable, None] = OrderedDict()
+        self._full: set[Hashable] = set()
+        #: When to look again at each group that is not due. Its time may have moved later since.
+        self._timers: list[tuple[float, int, _Group[T]]] = []
+        self._scheduled: dict[T, tuple[Hashable, float, Hashable]] = {}
         self._etas: list[tuple[float, int, T]] = []
-        self._tiebreak = itertools.count()
+        self._numbers = itertools.count()
 
     def __len__(self) -> int:
         """Count the ready requests."""
         return len(self._ready)
 
-    def set_limits(self, limits: Limits) -> None:
-        self.limits = limits
-        self._full = OrderedDict.fromkeys(k for k, g in self._groups.items() if self._filled(g))
+    def keys(self) -> list[Hashable]:
+        return list(self._groups)
 
-    def add(self, item: T, now: float, key: Hashable = None, weight: float = 0) -> bool:
+    def count_replaced(self) -> int:
+        return len(self._ready) - sum(len(group.entries) for group in self._groups.values())
+
+    def count_full(self, blocked: Container[Hashable] = ()) -> int:
+        """Count the requests in the full batches of keys that are not blocked."""
+        counts = (len(self._groups[key].entries) for key in self._full if key not in blocked)
+        return sum(count - count % self.limits.size or count for count in counts)
+
+    def set_limits(self, limits: Limits) -> None:
+        if limits != self.limits:
+            self.limits = limits
+            for group in list(self._groups.values()):
+                group.timer = None
+                self._review(group)
+
+    def add(
+        self, item: T, now: float, key: Hashable = None, weight: float = 0, value: Any = DISTINCT
+    ) -> bool:
         """Add a ready request, and say whether that may have brought the next flush forward."""
         group = self._groups.get(key)
         if group is None:
-            group = self._groups[key] = _Group()
-        group.items[item] = weight
+            group = self._groups[key] = _Group(key, now)
+        token, entries = item if value is DISTINCT else (value,), group.entries
+        if value is not DISTINCT and (entry := entries.pop(token, None)):
+            entry.older = entry.older or {}
+            entry.older[entry.item] = entry.weight
+            group.weight, group.coalesced = group.weight - entry.weight, True
+            entry.item, entry.weight = item, weight
+        else:
+            entry = _Entry(item, weight, now, key, token)
+        entries[token] = self._ready[item] = entry
         group.weight += weight
-        self._ready[item] = now, key
-        if self._filled(group) and key not in self._full:
-            self._full[key] = None
-            return True
-        return len(self._ready) in (1, self.limits.room)
+        group.last_arrival = now
+        limits = self.limits
+        full = len(entries) >= limits.size or group.weight >= limits.weight
+        if full != (key in self._full) or (group.timer is None and key not in self._due):
+            self._review(group)
+            return full or self._timers[0][2] is group or len(self._ready) >= limits.room
+        return len(self._ready) == limits.room
 
-    def schedule(self, item: T, eta: float, key: Hashable = None, weight: float = 0) -> None:
-        self._scheduled[item] = key, weight
-        heapq.heappush(self._etas, (eta, next(self._tiebreak), item))
+    def schedule(
+        self, item: T, eta: float, key: Hashable = None, weight: float = 0, value: Any = DISTINCT
+    ) -> None:
+        self._scheduled[item] = key, weight, value
+        heapq.heappush(self._etas, (eta, next(self._numbers), item))
 
     def advance(self, now: float) -> list[T]:
-        """Make ready, and return, the requests whose ETA has come."""
-        due = []
+        """Let time pass. Returns the requests whose ETA has come, which are ready now."""
+        arrived = []
         while self._etas and self._etas[0][0] <= now:
             item = heapq.heappop(self._etas)[2]
-            if entry := self._scheduled.pop(item, None):
-                self.add(item, now, *entry)
-                due.append(item)
-        return due
+            if place := self._scheduled.pop(item, None):
+                self.add(item, now, *place)
+                arrived.append(item)
+        self._fire_timers(now)
+        return arrived
+
+    def force(self, keys: Iterable[Hashable], reason: Reason) -> int:
+        """Make due, and count, the requests that these keys have now."""
+        groups = [self._groups[key] for key in keys]
+        for group in groups:
+            group.forced, group.reason = len(group.entries), reason
+            self._review(group)
+        return sum(group.forced for group in groups)
 
     def discard(self, item: T) -> None:
-        if item in self._ready:
-            self._remove([item], self._ready[item][1])
+        if entry := self._ready.pop(item, None):
+            group = self._groups[entry.key]
+            if entry.older and item in entry.older:
+                del entry.older[item]
+                return
+            group.weight -= entry.weight
+            if entry.older:
+                entry.item, entry.weight = entry.older.popitem()
+                group.weight += entry.weight
+            else:
+                del group.entries[entry.token]
+                group.forced = min(group.forced, len(group.entries))
+            self._review(group)
         elif self._scheduled.pop(item, None) and len(self._etas) > 2 * len(self._scheduled):
-            self._etas = [entry for entry in self._etas if entry[2] in self._scheduled]
+            self._etas = [eta for eta in self._etas if eta[2] in self._scheduled]
             heapq.heapify(self._etas)
 
     def oldest(self) -> float:
         """When the oldest ready request became ready."""
-        return next(iter(self._ready.values()))[0] if self._ready else math.inf
+        return next(iter(self._ready.values())).since if self._ready else math.inf
 
     def next_eta(self) -> float:
         return self._etas[0][0] if self._etas else math.inf
 
-    def next_flush(self) -> float:
-        """When ``take`` will have a batch, if nothing is added."""
-        if self._full or len(self._ready) >= self.limits.room:
+    def next_flush(self, blocked: Container[Hashable] = ()) -> float:
+        """Return a time before which ``take`` has no batch, unless something is added."""
+        if self._next_group(blocked):
             return -math.inf
-        return self.oldest() + self.limits.interval
+        while self._timers and self._timers[0][2].timer != self._timers[0][1]:
+            heapq.heappop(self._timers)
+        return self._timers[0][0] if self._timers else math.inf
 
-    def take(self, now: float) -> Flush[T] | None:
+    def take(self, now: float, blocked: Container[Hashable] = ()) -> Flush[T] | None:
         """Remove and return the next batch, if one is due."""
-        if now < self.next_flush():
+        self._fire_timers(now)
+        group = self._next_group(blocked)
+        if group is None:
             return None
-        since, key = next(iter(self._ready.values()))
-        # An overdue key goes before full ones, or a busy key could starve it.
-        overdue = now >= since + self.limits.interval
-        if self._full and not overdue:
-            key = next(iter(self._full))
-        group = self._groups[key]
-        items: list[T] = []
-        total = 0.0
-        for item, weight in itertools.islice(group.items.items(), self.limits.size):
-            total += weight
-            if items and total > self.limits.weight:
+        taken: list[_Entry[T]] = []
+        total, since = 0.0, group.since()
+        for entry in itertools.islice(group.entries.values(), self.limits.size):
+            total += entry.weight
+            if taken and total > self.limits.weight:
                 break
-            items.append(item)
-        if len(items) == self.limits.size:
-            reason = Reason.SIZE
-        elif key in self._full:
-            reason = Reason.WEIGHT
-        else:
-            reason = Reason.INTERVAL if overdue else Reason.CROWDED
-        flush = Flush(items, reason, now - self._ready[items[0]][0])
-        self._remove(items, key)
-        if key in self._full:
-            self._full.move_to_end(key)
+            taken.append(entry)
+        reason = self._reason(group, len(taken), now >= since + self.limits.interval)
+        flush = Flush([entry.item for entry in taken], reason, now - since)
+        for entry in taken:
+            group.weight -= entry.weight
+            del group.entries[entry.token], self._ready[entry.item]
+            if entry.older:
+                flush.replaced[entry.item] = list(entry.older)
+                for item in entry.older:
+                    del self._ready[item]
+        group.forced = max(group.forced - len(taken), 0)
+        self._due.pop(group.key, None)
+        self._groups.move_to_end(group.key)
+        self._review(group)
         return flush
 
-    def _filled(self, group: _Group[T]) -> bool:
-        return len(group.items) >= self.limits.size or group.weight >= self.limits.weight
+    def _reason(self, group: _Group[T], size: int, overdue: bool) -> Reason:
+        if size == self.limits.size:
+            return Reason.SIZE
+        if group.key in self._full:
+            return Reason.WEIGHT
+        if overdue:
+            return Reason.INTERVAL
+        if group.key in self._due:
+            return group.reason if group.forced else Reason.DEBOUNCE
+        return self.pressure or Reason.CROWDED
 
-    def _remove(self, items: list[T], key: Hashable) -> None:
-        group = self._groups[key]
-        for item in items:
-            group.weight -= group.items.pop(item)
-            del self._ready[item]
-        if not group.items:
+    def _next_group(self, blocked: Container[Hashable]) -> _Group[T] | None:
+        pressed = self.pressure or len(self._ready) >= self.limits.room
+        for key in itertools.chain(self._due, self._groups if pressed else ()):
+            if key not in blocked:
+                return self._groups[key]
+        return None
+
+    def _deadline(self, group: _Group[T]) -> float:
+        return min(group.since() + self.limits.interval, group.last_arrival + self.limits.debounce)
+
+    def _fire_timers(self, now: float) -> None:
+        while self._timers and self._timers[0][0] <= now:
+            _, number, group = heapq.heappop(self._timers)
+            if group.timer != number:
+                continue
+            if self._deadline(group) <= now:
+                group.timer = self._due[group.key] = None
+            else:
+                self._set_timer(group)
+
+    def _review(self, group: _Group[T]) -> None:
+        """Put a group that has changed among the full, the due or the timed, or drop it."""
+        key, count = group.key, len(group.entries)
+        full = count >= self.limits.size or (count and group.weight >= self.limits.weight)
+        (self._full.add if full else self._full.discard)(key)
+        if full or group.forced:
+            group.timer = self._due[key] = None
+            return
+        self._due.pop(key, None)
+        if not count:
+            group.timer = None
             del self._groups[key]
-        if not (group.items and self._filled(group)):
-            self._full.pop(key, None)
+        elif group.timer is None:
+            self._set_timer(group)
+
+    def _set_timer(self, group: _Group[T]) -> None:
+        if len(self._timers) > 2 * len(self._groups) + 16:
+            self._timers = [timer for timer in self._timers if timer[2].timer == timer[1]]
+            heapq.heapify(self._timers)
+        group.timer = next(self._numbers)
+        heapq.heappush(self._timers, (self._deadline(group), group.timer, group))

@@ -30,7 +30,7 @@ def bounded(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
         yield chunk
 
 
-def abridged(names: Sequence[str], most: int = 10) -> str:
+def abridged(names: Sequence[object], most: int = 10) -> str:
     """List the first few, so that a line of the log does not grow with a batch."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return ", ".join(map(str, names[:most])) + more

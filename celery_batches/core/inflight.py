@@ -10,10 +10,12 @@ Invariants:
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
+
+from .crashes import Crashes
 
 
 class State(str, Enum):
@@ -64,6 +66,7 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.LET_GO: dict.fromkeys(State, State.DONE),
 }
 
+_READY = State.READY
 IN_POOL = frozenset({State.DISPATCHED, State.RUNNING})
 
 
@@ -87,6 +90,10 @@ class Delivery:
     lease_ends: float = math.inf
     #: What tells that the broker has lost its data since it recorded the claim.
     epoch: Any = None
+    #: The bytes of the message.
+    size: int = 0
+    key: Hashable = None
+    crashes: Crashes | None = None
     #: Its latest renewal is under way or has succeeded.
     renewed: bool = False
     #: Celery's ``Request``, kept only if user code has seen it, and only until it is done.
@@ -117,6 +124,7 @@ class Registry:
             lambda: dict.fromkeys(State, 0)
         )
         self.claims: defaultdict[str, int] = defaultdict(int)
+        self.ready_bytes: defaultdict[str, int] = defaultdict(int)
         self.owed: defaultdict[BrokerAction, list[Delivery]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -134,6 +142,8 @@ class Registry:
         self._deliveries[delivery.serial] = delivery
         self.counts[delivery.task][delivery.state] += 1
         self.claims[delivery.task] += delivery.claimed
+        if delivery.state is _READY:
+            self.ready_bytes[delivery.task] += delivery.size
 
     def move(self, deliveries: Iterable[Delivery], event: Event) -> list[Delivery]:
         """Apply an event, and return the deliveries that were still there to take it."""
@@ -144,6 +154,10 @@ class Registry:
             after = delivery.state = table[before]
             counts = self.counts[delivery.task]
             counts[before] -= 1
+            if before is _READY:
+                self.ready_bytes[delivery.task] -= delivery.size
+            elif after is _READY:
+                self.ready_bytes[delivery.task] += delivery.size
             if after is done:
                 del self._deliveries[delivery.serial]
                 delivery.request = None  # which refers to it, and would keep it from being freed

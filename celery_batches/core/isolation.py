@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -15,7 +16,10 @@ class Search(Generic[T]):
     search stops splitting after ``patience`` failures, unless some part has passed.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, key: Hashable = None) -> None:
+        self.key = key
+        #: The requests that a suspect has replaced, which go with it.
+        self.replaced: dict[T, list[T]] = {}
         self._depth = size.bit_length()
         self.patience = 4 * self._depth + 8
         self._failures = 0
@@ -30,10 +34,11 @@ class Search(Generic[T]):
         """Whether the next part, if it fails, is split rather than failed."""
         return self._passed or self._failures < self.patience
 
-    def take(self) -> list[T]:
+    def take(self, keep_order: bool = False) -> list[T]:
         # Parts run in order of arrival. But a long streak may only mean that the bad requests
         # lie together, so then every other run tries the far end.
-        if not self._passed and self._failures > self._depth and self._failures % 2:
+        streak = not self._passed and self._failures > self._depth
+        if streak and self._failures % 2 and not keep_order:
             return self._parts.pop()
         return self._parts.popleft()
 

@@ -7,8 +7,31 @@ that, and a request that waits for its ETA counts against neither.
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from .inflight import Registry, State
+
+
+class Share(NamedTuple):
+    """One batch task's budget."""
+
+    #: How many requests it may hold now.
+    limit: int
+    #: How many of them it should have on their way at once, and the most that ``limit`` becomes.
+    window: int
+    most: int
+    #: It has a full batch that waits for a slot.
+    backlog: bool = False
+
+
+class Need(NamedTuple):
+    """What the batch tasks of one queue need of it."""
+
+    window: int
+    room: int
+    used: int
+    exempt: int
+    backlog: bool
 
 
 class PrefetchBudget:
@@ -16,8 +39,7 @@ class PrefetchBudget:
         self._registry = registry
         #: When false, batch requests share Celery's prefetch.
         self.automatic = automatic
-        #: By batch task.
-        self.limits: dict[str, int] = {}
+        self.tasks: dict[str, Share] = {}
         #: The batch tasks that each queue has delivered on this connection.
         self.queues: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -30,41 +52,49 @@ class PrefetchBudget:
         counts = self._registry.counts[task]
         return counts[State.SCHEDULED] + counts[State.HELD]
 
-    def limit(self, queue: str) -> int:
-        return sum(self.limits[task] for task in self.queues[queue])
-
     def room(self, queue: str) -> int:
         """How many more messages a queue may deliver, whichever of its tasks they are for."""
-        return min(self.limits[task] - self.used(task) for task in self.queues[queue])
+        return min(self.tasks[task].limit - self.used(task) for task in self.queues[queue])
+
+    def need(self, queue: str) -> Need:
+        """The next messages are likeliest for the task that holds most, so the window is its."""
+        names = self.queues[queue]
+        window = max((self.used(name), self.tasks[name].window) for name in names)[1]
+        backlog = any(self.tasks[name].backlog for name in names)
+        used, exempt = sum(map(self.used, names)), sum(map(self.exempt, names))
+        return Need(window, self.room(queue), used, exempt, backlog)
+
+    def unacked(self) -> int:
+        return sum(self._registry.claims.values())
 
     def beyond_prefetch(self) -> int:
         """Count the unacked messages that do not count against Celery's prefetch."""
         claims = self._registry.claims
         if not self.automatic:
-            return sum(min(self.exempt(task), claims[task]) for task in self.limits)
+            return sum(min(self.exempt(task), claims[task]) for task in self.tasks)
         return sum(
-            max(claims[task] - max(self.used(task) - limit, 0), 0)
-            for task, limit in self.limits.items()
+            max(claims[task] - max(self.used(task) - share.limit, 0), 0)
+            for task, share in self.tasks.items()
         )
 
     def within_prefetch(self) -> int:
         """Count the unacked messages of ours that do."""
-        return sum(self._registry.claims.values()) - self.beyond_prefetch()
+        return self.unacked() - self.beyond_prefetch()
 
 
 class WindowState(Enum):
     OPEN = "open"  # it lets the queue's tasks have their budget
-    OUTDATED = "outdated"  # the budget has changed
-    USED_UP = "used up"  # by messages that wait for an ETA, but there is work for now
+    USED_UP = "used up"  # or paused, but there is work for now
     STARVED = "starved"  # the same, and the tasks have room for more
+    TOO_LARGE = "too large"  # it has let a task pass its budget, and would go on
 
 
-@dataclass
+@dataclass(eq=False)
 class Window:
     """The prefetch of one AMQP subscription, which RabbitMQ fixes when it is made.
 
     What an earlier subscription holds does not count against it. That is how any number of
-    requests can wait for their ETA without using up a 16-bit count.
+    requests can wait for their ETA, or for their key to fill, without a larger window.
     """
 
     #: The most that is added for ETAs, so that a flood of them needs fewer subscriptions.
@@ -73,23 +103,28 @@ class Window:
     budget: int
     #: What it has beyond the budget: Celery's own prefetch, and room for ETAs.
     slack: int
-    exempt_before: int
     #: The messages with an ETA that it has delivered through kombu, for whichever task.
     etas: int = 0
+    #: The batch requests that it has delivered, and that are not settled.
+    unacked: int = 0
+    #: It has been cancelled, and there is no room yet for the next.
+    paused: bool = False
 
     @classmethod
-    def after(cls, old: "Window | None", budget: int, exempt: int, prefetch: int) -> "Window":
-        for_etas = min(max(exempt, old.etas if old else 0), cls.MOST_FOR_ETAS)
-        return cls(budget, prefetch + for_etas, exempt)
+    def after(cls, old: "Window | None", need: Need, prefetch: int) -> "Window":
+        for_etas = min(max(need.exempt, old.etas if old else 0), cls.MOST_FOR_ETAS)
+        return cls(need.window, prefetch + for_etas)
 
     @property
     def size(self) -> int:
         return self.budget + self.slack
 
-    def state(self, budget: int, exempt: int, room: int, reserved: int) -> WindowState:
-        if budget != self.budget:
-            return WindowState.OUTDATED
-        if max(self.etas, exempt - self.exempt_before) < self.slack:
+    def state(self, need: Need, reserved: int) -> WindowState:
+        if not self.paused and need.room < 0 and need.window < 0.75 * self.budget:
+            return WindowState.TOO_LARGE
+        has_etas = max(self.etas, self.unacked - need.used) >= self.slack
+        if not (self.paused or has_etas or self.unacked >= self.size):
             return WindowState.OPEN
         # A new window is filled at once, so wait until the last one's work is used up.
-        return WindowState.STARVED if room > 0 and reserved < budget else WindowState.USED_UP
+        wanted = need.room > 0 and reserved < need.window and (has_etas or not need.backlog)
+        return WindowState.STARVED if wanted else WindowState.USED_UP

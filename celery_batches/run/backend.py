@@ -134,9 +134,9 @@ def keeps_states(backend: Any) -> bool:
     return bool(backend.persistent) and not isinstance(backend, (DisabledBackend, RPCBackend))
 
 
-def shape_of(id: str) -> tuple[str, int]:
+def shape_of(id: object) -> tuple[str, int]:
     """Return what could make a backend refuse an id: its unusual characters and its length."""
-    return "".join(sorted(set(re.findall("[^0-9A-Za-z-]", id)))), len(id)
+    return "".join(sorted(set(re.findall("[^0-9A-Za-z-]", str(id))))), len(str(id))
 
 
 def refusal(backend: Any, like: str = "") -> Exception | None:
@@ -163,6 +163,7 @@ class Write(NamedTuple):
     state: str
     value: Any
     traceback: str | None = None
+    children: Sequence[Any] = ()
 
 
 def can_pipeline(backend: Any) -> bool:

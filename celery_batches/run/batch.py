@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -26,11 +27,10 @@ from ..core.chunks import CHUNK, abridged, chunks
 from ..message import build_request
 from ..request import Outcome, SimpleRequest, Status
 from .protocol import Batch, Report
-from .record import Mode, Recorder
+from .record import WITHDRAWN, Mode, Recorder
 
 logger = logging.getLogger(__name__)
 
-WITHDRAWN = Outcome(Status.WITHDRAWN)
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
 
@@ -41,6 +41,8 @@ class Run:
     outcomes: list[Outcome]
     retval: Any = None
     error: Exception | None = None
+    #: The same outcomes, and those of the requests that were replaced.
+    every: dict[SimpleRequest, Outcome] = field(default_factory=dict)
 
 
 def apply_batches_task(
@@ -76,11 +78,23 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
         return {requests[p] for p in batch.withdrawals.read() if p in requests}
 
     if requests:
-        run = trace(task, batch, list(requests.values()), withdrawn=withdrawn)
-        for position, outcome in zip(requests, run.outcomes, strict=True):
-            outcomes[position] = outcome
+        run = trace(task, batch, newest_of(requests, batch.alike), withdrawn=withdrawn)
+        for position, request in requests.items():
+            outcomes[position] = run.every[request]
         _drop_tracebacks([run.error, *(r._outcome.value for r in requests.values() if r._outcome)])
     return Report([_as_text(o, task, batch.events) for o in outcomes], time.monotonic() - began)
+
+
+def newest_of(requests: dict[int, SimpleRequest], alike: Sequence[int]) -> list[SimpleRequest]:
+    """Return the requests that the body gets, each knowing those that it has replaced."""
+    if not alike:
+        return list(requests.values())
+    newest, ends = [], list(itertools.accumulate(alike))
+    for start, end in zip([0, *ends], ends, strict=False):
+        if same := [requests[position] for position in range(start, end) if position in requests]:
+            newest.append(same.pop())
+            newest[-1]._replaced = same
+    return newest
 
 
 def record_unfinished(
@@ -101,8 +115,8 @@ def record_unfinished(
                     outcomes[position] = Outcome(Status.SUCCEEDED)
                     del requests[position]
             recorded = recorder.record(list(requests.values()))
-            for position, outcome in zip(requests, recorded, strict=True):
-                outcomes[position] = _as_text(outcome, task, batch.events)
+            for position, request in requests.items():
+                outcomes[position] = _as_text(recorded[request], task, batch.events)
         time.sleep(0.001)  # for whoever waits for the lock, or on a green pool for its turn
     return every, outcomes
 
@@ -213,9 +227,8 @@ def _run(
             run.error = exc
         if mode is Mode.EAGER and run.error is None and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
-        gone = withdrawn()
-        kept = iter(recorder.record([r for r in requests if r not in gone], run.error, batch.split))
-    run.outcomes = [WITHDRAWN if request in gone else next(kept) for request in requests]
+        run.every = recorder.record(requests, run.error, batch.split, withdrawn())
+    run.outcomes = [run.every[request] for request in requests]
     return run
 
 

@@ -52,6 +52,8 @@ class Batch:
     withdrawals: Withdrawals = field(default_factory=Withdrawals, repr=False)
     reason: str = ""
     wait: float = 0
+    #: With ``coalesce``: how many items in a row have each value. The last of them runs.
+    alike: list[int] = field(default_factory=list, repr=False)
     #: If the body raises, leave the requests open, for the batch to be split.
     split: bool = False
     #: Events are on, so the report needs the reprs of results.

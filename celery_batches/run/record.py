@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
@@ -28,7 +28,7 @@ from .backend import Watch, Write
 
 logger = logging.getLogger(__name__)
 
-ACKED = Outcome(Status.ACKED)
+ACKED, SUSPECTED, WITHDRAWN = map(Outcome, (Status.ACKED, Status.SUSPECTED, Status.WITHDRAWN))
 
 Step = Callable[[SimpleRequest, Outcome], Outcome]
 
@@ -82,9 +82,12 @@ class Recorder:
         self._pipeline = pipeline and backend.can_pipeline(self.backend)
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
         self._outage: Outcome | None = None
-        #: The requests whose state was stored in bulk, and those whose canvas has been continued.
+        #: The requests whose state was stored in bulk, and those whose canvas has been continued,
+        #: with the results that that gave.
         self._stored: set[SimpleRequest] = set()
-        self._continued: set[SimpleRequest] = set()
+        self._continued: dict[SimpleRequest, list[Any]] = {}
+        #: What the body stored by itself, by id.
+        self._by_body: dict[str, tuple[str, Any]] = {}
         self._tested_ids: set[tuple[str, int]] = set()
         self._tracebacks: dict[int, tuple[BaseException, BaseException, str]] = {}
 
@@ -97,7 +100,7 @@ class Recorder:
         ]
         done = self._store_in_bulk(writes)
         try:
-            for request, state, meta, _ in writes:
+            for request, state, meta, *_ in writes:
                 if request not in done:
                     self.backend.store_result(request.id, meta, state, request=request)
         except Exception as exc:
@@ -105,18 +108,35 @@ class Recorder:
             logger.exception("Could not record the start of %s", self.task.name)
 
     def record(
-        self, requests: Sequence[SimpleRequest], error: Exception | None = None, split: bool = False
-    ) -> list[Outcome]:
+        self,
+        newest: Sequence[SimpleRequest],
+        error: Exception | None = None,
+        split: bool = False,
+        withdrawn: Container[SimpleRequest] = (),
+    ) -> dict[SimpleRequest, Outcome]:
         """Carry out the outcomes. ``error`` is what the body raised, if anything."""
+        self._by_body = dict(self.watch.results)
+        requests: list[SimpleRequest] = []
+        outcomes: list[Outcome] = []
+        for request in newest:
+            outcome = WITHDRAWN if request in withdrawn else self._decide(request, error, split)
+            for older in request._replaced:  # first, so that retries keep their order
+                requests.append(older)
+                outcomes.append(WITHDRAWN if older in withdrawn else self._share(outcome, older))
+            requests.append(request)
+            outcomes.append(outcome)
+        self._carry_out(requests, outcomes)
+        return dict(zip(requests, outcomes, strict=True))
+
+    def _carry_out(self, requests: list[SimpleRequest], outcomes: list[Outcome]) -> None:
         steps: dict[Status, Step] = {
             Status.SUCCEEDED: self._succeed,
             Status.FAILED: self._fail,
             Status.RETRIED: self._retry,
             Status.REJECTED: self._reject,
         }
-        outcomes = [self._decide(request, error, split) for request in requests]
         todo = [n for n, outcome in enumerate(outcomes) if outcome.status in steps]
-        if self._pipeline and todo:
+        if self._pipeline and todo and not self._outage:
             for n in todo:  # Celery sends these before it stores the result
                 if outcomes[n].status is Status.SUCCEEDED and _has_links(requests[n]):
                     outcomes[n] = self._attempt(self._continue_canvas, requests[n], outcomes[n])
@@ -128,9 +148,8 @@ class Recorder:
                 self._stored = self._store_in_bulk(list(filter(None, writes)))
         for n in todo:
             request, outcome = requests[n], outcomes[n]
-            if request not in self._stored or request.chord or request.errbacks:
+            if request not in self._stored or request.errbacks:
                 outcomes[n] = self._attempt(steps[outcome.status], request, outcome)
-        return outcomes
 
     def succeeded(self, requests: Sequence[SimpleRequest]) -> set[SimpleRequest]:
         """Ask the backend for which an earlier run, or one that was cut short, stored a result."""
@@ -158,23 +177,43 @@ class Recorder:
         return (meta["status"] == states.SUCCESS for meta in metas)
 
     def _decide(self, request: SimpleRequest, error: Exception | None, split: bool) -> Outcome:
-        outcome, stored = request._outcome, self.watch.results.get(request.id)
+        outcome, stored = request._outcome, self._by_body.get(request.id)
         if stored and (outcome is None or outcome.status in (Status.FAILED, Status.RETRIED)):
-            self._continued.add(request)  # only ``succeed`` does that
+            self._continued[request] = []  # only ``succeed`` does that
             state, value = stored
             return Outcome(
                 Status.SUCCEEDED if state == states.SUCCESS else Status.MARKED_FAILED, value
             )
         if outcome is None:
             if error is None:
-                return Outcome(Status.UNANSWERED) if request.chord or _has_links(request) else ACKED
+                return _unanswered(request)
             outcome = outcome_of(error, self.task, request)
             if split and outcome.status is Status.FAILED:
-                return Outcome(Status.SUSPECTED)
+                return SUSPECTED
         if outcome.status is Status.RETRIED and not may_retry(self.task, request, outcome):
+            # A last attempt is split, unless the body has retried this request by itself.
+            whole = request._outcome is None or (
+                isinstance(error, Retry) and error.exc is outcome.value
+            )
+            if split and whole:
+                return SUSPECTED
             spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
             return self._failure(outcome.value or spent)
         return self._failure(outcome.value) if outcome.status is Status.FAILED else outcome
+
+    def _share(self, outcome: Outcome, older: SimpleRequest) -> Outcome:
+        """Return what a request's outcome means for one that it has replaced."""
+        status = outcome.status
+        if status in (Status.ACKED, Status.UNANSWERED):
+            return _unanswered(older)
+        if status is Status.RETRIED:  # whatever its own count
+            return outcome._replace(
+                options={**(outcome.options or {}), "max_retries": older.retries + 1}
+            )
+        if status is Status.MARKED_FAILED:
+            error = outcome.value
+            return self._failure(error if isinstance(error, BaseException) else Exception(error))
+        return SUSPECTED if status is Status.WITHDRAWN else outcome
 
     def _attempt(self, step: Step, request: SimpleRequest, outcome: Outcome) -> Outcome:
         # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
@@ -209,7 +248,7 @@ class Recorder:
                 self.backend.encode(self.backend.prepare_value(outcome.value))
             return outcome
         self._continue_canvas(request, outcome)
-        if request.id not in self.watch.results or request in self._stored:
+        if request.id not in self._by_body or request in self._stored:
             store = self._keeps_result(request) and request not in self._stored
             with self._as_current(request) as context:
                 self.backend.mark_as_done(request.id, outcome.value, context, store)
@@ -218,7 +257,7 @@ class Recorder:
     def _continue_canvas(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         if request in self._continued or not _has_links(request):
             return outcome
-        self._continued.add(request)
+        self._continued[request] = []
         self._test_backend(request)
         app, args = self.task.app, (outcome.value,)
         options: dict[str, Any] = {
@@ -227,7 +266,8 @@ class Recorder:
         }
         if app.conf.task_inherit_parent_priority:
             options["priority"] = request.delivery_info.get("priority")
-        with self._as_current(request):
+        with self._as_current(request) as context:
+            self._continued[request] = context.children
             for link in request.callbacks or ():
                 maybe_signature(link, app=app).apply_async(args, **options)
             if request.chain:
@@ -238,9 +278,7 @@ class Recorder:
     def _test_backend(self, request: SimpleRequest) -> None:
         """A chain is sent before the result is stored, so each run in an outage would send it."""
         shape = backend.shape_of(request.id)
-        writes = request.id not in self.watch.results and (
-            self._keeps_result(request) or request.chord
-        )
+        writes = request.id not in self._by_body and (self._keeps_result(request) or request.chord)
         if (
             self.mode is Mode.WORKER
             and self.task.acks_late
@@ -257,7 +295,7 @@ class Recorder:
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         _, exc, text, _ = outcome
-        if self.mode is not Mode.DRY and request.id not in self.watch.results:
+        if self.mode is not Mode.DRY and request.id not in self._by_body:
             store = self._keeps_error(request) and request not in self._stored
             with self._as_current(request) as context:
                 try:
@@ -287,7 +325,7 @@ class Recorder:
         return Outcome(Status.RETRIED, retry, text)
 
     def _reject(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        if not REJECT_IS_A_FAILURE or request.id in self.watch.results:
+        if not REJECT_IS_A_FAILURE or request.id in self._by_body:
             return outcome
         failure = self._fail(request, self._failure(outcome.value))
         return outcome._replace(traceback=failure.traceback)
@@ -300,10 +338,13 @@ class Recorder:
         return Outcome(Status.FAILED, *self._tracebacks[id(error)][1:])
 
     def _write_for(self, request: SimpleRequest, outcome: Outcome) -> Write | None:
-        if self._outage or request.id in self.watch.results:
+        # Were the run killed between storing a chord's members and counting them, it would hang.
+        if request.chord or request.id in self._by_body:
             return None
         if outcome.status is Status.SUCCEEDED and self._keeps_result(request):
-            return Write(request, states.SUCCESS, outcome.value)
+            return Write(
+                request, states.SUCCESS, outcome.value, None, self._continued.get(request, ())
+            )
         # Celery stores a failure for the rest of a chain too.
         if outcome.status is Status.FAILED and not request.chain and self._keeps_error(request):
             return Write(request, states.FAILURE, outcome.value, outcome.traceback)
@@ -330,11 +371,16 @@ class Recorder:
     def _as_current(self, request: SimpleRequest) -> Iterator[Any]:
         """Make the request ``task.request``, which is where Celery's own code looks for it."""
         context = context_of(request, is_eager=self.mode is not Mode.WORKER)
+        context.children.extend(self._continued.get(request, ()))
         self.task.request_stack.push(context)
         try:
             yield context
         finally:
             self.task.request_stack.pop()
+
+
+def _unanswered(request: SimpleRequest) -> Outcome:
+    return Outcome(Status.UNANSWERED) if request.chord or _has_links(request) else ACKED
 
 
 def _has_links(request: SimpleRequest) -> bool:

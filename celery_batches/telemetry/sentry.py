@@ -51,7 +51,7 @@ def _all_run_again(
         outcome = outcome_of(error, task, request)
         if outcome.status is not Status.RETRIED:
             return batch.split
-        return may_retry(task, request, outcome)
+        return batch.split or may_retry(task, request, outcome)
 
     undecided = [request for request in requests if request._outcome is None]
     return bool(undecided) and all(map(runs_again, undecided))

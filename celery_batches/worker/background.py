@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from celery.platforms import EX_FAILURE, EX_OK
+from celery.worker import state
+
 from ..compat.tasks import close_django_connections
 
 logger = logging.getLogger(__name__)
@@ -42,6 +45,9 @@ class Background:
                 self._calls.get()()
             except Exception:
                 logger.exception("Error in the batch worker")
+            except BaseException as exc:  # a hook wants the worker to end
+                logger.warning("Shutting down for %r", exc)
+                state.should_stop = EX_FAILURE if getattr(exc, "code", None) else EX_OK
             close_django_connections()
 
     def _before_fork(self) -> None:

@@ -16,6 +16,7 @@ from ..core.buffer import Flush, Reason
 from ..core.chunks import chunks
 from ..core.inflight import Delivery, Event, State
 from ..core.isolation import Search
+from ..core.schedule import is_on_trial, members, only
 from ..message import Item, as_parts, parts_of_request
 from ..run.batch import run_in_pool
 from ..run.protocol import Withdrawals
@@ -36,17 +37,37 @@ class Dispatcher:
         self._tasks, self._pool, self._requests = tasks, pool, requests
         self._leases, self._reporter = leases, reporter
         self._registry, self._loop = pool.registry, pool.loop
+        self._settler = pool.settler
         #: The batch that an override of ``flush`` is looking at.
         self._offered: Flush[Delivery] | None = None
         self._submitted = 0
+
+    def update_budget(self) -> None:
+        """Set what each task may hold, and whether it must flush early."""
+        connector, held = self._settler.connector, self._registry.ready_bytes
+        queues, most, slots = (
+            self._tasks.queues,
+            connector.host.settings.buffer_bytes,
+            self._pool.most_slots,
+        )
+        spare = most - sum(held[name] for name in queues)
+        largest = max(queues, key=held.__getitem__) if spare <= 0 else None
+        for name, queue in queues.items():
+            connector.host.budget.tasks[name] = queue.share(slots, held[name], spare, most)
+            stalled = Reason.BROKER if connector.live and connector.live.withholds(name) else None
+            queue.buffer.pressure = Reason.MEMORY if name == largest else stalled
 
     def dispatch(self) -> None:
         """Claim a slot for each task that has a batch due, and use those that are free."""
         queues, pool = self._tasks.queues.values(), self._pool
         while True:
             now = time.monotonic()
+            self.update_budget()
             for queue in queues:
-                self._registry.move(queue.buffer.advance(now), Event.DUE)
+                if queue.uncounted and (due := queue.schedule.gathered(now)):
+                    uncounted, queue.uncounted = queue.uncounted, set()
+                    self._settler.replace_by_copies([d for d in due if d in uncounted], True)
+                self._registry.move(queue.schedule.advance(now), Event.DUE)
                 if queue.failed:
                     self._reporter.record_failed(queue)
                 if not queue.claiming and queue.next_flush(now) <= now:
@@ -66,12 +87,10 @@ class Dispatcher:
         if not self._loop.is_current:
             self._loop.post(self.flush, queue, list(requests))
             return None
-        deliveries = dict.fromkeys(map(self._delivery_of, requests))
-        held = [delivery for delivery in deliveries if delivery.state is State.HELD]
-        reason, wait = (o.reason, o.wait) if (o := self._offered) else (Reason.INTERVAL, 0)
-        handle = None
+        offered, handle = self._offered or Flush([], Reason.INTERVAL, 0), None
+        held = list(filter(_is_held, dict.fromkeys(map(self._delivery_of, requests))))
         for part in chunks(held, queue.options.flush_every):
-            handle = self._submit(queue, Flush(list(part), reason, wait))
+            handle = self._submit(queue, only(replace(offered, items=list(part)), _is_held))
         return handle
 
     def _delivery_of(self, request: Any) -> Delivery:
@@ -89,14 +108,26 @@ class Dispatcher:
         now, before = time.monotonic(), self._submitted
         if taken := queue.take(now):
             flush, search = taken
-            flush.items = self._still_wanted(flush.items, now)
+            self._check(members(flush), now)
+            flush = only(flush, _is_held)
+            if flush.items and search is None and flush.items[0].crashes:
+                flush = self._see_to_trials(queue, flush)
             if queue.own_flush and flush.items and search is None:
                 self._offer(queue, flush)
             else:
                 self._submit(queue, flush, search)
         return self._submitted > before
 
-    def _still_wanted(self, deliveries: list[Delivery], now: float) -> list[Delivery]:
+    def _see_to_trials(self, queue: TaskQueue, flush: Flush[Delivery]) -> Flush[Delivery]:
+        """Only a request that is on trial can be blamed for a crash, so the worker holds one."""
+        if queue.schedule.needs_trial(flush):
+            self._settler.set_on_trial(members(flush), True)
+        elif is_on_trial(flush.items[0]):
+            self._settler.set_on_trial(queue.schedule.waiting_trials(), False)
+        return only(flush, _is_held)
+
+    def _check(self, deliveries: list[Delivery], now: float) -> None:
+        """Take deliveries from the buffer, and let go of those that are not to run after all."""
         self._registry.move(deliveries, Event.TAKE)
         self._leases.verify([delivery for delivery in deliveries if delivery.lease_ends <= now])
         wall, any_revoked = time.time(), bool(state.revoked)
@@ -104,7 +135,6 @@ class Dispatcher:
             unusual = any_revoked or d.request or d.stamped or d.expires <= wall
             if unusual and d.state is State.HELD and may_be_revoked(d, wall):
                 self._requests.is_revoked(d)
-        return [delivery for delivery in deliveries if delivery.state is State.HELD]
 
     def _offer(self, queue: TaskQueue, flush: Flush[Delivery]) -> None:
         self._offered = flush
@@ -114,12 +144,16 @@ class Dispatcher:
             queue.task.flush([delivery.request for delivery in flush.items])
         except Exception as exc:
             logger.exception("%s.flush() raised", queue.name)
-            kept = [delivery for delivery in flush.items if delivery.state is State.HELD]
+            kept = filter(_is_held, members(flush))
             queue.failed.update(dict.fromkeys(self._registry.move(kept, Event.SPLIT), exc))
             self._loop.wake()
         finally:
             self._offered = None
-        count = sum(delivery.state is State.HELD for delivery in flush.items)
+        newest = set(flush.items)  # where it has not run one, the next newest runs
+        left = only(flush, lambda delivery: _is_held(delivery) and delivery not in newest)
+        self._registry.move(members(left), Event.SPLIT)
+        queue.schedule.split(left, None, failed=False)
+        count = sum(map(_is_held, flush.items))
         if count and queue.first_time("kept"):
             logger.warning(
                 "%s.flush() neither ran nor acked %d requests. They stay unacked until it does, "
@@ -130,18 +164,25 @@ class Dispatcher:
     def _submit(
         self, queue: TaskQueue, flush: Flush[Delivery], search: Search[Delivery] | None = None
     ) -> Any:
-        items, pool, task = self._items(queue, flush.items), self._pool, queue.task
+        pool, task, schedule = self._pool, queue.task, queue.schedule
+        items = self._items(queue, members(flush))
         if not items:
-            queue.resume(search)
+            schedule.resume(search)
             return None
-        id, deliveries = uuid(), list(items)
+        flush, id, deliveries = only(flush, items.__contains__), uuid(), list(items)
         batch = self._reporter.new_batch(queue, id, list(items.values()))
         batch.withdrawals = Withdrawals(None if pool.in_process else id)
         batch.reason, batch.wait = flush.reason.value, flush.wait
+        if flush.replaced:
+            batch.alike = [len(flush.replaced.get(item, ())) + 1 for item in flush.items]
         isolating = queue.options.isolate_failures and (search is None or search.may_split)
-        batch.split = isolating and len(deliveries) > 1
-        job = BatchJob(task, id, deliveries, self._tasks.grace(queue.name), queue, batch, search)
-        hard, soft = _time_limits(task, self._requests.consumer.controller, deliveries)
+        batch.split = isolating and len(flush.items) > 1
+        grace = self._tasks.grace(queue.name)
+        job = BatchJob(task, id, deliveries, grace, queue, batch, flush, search)
+        if schedule.running:
+            self._warn_of_overlap(queue)
+        schedule.running[job] = deliveries[0].key, flush.reason is Reason.ISOLATION
+        hard, soft = _time_limits(task, self._requests.consumer.controller, flush.items)
         returned = partial(self._loop.post, self._reporter.returned, job)
         pool.add(job)
         try:
@@ -163,6 +204,18 @@ class Dispatcher:
             return None
         self._submitted += 1
         return job.handle
+
+    def _warn_of_overlap(self, queue: TaskQueue) -> None:
+        prefetch, size = self._requests.consumer.initial_prefetch_count, queue.options.flush_every
+        limited = queue.options.max_batches or queue.options.max_batches_per_key
+        automatic = self._settler.connector.host.budget.automatic
+        if automatic and 0 < prefetch < 2 * size and not limited and queue.first_time("overlap"):
+            logger.warning(
+                "Batches of %s are running at the same time, though Celery's prefetch of %d could "
+                "not fill two of %d. If they must not overlap, set max_batches=1. Any value of "
+                "max_batches ends this warning.",
+                *(queue.name, prefetch, size),
+            )
 
     def _items(self, queue: TaskQueue, deliveries: list[Delivery]) -> dict[Delivery, Item]:
         """Return what the pool is given for each delivery that can be sent there."""
@@ -186,7 +239,7 @@ class Dispatcher:
     def _on_accepted(self, job: BatchJob, pid: int, time_accepted: float) -> None:
         if self._pool.inline:  # the next tick comes after the body
             self._reporter.accepted(job, pid)
-            self._pool.settler.send()
+            self._settler.send()
         else:
             self._loop.post(self._reporter.accepted, job, pid)
 
@@ -197,6 +250,10 @@ class Dispatcher:
         )
         if not soft:
             self._loop.post(self._reporter.crashed, job, TimeLimitExceeded(timeout))
+
+
+def _is_held(delivery: Delivery) -> bool:
+    return delivery.state is State.HELD
 
 
 def _time_limits(task: Any, worker: Any, deliveries: Sequence[Delivery]) -> list[float | None]:

@@ -1,5 +1,6 @@
 """The consumer's side of leases: what to do when one is lost, and where the broker has none."""
 
+import functools
 import logging
 import math
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 from .. import telemetry
 from ..brokers import Broker
+from ..compat.check import warn_once
 from ..compat.consumer import cancel_etas
 from ..core.inflight import IN_POOL, Delivery, State
 from ..options import Options
@@ -31,8 +33,8 @@ class Leases:
     ) -> None:
         self._tasks, self._renewer, self._settler = tasks, renewer, settler
         self._requests, self._connector = requests, settler.connector
-        self._timeout = self._connector.host.settings.consumer_timeout
-        self._said: set[str] = set()
+        #: The runs that have been warned about.
+        self._late: set[int] = set()
         self._next_check = 0.0
 
     def add(self, task: Any, options: Options) -> None:
@@ -40,7 +42,7 @@ class Leases:
         leases = filter(None, (options.lease, self._renewer.shortest))
         self._renewer.shortest = min(leases, default=None)
         if options.lease and not task.acks_late:
-            self._say_once(
+            warn_once(
                 f"{task.name} has a lease but not acks_late, so only its waiting messages are "
                 "protected: a crash loses the work that is running"
             )
@@ -48,15 +50,13 @@ class Leases:
     def connected(self, broker: Broker) -> None:
         if broker.open_leases:
             self._renewer.start(broker.open_leases, self._not_renewed)
-        elif self._renewer.shortest and not broker.has_consumer_timeout:
-            self._say_once("Leases do nothing on this transport")
+        elif self._renewer.shortest and broker.consumer_timeout() == math.inf:
+            warn_once("Leases do nothing on this transport")
 
-    def longest_wait(self, options: Options) -> float:
+    def longest_wait(self) -> float:
         """Return how long a request may stay ready. A copy would begin its interval anew."""
         broker = self._connector.latest
-        if options.lease and broker and broker.has_consumer_timeout:
-            return _FLUSH * self._timeout
-        return math.inf
+        return _FLUSH * broker.consumer_timeout() if broker else math.inf
 
     def verify(self, overdue: list[Delivery]) -> None:
         """Before starting deliveries whose lease has run out, find out whether they are ours."""
@@ -69,30 +69,30 @@ class Leases:
 
     def outrun_consumer_timeout(self, broker: Broker) -> None:
         """Replace the messages that have waited long by copies, whose time starts anew."""
-        now, timeout = time.monotonic(), self._timeout
-        if not (broker.has_consumer_timeout and self._renewer.shortest) or now < self._next_check:
+        now = time.monotonic()
+        if now < self._next_check or (shortest := broker.consumer_timeout()) == math.inf:
             return
-        self._next_check = now + timeout / 20
-        old = [
-            delivery
-            for delivery in self._settler.registry.snapshot()
-            if delivery.lease and delivery.claimed and now - delivery.received > _REPLACE * timeout
-        ]
-        if late := [d for d in old if d.state in IN_POOL and now - d.received > _WARN * timeout]:
+        self._next_check = now + shortest / 20
+        timeout_of = functools.cache(broker.consumer_timeout)
+
+        def past(share: float, delivery: Delivery) -> bool:
+            return now - delivery.received > share * timeout_of(delivery.queue)
+
+        old = [d for d in self._settler.registry.snapshot() if d.claimed and past(_REPLACE, d)]
+        late = {d for d in old if d.state in IN_POOL and past(_WARN, d)}
+        if new := [delivery for delivery in late if delivery.serial not in self._late]:
             logger.warning(
                 "Still running near RabbitMQ's consumer timeout (%gs), which will close the "
                 "channel: %s",
-                timeout,
-                describe(late),
+                *(timeout_of(new[0].queue), describe(new)),
             )
-            for delivery in late:
-                delivery.lease = None
+        self._late = {delivery.serial for delivery in late}
         waiting = [d for d in old if d.state in (State.READY, State.SCHEDULED)]
         if len(waiting) > _REPLACED_AT_ONCE:
             self._next_check = now
         if waiting := waiting[:_REPLACED_AT_ONCE]:
             if not self._settler.replace_by_copies(waiting, redelivered=False):
-                self._next_check = now + timeout / 20
+                self._next_check = now + shortest / 20
             self._cancel_etas()
 
     def _not_renewed(self, deliveries: list[Delivery]) -> None:
@@ -122,8 +122,3 @@ class Leases:
             return serial is not None and self._settler.registry.get(serial) is None
 
         cancel_etas(self._requests.consumer, gone)
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            logger.warning("%s", warning)

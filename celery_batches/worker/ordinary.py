@@ -19,7 +19,7 @@ from ..compat import hooks
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
 from ..core.inflight import BrokerAction, Delivery, Event, State
-from ..message import check_headers
+from ..message import time_limits_in
 from ..run.backend import Watch
 from ..run.ordinary import Unrecorded, run_ordinary
 from .leases import Leases
@@ -81,7 +81,8 @@ class Ordinary:
             # Celery's promises settle late, but they also restore the prefetch after a reconnect.
             callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
             try:
-                check_headers(message.headers)
+                if limits := time_limits_in(message.headers):
+                    message.headers["timelimit"] = list(limits)
                 return handler(message, body, *callbacks, *rest)
             except _MALFORMED as exc:
                 self._requests.reject_malformed(delivery, exc)

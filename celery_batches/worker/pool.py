@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
 from celery.concurrency import solo, thread
-from celery.exceptions import WorkerShutdown, WorkerTerminate
+from celery.exceptions import WorkerLostError, WorkerShutdown, WorkerTerminate
 from celery.worker import state
 
 from ..compat import hooks
@@ -18,6 +17,7 @@ from ..compat.consumer import stopping
 from ..core.inflight import IN_POOL, Delivery, Event
 from ..core.slots import PoolKind, Slots
 from ..options import Settings
+from ..run.batch import exception_info
 from ..run.stop_signals import expect_signal, run_protected
 from .settle import Settler
 
@@ -37,6 +37,8 @@ class Job:
     #: What the pool returned for it. That refers back to the job, so it goes when the job ends.
     handle: Any = field(default=None, init=False)
     pid: int | None = field(default=None, init=False)
+    #: How many of its deliveries have not run on this worker before.
+    first_runs: int = field(default=0, init=False)
     #: It has left the pool, or never entered it, and its outcomes are being recorded.
     recording: bool = field(default=False, init=False)
 
@@ -46,6 +48,9 @@ class Job:
 
     def withdraw(self, positions: list[int]) -> None:
         """Make the run drop the outcomes of these deliveries."""
+
+    def on_end(self) -> None:
+        """Learn that the job has ended, in whatever way."""
 
     def on_abort(self) -> None:
         """Learn that the job has ended without a word from the pool."""
@@ -157,6 +162,7 @@ class Pool:
         if job not in self._jobs or job.pid is not None:
             return []
         job.pid, now, live = pid, time.monotonic(), job.live
+        job.first_runs = sum(delivery.started is None for delivery in live)
         for delivery in live:
             delivery.started = now
         return self.registry.move(live, Event.START)
@@ -173,6 +179,7 @@ class Pool:
         del self._jobs[job]
         self.release(job)
         self.registry.move(job.deliveries, Event.END)
+        job.on_end()
         return True
 
     def abort(self, job: Job) -> list[Delivery]:
@@ -267,10 +274,11 @@ class Pool:
                 if job:
                     self.loop.post(self.cancel, job)
                 raise
-            except (Exception, SystemExit, KeyboardInterrupt):
+            except (Exception, SystemExit, KeyboardInterrupt) as exc:
                 if job is None:
                     raise
-                return ExceptionInfo()
+                lost = WorkerLostError(f"The task exited: {exc!r}")
+                return exception_info(exc if isinstance(exc, Exception) else lost)
             finally:
                 leave()
 

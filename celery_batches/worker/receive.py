@@ -3,23 +3,24 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from numbers import Real
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from celery import signals
-from celery.exceptions import InvalidTaskError
+from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from ..brokers import Broker, Receive
+from ..core.crashes import HEADER, Crashes, Suspect
 from ..core.inflight import Delivery, Event, State
-from ..message import Parts, RawMessage, check_headers, read_call, time_in
+from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
 from . import events
 from .loop import TICK
 from .requests import Requests
 from .settle import Settler
-from .task_queue import TaskQueue, TaskTable
+from .task_queue import TaskQueue, TaskTable, classify
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,9 @@ class Receiver:
         register, add, revoked = self._registry.add, queue.buffer.add, state.revoked or ()
 
         def receive(message: RawMessage, id: str, source: str, plain: bool) -> None:
-            delivery = new(id, message, now, State.READY, True, source, lease, lease_ends, epoch)
+            delivery = new(
+                id, message, now, State.READY, True, source, lease, lease_ends, epoch, message.size
+            )
             register(delivery)
             if name not in sources[source]:
                 self._note_source(broker, delivery)
@@ -94,7 +97,9 @@ class Receiver:
         options, with_events = queue.options, events.enabled(self._consumer, queue.task)
         return Needs(
             body=not queue.task.acks_late and broker.tells_reject_from_ack,
-            headers=bool(with_events or options.flush_key or options.flush_weight),
+            headers=bool(
+                with_events or options.flush_key or options.flush_weight or options.coalesce
+            ),
             events=with_events,
             request=bool(queue.shows_requests or signals.task_received.receivers),
         )
@@ -120,7 +125,7 @@ class Receiver:
                 eta = _take_headers(delivery, headers)
             if needs.request:
                 delivery.request = requests.celery_request(delivery)
-            if options.flush_key or (options.flush_weight and options.weigh):
+            if options.flush_key or options.coalesce or (options.flush_weight and options.weigh):
                 simple = requests.simple(delivery, parts)
             elif needs.body and not delivery.request:
                 read_call(parts, requests.accept)
@@ -137,18 +142,54 @@ class Receiver:
         if delivery.state is State.DONE:  # the user's code has settled it
             return
         try:
-            key, weight = _classify(queue, simple, parts)
+            place = classify(options, simple, length_hint(parts.body))
         except Exception as exc:
-            logger.exception("flush_key or weigh failed for %s[%s]", queue.name, delivery.id)
+            logger.exception(
+                "flush_key, weigh or coalesce failed for %s[%s]", queue.name, delivery.id
+            )
             queue.failed[delivery] = exc
             self._loop.wake()
             return
+        delivery.key = place[0]
         if eta is not None and eta > delivery.received:
             self._registry.move([delivery], Event.DEFER)
-            queue.buffer.schedule(delivery, eta, key, weight)
+            queue.buffer.schedule(delivery, eta, *place)
             self._loop.wake_at(min(eta, delivery.received + TICK))
-        elif queue.buffer.add(delivery, delivery.received, key, weight):
+        elif not plain and (crashes := self._crashes(queue, delivery, parts)):
+            if options.max_crashes and crashes.alone >= options.max_crashes:
+                text = f"The request has killed its worker {crashes.alone} times"
+                queue.failed[delivery] = WorkerLostError(text)
+            else:
+                suspect = Suspect(delivery, delivery.id, crashes, *place)
+                queue.schedule.add_suspect(suspect, delivery.received)
             self._loop.wake()
+        elif queue.buffer.add(delivery, delivery.received, *place):
+            self._loop.wake()
+
+    def _crashes(self, queue: TaskQueue, delivery: Delivery, parts: Parts) -> Crashes | None:
+        """Return what is known of the crashes that a message was in, if it is a suspect."""
+        broker, options = self._connector.latest, queue.options
+        if not (broker and queue.task.acks_late):
+            return None
+        exact, (requeues, alone) = (
+            broker.counts_only_crashes,
+            queue.requeued.get(delivery.id, (0, 0)),
+        )
+        count = broker.redeliveries(parts) - (0 if exact else requeues)
+        crashes = Crashes.read(parts.headers.get(HEADER), count, exact)
+        if alone > (crashes.alone if crashes else 0):
+            crashes = Crashes(crashes.held if crashes else alone, alone)
+        # A copy goes to the back of its queue, so this is only for a task that has asked for it.
+        asked = (
+            options.isolate_failures or options.max_crashes
+        ) and not options.max_batches_per_key
+        if count > 0 and asked and not broker.keeps_count(parts):
+            queue.uncounted.add(delivery)
+            crashes = crashes or Crashes()
+        elif crashes == Crashes():
+            return None
+        delivery.crashes = crashes
+        return crashes
 
 
 def may_be_revoked(delivery: Delivery, wall_time: float) -> bool:
@@ -159,23 +200,9 @@ def may_be_revoked(delivery: Delivery, wall_time: float) -> bool:
 
 def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> float | None:
     """Keep what dispatch will need, and return the ETA on the monotonic clock."""
-    if not isinstance(headers.get("id"), str):
-        raise InvalidTaskError("the task id must be a string")
-    delivery.time_limits = check_headers(headers)
+    delivery.time_limits = time_limits_in(headers)
     delivery.stamped = bool(headers.get("stamped_headers"))
     if expires := time_in(headers, "expires"):
         delivery.expires = expires.timestamp()
     eta = time_in(headers, "eta")
     return eta.timestamp() - time.time() + time.monotonic() if eta else None
-
-
-def _classify(queue: TaskQueue, request: Any, parts: Parts) -> tuple[Hashable, float]:
-    options = queue.options
-    key: Hashable = options.flush_key(request) if options.flush_key else None
-    hash(key)
-    if not options.flush_weight:
-        return key, 0
-    weight = options.weigh(request) if options.weigh else len(parts.body)
-    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
-        raise ValueError(f"weigh must return a number, 0 or more, not {weight!r}")
-    return key, float(weight)

@@ -67,9 +67,10 @@ class Renewer:
             except Exception as exc:
                 if not failing and self.shortest:
                     self._loop.post(logger.warning, "Could not renew leases, retrying: %r", exc)
-                if leases:
+                if leases and not leases.outlasts_errors:
                     leases.close()
-                leases, failing = None, True
+                    leases = None
+                failing = True
             if failing or not self._due:
                 sleep(min(_PAUSE, (self.shortest or 2) / 10))
         if leases:

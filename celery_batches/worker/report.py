@@ -17,13 +17,17 @@ from ..compat import TIMEOUT_REQUEUES
 from ..compat.consumer import terminating
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on
+from ..core.buffer import Flush, Reason
+from ..core.crashes import Crashes
 from ..core.inflight import BrokerAction, Delivery, Event, State
 from ..core.isolation import Search
+from ..core.schedule import only
 from ..message import Item
 from ..options import Settings
 from ..request import Outcome, Status
-from ..run.batch import WITHDRAWN, announce_failure, body_failed, record_unfinished
+from ..run.batch import announce_failure, body_failed, record_unfinished
 from ..run.protocol import Batch, Report
+from ..run.record import WITHDRAWN
 from . import events
 from .background import FORK_LOCK, Background
 from .pool import Job, Pool
@@ -41,7 +45,9 @@ _ACTIONS = {Status.REJECTED: BrokerAction.REJECT, Status.REQUEUED: BrokerAction.
 class BatchJob(Job):
     queue: TaskQueue
     batch: Batch
+    flush: Flush[Delivery]
     search: Search[Delivery] | None = None
+    killed: bool = False
     #: False for requests that failed before they could run.
     ran: bool = True
     began: float = field(default_factory=time.monotonic)
@@ -49,9 +55,12 @@ class BatchJob(Job):
     def withdraw(self, positions: list[int]) -> None:
         self.batch.withdrawals.add(positions)
 
+    def on_end(self) -> None:
+        self.queue.schedule.running.pop(self, None)
+
     def on_abort(self) -> None:
         self.batch.withdrawals.close()
-        self.queue.resume(self.search)
+        self.queue.schedule.resume(self.search)
 
 
 class Reporter:
@@ -70,9 +79,9 @@ class Reporter:
         task, started = job.task, self._pool.start(job, pid)
         if not task.acks_late:
             self._settler.settle_through_requests(started, BrokerAction.ACK)
-        if job.search is None:
-            state.total_count[task.name] += len(started)
-            state.all_total_count[0] += len(started)
+        if started:
+            state.total_count[task.name] += job.first_runs
+            state.all_total_count[0] += job.first_runs
         if events.enabled(self._consumer, task):
             events.started(self._consumer, started)
 
@@ -98,18 +107,27 @@ class Reporter:
         if terminating():  # killed by a cold shutdown, not by its own doing
             pool.cancel(job)
             return
-        on_failure = _on_failure(task, "timeout" if timeout else "failure")
-        may_requeue = task.acks_late and not self._is_isolated(job)
-        if timeout and may_requeue and on_failure is BrokerAction.REJECT and TIMEOUT_REQUEUES:
-            on_failure = BrokerAction.REQUEUE
-        if job.batch.split:
+        on_failure, job.killed = _on_failure(task, "timeout" if timeout else "failure"), True
+        retries = lost and getattr(task, "retry_on_worker_lost", False)
+        if timeout:
+            returns = task.acks_late and on_failure is BrokerAction.REJECT and TIMEOUT_REQUEUES
+        else:
+            returns = (
+                lost
+                and task.acks_late
+                and (task.reject_on_worker_lost or job.queue.options.max_crashes)
+            )
+        may_split = len(job.flush.items) > 1 and (job.search is None or job.search.may_split)
+        returns = returns and not self._is_spent(job)
+        if job.batch.split or ((returns or retries) and may_split):
             outcome = Outcome(Status.SUSPECTED)
-        elif lost and getattr(task, "retry_on_worker_lost", False):
+        elif retries:
             outcome = Outcome(Status.RETRIED, error, options={})
-        elif lost and may_requeue and task.reject_on_worker_lost:
+        elif returns and lost:
             outcome = Outcome(Status.REQUEUED)
         else:
             outcome = Outcome(Status.FAILED, error)
+            on_failure = BrokerAction.REQUEUE if returns else on_failure
         wanted = [WITHDRAWN if d.state is State.DONE else outcome for d in job.deliveries]
         self._record(job, wanted, on_failure, error)
 
@@ -123,7 +141,16 @@ class Reporter:
         batch = self.new_batch(
             queue, uuid(), [(d.message.decode, d.message.data) for d in deliveries]
         )
-        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, ran=False)
+        job = BatchJob(
+            queue.task,
+            batch.id,
+            deliveries,
+            None,
+            queue,
+            batch,
+            Flush(deliveries, Reason.SIZE, 0),
+            ran=False,
+        )
         self._pool.add(job)
         wanted = [Outcome(Status.FAILED, failed[delivery]) for delivery in deliveries]
         self._record(job, wanted, _on_failure(queue.task, "failure"), None)
@@ -159,18 +186,30 @@ class Reporter:
 
         self._background.call(record)
 
-    def _is_isolated(self, job: BatchJob) -> bool:
+    def _is_spent(self, job: BatchJob) -> bool:
         """Say whether the run was of one request, which has shown that it would do the same again.
 
         One that merely came alone gets a second run, for the cause may not have been its own.
         """
-        first, *others = job.deliveries
-        if others or not job.queue.options.isolate_failures:
+        (first, *others), options = job.flush.items, job.queue.options
+        before = first.crashes.alone if first.crashes else 0
+        if others or not (options.isolate_failures or options.max_crashes):
             return False
-        if job.search is not None or first.id in job.queue.lone_suspects:
-            return True
-        job.queue.lone_suspects.append(first.id)
-        return any(request.redelivered for request in self._requests.readable([first]))
+        if options.max_crashes:
+            return before + 1 >= options.max_crashes
+        again = (request.redelivered for request in self._requests.readable([first]))
+        return bool(job.search is not None or before or any(again))
+
+    def _mark_killed(self, job: BatchJob, deliveries: list[Delivery]) -> None:
+        """Tell other workers too, through a copy. Later it is requeued, so that a delivery limit
+        or redrive policy acts, unless ``max_crashes`` needs the count."""
+        options, unmarked = job.queue.options, []
+        for delivery in deliveries:
+            before = delivery.crashes or Crashes()
+            delivery.crashes = Crashes(before.held + 1, before.alone + (len(job.flush.items) == 1))
+            if (options.max_crashes or not before.alone) and not options.max_batches_per_key:
+                unmarked.append(delivery)
+        self._settler.replace_by_copies(unmarked, redelivered=True)
 
     def _conclude(self, job: BatchJob, report: Report, on_failure: BrokerAction) -> None:
         if not self._pool.end(job):
@@ -183,16 +222,13 @@ class Reporter:
         if not job.ran:
             return
 
-        search, suspects = job.search, by_status.get(Status.SUSPECTED, [])
-        if suspects and search is None:
-            search = Search(len(deliveries))
-        if search is not None:
-            suspects = self._pool.registry.move(suspects, Event.SPLIT)
-            search.record(body_failed(by_status.keys()), suspects)
-            queue.resume(search)
+        suspects = set(self._pool.registry.move(by_status.get(Status.SUSPECTED, ()), Event.SPLIT))
+        if suspects or job.search is not None:
+            failed = body_failed(by_status.keys()) or job.killed
+            queue.schedule.split(only(job.flush, suspects.__contains__), job.search, failed)
 
         queue.reasons[batch.reason] += 1
-        queue.flushed += len(deliveries)
+        queue.flushed += len(job.flush.items)
         if logger.isEnabledFor(logging.INFO):
             counts = Counter(outcome.status for outcome in report.outcomes)
             logger.info(
@@ -229,6 +265,12 @@ class Reporter:
             action = actions.get(status, BrokerAction.ACK)
             if reporting and action is not BrokerAction.ACK:
                 events.rejected(consumer, group, requeue=action is BrokerAction.REQUEUE)
+            if action is BrokerAction.REQUEUE:
+                if job.killed and status is not Status.UNRECORDED:
+                    self._mark_killed(job, group)
+                for delivery in group:
+                    if delivery.claimed:
+                        job.queue.note_requeue(delivery)
             if status is Status.UNRECORDED:
                 self._settler.requeue_unrecorded(group)
             elif status is not Status.SUSPECTED:

@@ -31,7 +31,7 @@ class Requests:
         broker, id = self._settler.connector.latest, str((body or message.headers).get("id"))
         assert broker is not None
         delivery = Delivery(task, id, RawMessage.from_kombu(message), time.monotonic())
-        delivery.lease = self._tasks.leases[task]
+        delivery.lease, delivery.size = self._tasks.leases[task], delivery.message.size
         try:
             broker.admit(delivery)
         finally:  # if the broker failed to record it, this is the only copy

@@ -12,7 +12,7 @@ from celery.exceptions import ImproperlyConfigured
 from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
-from ..compat.check import check
+from ..compat.check import check, warn_once
 from ..core.inflight import IN_POOL, Registry
 from ..core.prefetch import PrefetchBudget
 from ..options import Settings
@@ -97,6 +97,9 @@ class Runtime:
             self._configure(queue)
         self._leases.connected(broker)
         self._check_copies(broker)
+        self.tasks.can_hand_back = broker.hands_back
+        for caveat in broker.caveats:
+            warn_once(caveat)
         hooks.ON_DECODE_ERROR.wrap(consumer.task_consumer, self._receiver.on_decode_error)
         if consumer.hub is None:
             consumers.guard_event_connection(consumer.event_dispatcher)
@@ -137,19 +140,18 @@ class Runtime:
 
     def _configure(self, queue: TaskQueue) -> None:
         options = self.tasks.options[queue.name]
-        queue.configure(self.tasks[queue.name], options, self._leases.longest_wait(options))
-        self._budget.limits[queue.name] = queue.budget(self._pool.most_slots)
+        queue.configure(self.tasks[queue.name], options, self._leases.longest_wait())
+        self._dispatcher.update_budget()
         self.loop.wake()
 
     def _follow_options(self, queue: TaskQueue) -> None:
-        """Take up a size or interval that was changed on a live task, or a pool that has grown."""
+        """Take up a size, interval or limit that was changed on a live task."""
         if queue.is_outdated:
             try:
                 self._add(queue.task)
             except ImproperlyConfigured as exc:
                 logger.error("%s; the old value stays", exc)
             self._configure(queue)
-        self._budget.limits[queue.name] = queue.budget(self._pool.most_slots)
 
     def _check_copies(self, broker: Broker) -> None:
         names = list(filter(self.tasks.needs_copies, self.tasks))
@@ -185,6 +187,7 @@ class Runtime:
         settler.send(fatal=broker.connection_errors)
         for queue in queues:
             self._follow_options(queue)
+        self._dispatcher.update_budget()
         if queues and not self._budget.automatic:
             self._prefetch_owed.append(None)
         while self._prefetch_owed:

@@ -10,6 +10,7 @@ from operator import attrgetter
 from .. import telemetry
 from ..brokers import PATIENCE, Connector
 from ..core.chunks import abridged
+from ..core.crashes import Crashes
 from ..core.inflight import BrokerAction, Delivery, Registry, State
 from .loop import Loop
 from .renewal import Renewer
@@ -83,8 +84,14 @@ class Settler:
                 broker.requeue_copies(left, redelivered)
         except Exception as exc:
             logger.warning("Could not queue a copy of %d messages: %r", len(left), exc)
-        self.settle(list(set(claimed).difference(left)), BrokerAction.ACK)
+        refused = set(left)
+        self.settle([delivery for delivery in claimed if delivery not in refused], BrokerAction.ACK)
         return not left
+
+    def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> None:
+        for delivery in deliveries:
+            delivery.crashes = (delivery.crashes or Crashes())._replace(on_trial=int(on_trial))
+        self.replace_by_copies(deliveries, redelivered=True)
 
     def requeue_unrecorded(self, deliveries: Sequence[Delivery]) -> None:
         """Have requests run again whose outcome could not be recorded, however long that lasts."""
@@ -94,6 +101,8 @@ class Settler:
         self.settle_through_requests(deliveries, BrokerAction.REQUEUE)
 
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:
+        # The broker might count that as a crash.
+        self.set_on_trial([d for d in deliveries if d.crashes and d.crashes.on_trial], False)
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
         self.registry.hand_back(leaving)
         for task, count in Counter(delivery.task for delivery in leaving).items():

@@ -18,6 +18,7 @@ from celery.exceptions import WorkerShutdown, WorkerTerminate
 from celery.platforms import EX_FAILURE
 from celery.worker import state
 
+from ..brokers import PATIENCE
 from ..compat import HAS_SOFT_SHUTDOWN, hooks
 from ..compat.consumer import clear_hub, is_cold_handler, terminating, was_reset
 from ..core.drain import Drain, JobAction, Phase
@@ -87,6 +88,10 @@ class Shutdown:
         settler, broker = self._settler, self._connector.latest
         self._loop.adopt()
         self._loop.run_posted()
+        deadline = time.monotonic() + PATIENCE
+        while any(job.recording for job in self._pool.jobs) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self._loop.run_posted()
         for job in self._pool.jobs:
             self._pool.end(job)
         settler.hand_back([d for d in settler.registry.snapshot() if d.returnable])

@@ -1,106 +1,143 @@
-"""The tasks that are ours, and for each batch task, its waiting requests and when they may go."""
+"""The tasks that are ours, and for each batch task, what the worker keeps beside its schedule."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from numbers import Real
 from typing import Any
 
 from celery.worker.request import Request
 from kombu.utils.imports import symbol_by_name
 
 from ..core.backoff import Backoff
-from ..core.buffer import Buffer, Flush, Limits, Reason
-from ..core.inflight import Delivery, State
+from ..core.buffer import DISTINCT, Flush, Limits
+from ..core.inflight import Delivery
 from ..core.isolation import Search
-from ..options import Options
+from ..core.prefetch import Share
+from ..core.schedule import Rules, Schedule
+from ..options import LIVE, Options
 
 #: Keys that may be filling at once, for each unit of ``worker_prefetch_multiplier``.
 _KEYS = 8
 #: Half of the largest AMQP prefetch, so that part-filled keys cannot use it all.
 _MOST_READY = 32_768
+_MOST_REMEMBERED = 10_000
+
+
+def limits_of(options: Options, multiplier: int, longest_wait: float = math.inf) -> Limits:
+    size = options.flush_every
+    keys = _KEYS * (multiplier or 4) if options.flush_key or options.coalesce else 1
+    return Limits(
+        size,
+        min(options.flush_interval, longest_wait),
+        options.flush_weight or math.inf,
+        max(min(size * keys, _MOST_READY), size),
+        math.inf if options.debounce is None else options.debounce,
+    )
+
+
+def rules_of(options: Options) -> Rules:
+    most, for_key = options.max_batches or math.inf, options.max_batches_per_key or math.inf
+    return Rules(
+        most if options.flush_key else min(most, for_key),
+        for_key,
+        keep_order=bool(options.max_batches_per_key or options.coalesce),
+        trials=bool(options.max_crashes and not options.max_batches_per_key),
+    )
+
+
+def classify(options: Options, request: Any, size: int) -> tuple[Hashable, float, Any]:
+    """Call the user's functions, and return the request's key, weight and value."""
+    key = options.flush_key(request) if options.flush_key else None
+    value = options.coalesce(request) if options.coalesce else DISTINCT
+    hash((key, value))
+    if not options.flush_weight:
+        return key, 0, value
+    weight = options.weigh(request) if options.weigh else size
+    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+        raise ValueError(f"weigh must return a number, 0 or more, not {weight!r}")
+    return key, float(weight), value
 
 
 class TaskQueue:
     def __init__(self, consumer: Any, task: Any) -> None:
         self._consumer, self.name = consumer, task.name
-        self.buffer: Buffer[Delivery] = Buffer(Limits(1, 0))
-        #: Searches for bad requests that have a part ready to run.
-        self.searches: deque[Search[Delivery]] = deque()
+        self.schedule = Schedule(Limits(1, 0), Rules())
+        self.buffer = self.schedule.buffer
         #: The requests that failed before they could run.
         self.failed: dict[Delivery, Exception] = {}
-        #: For batches and for those, while outcomes cannot be recorded. The same work would spin.
+        #: The suspects that must be published again, for their broker keeps no count.
+        self.uncounted: set[Delivery] = set()
+        #: For batches and for failures, while outcomes cannot be recorded. The work would spin.
         self.backoff, self.failed_backoff = Backoff(), Backoff()
         #: A claim for a slot is under way.
         self.claiming = False
         self.own_flush = False
-        #: The latest requests that came alone and killed their run. Some brokers do not say
-        #: that a message has been delivered before.
-        self.lone_suspects: deque[str] = deque(maxlen=1000)
+        #: By id, for the latest that this worker requeued: how often, and how often they had
+        #: killed their run alone. A broker does not tell a requeue from a crash.
+        self.requeued: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self.reasons: Counter[str] = Counter()
         self.flushed = 0
+        self._message_size = 0.0
         self._warned: set[str] = set()
         self.configure(task, Options.of(task), math.inf)
 
     def configure(self, task: Any, options: Options, longest_wait: float) -> None:
         self.task, self.options = task, options
         self.request_class = symbol_by_name(task.Request)
-        self._given = task.flush_every, task.flush_interval
-        keys = _KEYS * (self._consumer.prefetch_multiplier or 4) if options.flush_key else 1
-        self.buffer.set_limits(
-            Limits(
-                options.flush_every,
-                min(options.flush_interval, longest_wait),
-                options.flush_weight or math.inf,
-                max(min(options.flush_every * keys, _MOST_READY), options.flush_every),
-            )
-        )
+        self._given = [getattr(task, name) for name in LIVE]
+        self.schedule.rules = rules_of(options)
+        self.buffer.set_limits(limits_of(options, self._consumer.prefetch_multiplier, longest_wait))
 
     @property
     def is_outdated(self) -> bool:
-        return self._given != (self.task.flush_every, self.task.flush_interval)
+        return self._given != [getattr(self.task, name) for name in LIVE]
 
     @property
     def shows_requests(self) -> bool:
         """Whether the task's own code sees a Celery ``Request`` for each message."""
         return self.own_flush or self.request_class is not Request
 
-    def budget(self, slots: int) -> int:
-        """Count the requests needed to have a batch in every slot, and the next one filling."""
-        return self.options.flush_every * slots + int(self.buffer.limits.room)
+    def share(self, slots: int, held_bytes: int, spare_bytes: int, most_bytes: int) -> Share:
+        share = self.schedule.share(slots)
+        if len(self.buffer):
+            self._message_size = held_bytes / len(self.buffer)
+        window = min(share.window, math.ceil(most_bytes / (self._message_size or 1)))
+        return share._replace(window=window, limit=share.limit if spare_bytes > 0 else 0)
 
     def backlog(self, now: float) -> int:
         """Estimate how many batches could start now."""
         if self.next_flush(now) > now:
             return 0
-        return max(len(self.searches) + len(self.buffer) // self.options.flush_every, 1)
+        most = self.schedule.rules.max_batches - len(self.schedule.running)
+        batches = len(self.schedule.searches) + len(self.buffer) // self.options.flush_every
+        return int(min(max(batches, 1), most))
 
     def next_flush(self, now: float) -> float:
-        due = -math.inf if self.searches else self.buffer.next_flush()
+        due = self.schedule.next_flush()
         if due <= now and (bucket := self._bucket()) and (wait := bucket.expected_time(1)):
             due = now + wait
         return max(due, self.backoff.until)
 
     def next_event(self, now: float) -> float:
         """Return when the queue next needs a tick."""
-        return min(self.buffer.next_eta(), math.inf if self.claiming else self.next_flush(now))
+        return min(self.schedule.next_event(), math.inf if self.claiming else self.next_flush(now))
 
     def take(self, now: float) -> tuple[Flush[Delivery], Search[Delivery] | None] | None:
-        """Remove and return the next batch, with the search that it is a part of."""
         if self.next_flush(now) > now or ((bucket := self._bucket()) and not bucket.can_consume(1)):
             return None
-        if self.searches:
-            search = self.searches.popleft()
-            part = [delivery for delivery in search.take() if delivery.state is State.READY]
-            return Flush(part, Reason.ISOLATION, 0), search
-        flush = self.buffer.take(now)
-        return (flush, None) if flush else None
-
-    def resume(self, search: Search[Delivery] | None) -> None:
-        if search:
-            self.searches.append(search)
+        return self.schedule.take(now)
 
     def discard(self, delivery: Delivery) -> None:
         self.buffer.discard(delivery)
         self.failed.pop(delivery, None)
+        self.uncounted.discard(delivery)
+
+    def note_requeue(self, delivery: Delivery) -> None:
+        requeues, _ = self.requeued.pop(delivery.id, (0, 0))
+        self.requeued[delivery.id] = requeues + 1, delivery.crashes.alone if delivery.crashes else 0
+        if len(self.requeued) > _MOST_REMEMBERED:
+            self.requeued.popitem(last=False)
 
     def first_time(self, warning: str) -> bool:
         new = warning not in self._warned
@@ -119,8 +156,8 @@ class TaskTable(dict[str, Any]):
         self.options: dict[str, Options] = {}
         self.leases: dict[str, float | None] = {}
         self.queues: dict[str, TaskQueue] = {}
-        #: Work that has been acked can be queued again.
-        self.can_copy = True
+        #: Whether the broker takes back work that is not acked, and a copy of work that is.
+        self.can_hand_back = self.can_copy = True
 
     def add(self, task: Any) -> Options:
         options = self.options[task.name] = Options.of(task)
@@ -130,10 +167,12 @@ class TaskTable(dict[str, Any]):
     def grace(self, name: str) -> float | None:
         """Return how long a warm shutdown lets a run go on, if it may hand that back."""
         options = self.options[name]
-        may = options.reschedule_on_shutdown and (self[name].acks_late or self.can_copy)
-        return options.shutdown_grace if may else None
+        returns = self.can_hand_back and (self[name].acks_late or self.can_copy)
+        return options.shutdown_grace if options.reschedule_on_shutdown and returns else None
 
     def needs_copies(self, name: str) -> bool:
         options = self.options[name]
         runs_again = options.reschedule_on_shutdown or options.isolate_failures
-        return bool(options.lease or (runs_again and not self[name].acks_late))
+        return bool(
+            options.lease or options.max_crashes or (runs_again and not self[name].acks_late)
+        )

@@ -1,6 +1,7 @@
 """Private brokers on loopback ports. Each keeps its messages through a restart."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -175,6 +176,31 @@ def _alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class Kafka(Broker):
+    """librdkafka's mock cluster, which lives in a client."""
+
+    options = {
+        "wait_time_seconds": 1,
+        "kafka_consumer_config": {"session.timeout.ms": 3000, "heartbeat.interval.ms": 500},
+    }
+    _SERVE = (
+        "import confluent_kafka, time;"
+        "client = confluent_kafka.Producer({'test.mock.num.brokers': 1});"
+        "print('port', *(b.port for b in client.list_topics().brokers.values()), flush=True);"
+        "time.sleep(1e6)"
+    )
+
+    def __init__(self, folder):
+        process = LocalProcess("kafka", [sys.executable, "-c", self._SERVE], folder)
+        process.is_ready = lambda: re.search(r"^port (\d+)$", process.logs(), re.M)
+        super().__init__(process)
+
+    def start(self):
+        self.port = int(self.container.start().ready()[1])
+        self.url = f"confluentkafka://127.0.0.1:{self.port}"
+        return self
 
 
 class Sqs(Broker):

@@ -13,10 +13,11 @@ def since(*version, reason):
 
 QUORUM = since(5, 5, reason="quorum queues")
 SQS = since(5, 3, reason="an SQS transport that gets messages from moto on prefork")
+KAFKA = since(5, 3, reason="a Kafka transport")
 
 
 def _marks(case):
-    marks = {"*": pytest.mark.core, "quorum": QUORUM, "sqs": SQS}
+    marks = {"*": pytest.mark.core, "quorum": QUORUM, "sqs": SQS, "kafka": KAFKA}
     return [mark for word, mark in marks.items() if word in case]
 
 

@@ -38,12 +38,16 @@ def misbehave(task, do, number, retries):
     """End the whole run, as the same statement would in any task."""
     if do == "kill-once":
         do = "kill" if len(ledger.read("start")) == 1 else None
+    if do == "kill-worker":  # as a container's OOM kill does
+        os.killpg(0, signal.SIGKILL)
     if do == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif do == "exit":
         sys.exit(3)
     elif do == "raise":
         raise ValueError(f"bad {number}")
+    elif do == "unreachable":
+        raise ConnectionError(f"bad {number}")
     elif do == "flaky" and retries < 2:
         raise ConnectionError("flaky")
     elif do == "self-retry":
@@ -106,6 +110,7 @@ def run_one(self, number, do=None, show=False, **kwargs):
 
 NAMED = {
     "flush_key": lambda request: request.kwargs["key"],
+    "coalesce": lambda request: request.kwargs["doc"],
     "weigh": lambda request: request.kwargs["weight"],
     "autoretry_for": (ConnectionError,),
 }

@@ -16,7 +16,6 @@ BAD = {
     "undecodable": ('[["hunter2"', {}),
     "eta": (GOOD, {"eta": "tomorrow"}),
     "limits": (GOOD, {"timelimit": ["soon", None]}),
-    "retries": (GOOD, {"retries": "1"}),
     "inflate": (GOOD, {"compression": "application/x-gzip"}),
     "pickle": (GOOD, {"content_type": "application/x-python-serialize"}),
 }
@@ -91,3 +90,19 @@ def test_junk_and_odd_messages_in_a_redis_list(cluster, fast_path):
     cluster.worker(conf={"batches_fast_path": fast_path}, batch={"flush_interval": 0.1})
     assert cluster.wait(13) == list(range(13))
     cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("task", ["batch", "single"])
+@on("redis", "rabbitmq")
+def test_what_clients_in_other_languages_send_runs_as_in_stock_celery(cluster, task):
+    options = {"acks_late": True}
+    worker = cluster.worker(batch={"flush_every": 6, **options}, single=options)
+    odd = [{"retries": "0"}, {"retries": 1.0}, {"timelimit": ["30", "20.5"]}, {"id": 7}]
+    for n, headers in enumerate(odd):
+        publish(cluster, f"odd{n}", json.dumps([[n], {}, {}]), headers, task)
+    publish(cluster, "embed", "[[4], {}, []]", {}, task)
+    with cluster.app.producer_or_acquire() as producer:
+        producer.publish({"task": task, "args": [5], "kwargs": {}}, routing_key=cluster.queue)
+    assert cluster.wait(6) == list(range(6))
+    cluster.assert_nothing_left()
+    assert "ERROR" not in worker.logs()

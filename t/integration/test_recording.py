@@ -5,7 +5,6 @@ import re
 from datetime import datetime
 
 import pytest
-from celery import chord
 
 from t.harness.marks import across
 from t.harness.process import wait_for
@@ -92,15 +91,29 @@ def test_a_backends_own_way_to_store_is_not_bypassed(cluster, backend):
     assert len(cluster.ledger.read("audit", state="SUCCESS")) == 3
 
 
-def test_starts_failures_and_a_chords_results_are_stored_in_bulk(cluster, backend):
+def test_starts_failures_and_linked_results_are_stored_in_bulk(cluster, backend):
     cluster.conf.pop("batches_fast_path", None)
-    header = [cluster.app.signature("batch", (n,), {"do": "succeed"}) for n in range(50)]
-    total = chord(header)(cluster.app.signature("plain"))
+    link = cluster.app.signature("plain", queue=cluster.add_queue("linked"))
+    results = cluster.send("batch", range(50), {"link": link}, do="succeed")
     failures = cluster.send("batch", range(50), do="fail")
     backend.client.config_resetstat()
-    worker = cluster.worker(batch={"flush_every": 100, "track_started": True})
+    worker = cluster.worker("-Q", cluster.queue, batch={"flush_every": 100, "track_started": True})
     worker.wait_for_log("50 succeeded, 50 failed")
-    # Celery has a transaction for each state that it stores, and for each count in a chord.
-    assert backend.client.info("commandstats")["cmdstat_multi"]["calls"] < 75
-    assert total.get(timeout=30) == 2 * 2 * sum(range(50))
+    # Celery has a transaction for each state that it stores.
+    assert "cmdstat_multi" not in backend.client.info("commandstats")
+    assert [(r.get(timeout=30), len(r.children)) for r in results] == [
+        (2 * n, 1) for n in range(50)
+    ]
     assert states(backend, failures) == {b"FAILURE"}
+
+
+def test_a_link_that_cannot_be_sent_costs_no_other_request_its_result(cluster, backend, proxy):
+    conf = {"broker_write_url": proxy.reroute(cluster.broker.url), "task_publish_retry": False}
+    conf["broker_transport_options"] = {"max_retries": 0}
+    worker = cluster.worker(conf=conf, batch={"flush_every": 3})
+    proxy.refuse()
+    results = cluster.send("batch", [0], do="succeed")
+    cluster.send("batch", [1], {"link": cluster.app.signature("plain")}, do="succeed")
+    results += cluster.send("batch", [2], do="succeed")
+    worker.wait_for_log("2 succeeded, 1 unrecorded")
+    assert [result.get(timeout=30) for result in results] == [0, 4]

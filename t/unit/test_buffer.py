@@ -7,16 +7,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from celery_batches.core.buffer import Buffer, Limits, Reason
+from celery_batches.core.buffer import DISTINCT, Buffer, Limits, Reason
 
-KEYS = st.sampled_from("abc")
-WEIGHTS = st.integers(0, 12)
+KEYS = "abc"
+PLACES = st.tuples(st.sampled_from(KEYS), st.integers(0, 12), st.sampled_from([DISTINCT, 1, None]))
 LIMITS = st.builds(
     Limits,
     size=st.integers(1, 5),
     interval=st.sampled_from([0, 1, 10]),
     weight=st.sampled_from([math.inf, 10]),
     room=st.sampled_from([math.inf, 6]),
+    debounce=st.sampled_from([math.inf, 2]),
 )
 
 
@@ -24,37 +25,52 @@ class BufferMachine(RuleBasedStateMachine):
     @initialize(limits=LIMITS)
     def begin(self, limits):
         self.buffer, self.now, self.numbers = Buffer(limits), 0, itertools.count()
-        self.ready, self.etas, self.about = {}, {}, {}
-
-    def of_key(self, key):
-        return [item for item in self.ready if self.about[item][0] == key]
+        self.etas, self.about = {}, {}
+        #: For each key, a list for each value: when it began to wait, then its items.
+        self.groups, self.last = {key: [] for key in KEYS}, {}
+        #: The keys that have had a turn since each key became due.
+        self.overtaken = {}
 
     def weight(self, items):
         return sum(self.about[item][1] for item in items)
 
-    def filled(self, key):
-        items, limits = self.of_key(key), self.buffer.limits
-        return len(items) >= limits.size or self.weight(items) >= limits.weight
+    def newest(self, key):
+        return [alike[-1] for alike in self.groups[key]]
 
-    def overdue(self):
-        return [i for i, at in self.ready.items() if self.now >= at + self.buffer.limits.interval]
+    def is_due(self, key):
+        items, limits = self.newest(key), self.buffer.limits
+        return bool(items) and (
+            len(items) >= limits.size
+            or self.weight(items) >= limits.weight
+            or self.now >= min(alike[0] for alike in self.groups[key]) + limits.interval
+            or self.now >= self.last[key] + limits.debounce
+        )
 
-    def due(self):
-        crowded = len(self.ready) >= self.buffer.limits.room
-        return bool(self.overdue() or crowded or any(map(self.filled, "abc")))
+    def count(self):
+        return sum(len(alike) - 1 for group in self.groups.values() for alike in group)
 
-    @rule(key=KEYS, weight=WEIGHTS)
-    def add(self, key, weight):
+    def arrive(self, item):
+        key, _, value = self.about[item]
+        group, alike = self.groups[key], [self.now]
+        for each in group:
+            if value is not DISTINCT and self.about[each[-1]][2] == value:
+                group.remove(alike := each)
+        group.append([*alike, item])
+        self.last[key] = self.now
+
+    @rule(place=PLACES)
+    def add(self, place):
         item, before = next(self.numbers), self.buffer.next_flush()
-        self.ready[item], self.about[item] = self.now, (key, weight)
-        news = self.buffer.add(item, self.now, key, weight)
-        assert news or self.buffer.next_flush() == before
+        self.about[item] = place
+        self.arrive(item)
+        news = self.buffer.add(item, self.now, *place)
+        assert news or self.buffer.next_flush() >= before
 
-    @rule(key=KEYS, weight=WEIGHTS, delay=st.integers(1, 20))
-    def schedule(self, key, weight, delay):
+    @rule(place=PLACES, delay=st.integers(1, 20))
+    def schedule(self, place, delay):
         item = next(self.numbers)
-        self.etas[item], self.about[item] = self.now + delay, (key, weight)
-        self.buffer.schedule(item, self.now + delay, key, weight)
+        self.etas[item], self.about[item] = self.now + delay, place
+        self.buffer.schedule(item, self.now + delay, *place)
 
     @rule(seconds=st.integers(0, 6))
     def pass_time(self, seconds):
@@ -63,50 +79,61 @@ class BufferMachine(RuleBasedStateMachine):
         assert self.buffer.advance(self.now) == due
         for item in due:
             del self.etas[item]
-            self.ready[item] = self.now
+            self.arrive(item)
 
     @precondition(lambda self: self.about)
     @rule(data=st.data())
     def discard(self, data):
         item = data.draw(st.sampled_from(list(self.about)))
         self.buffer.discard(item)
-        self.ready.pop(item, None)
         self.etas.pop(item, None)
+        key = self.about[item][0]
+        left = ([since, *(i for i in items if i != item)] for since, *items in self.groups[key])
+        self.groups[key] = [alike for alike in left if len(alike) > 1]
+        self.overtaken.clear()
 
     @rule(limits=LIMITS)
     def change_limits(self, limits):
         self.buffer.set_limits(limits)
+        self.overtaken.clear()
 
-    @rule()
-    def take(self):
-        flush, limits = self.buffer.take(self.now), self.buffer.limits
-        assert (flush is not None) == self.due()
+    @rule(blocked=st.sets(st.sampled_from(KEYS), max_size=2))
+    def take(self, blocked):
+        limits = self.buffer.limits
+        open_keys = [key for key in KEYS if self.groups[key] and key not in blocked]
+        due, crowded = list(filter(self.is_due, open_keys)), self.count() >= limits.room
+        flush = self.buffer.take(self.now, blocked)
         if flush is None:
+            assert not (due or (crowded and open_keys))
             return
-        items = flush.items
-        waiting = self.of_key(self.about[items[0]][0])
+        items, key = flush.items, self.about[flush.items[0]][0]
+        # A key that has been quiet for long enough stays due when more comes.
+        assert key in due or (key in open_keys and (crowded or flush.reason is Reason.DEBOUNCE))
+        waiting = self.newest(key)
         assert items == waiting[: len(items)]
         assert len(items) <= limits.size
         assert len(items) == 1 or self.weight(items) <= limits.weight
-        one_more = waiting[: len(items) + 1]
-        assert (
-            one_more == items or len(items) == limits.size or self.weight(one_more) > limits.weight
-        )
-        assert not self.overdue() or self.overdue()[0] == items[0]
+        more = waiting[: len(items) + 1]
+        assert more == items or len(items) == limits.size or self.weight(more) > limits.weight
         assert (flush.reason is Reason.SIZE) == (len(items) == limits.size)
-        assert flush.wait == self.now - self.ready[items[0]]
-        for item in items:
-            del self.ready[item]
+        assert flush.wait == self.now - min(alike[0] for alike in self.groups[key])
+        taken, self.groups[key] = self.groups[key][: len(items)], self.groups[key][len(items) :]
+        assert flush.replaced == {alike[-1]: alike[1:-1] for alike in taken if alike[1:-1]}
+
+        self.overtaken = {k: [*self.overtaken.get(k, []), key] for k in due if k != key}
+        if limits.weight == math.inf:  # or a lighter replacement may have cost a key its place
+            assert all(len(keys) == len(set(keys)) for keys in self.overtaken.values())
 
     @invariant()
     def agrees_with_the_model(self):
-        assert len(self.buffer) == len(self.ready)
-        assert (self.buffer.next_flush() <= self.now) == self.due()
+        assert len(self.buffer) == self.count()
+        if any(map(self.is_due, KEYS)):
+            assert self.buffer.next_flush() <= self.now
         assert self.buffer.next_eta() <= min(self.etas.values(), default=math.inf)
 
 
 TestBuffer = BufferMachine.TestCase
-TestBuffer.settings = settings(derandomize=True, deadline=None, max_examples=200)
+TestBuffer.settings = settings(derandomize=True, deadline=None, max_examples=300)
 
 
 def test_keys_that_have_gone_leave_nothing_behind():
@@ -114,4 +141,14 @@ def test_keys_that_have_gone_leave_nothing_behind():
     for n in range(100_000):
         buffer.add(n, 0, key=n)
         buffer.take(0)
-    assert len(buffer) == len(buffer._groups) == 99
+    assert len(buffer) == len(buffer.keys()) == 99
+    assert len(buffer._timers) < 300
+
+
+def test_a_flush_by_hand_takes_only_what_was_there():
+    buffer = Buffer(Limits(size=10, interval=30))
+    buffer.add(1, 0, "a"), buffer.add(2, 0, "b")
+    assert buffer.force(["a"], Reason.CONTROL) == 1
+    flush = buffer.take(0)
+    buffer.add(3, 0, "a")
+    assert (flush.items, flush.reason, buffer.take(0)) == ([1], Reason.CONTROL, None)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from celery_batches.core.backoff import Backoff
 from celery_batches.core.drain import LAST_TRIES, Drain, JobAction, Phase
-from celery_batches.core.prefetch import Window, WindowState
+from celery_batches.core.prefetch import Need, Window, WindowState
 from celery_batches.core.slots import PoolKind, Slots
 
 steady = settings(derandomize=True, deadline=None)
@@ -41,27 +41,33 @@ def test_only_a_green_pool_is_kept_from_blocking_and_only_while_we_hold_somethin
 
 
 @steady
-@given(st.integers(1, 500), st.integers(1, 16), st.integers(0, 5000))
-def test_a_flood_of_etas_never_leaves_a_task_without_its_budget(budget, prefetch, flood):
-    window, exempt, subscriptions = Window.after(None, budget, 0, prefetch), 0, 1
+@given(st.integers(1, 500), st.integers(1, 16), st.integers(0, 5000), st.integers(0, 5000))
+def test_a_flood_of_etas_never_leaves_a_task_without_its_budget(budget, prefetch, flood, earlier):
+    def need(exempt):
+        return Need(budget, room=budget, used=0, exempt=exempt, backlog=False)
+
+    window, exempt, subscriptions = Window.after(None, need(earlier), prefetch), 0, 1
     while True:
-        taken = min(flood - exempt, window.size)
-        exempt += taken
-        state = window.state(budget, exempt, room=budget, reserved=0)
+        window.unacked = min(flood - exempt, window.size)
+        exempt += window.unacked
+        state = window.state(need(exempt), reserved=0)
         if state is WindowState.OPEN:
             break
         assert state is WindowState.STARVED
-        window, subscriptions = Window.after(window, budget, exempt, prefetch), subscriptions + 1
+        window, subscriptions = Window.after(window, need(exempt), prefetch), subscriptions + 1
     assert exempt == flood
-    assert window.size - taken >= budget
+    assert window.size - window.unacked >= budget
     assert subscriptions <= 20
 
 
-def test_a_used_up_window_waits_for_its_work_but_an_outdated_one_does_not():
-    window = Window.after(None, 10, 0, 4)
-    assert window.state(10, exempt=4, room=0, reserved=0) is WindowState.USED_UP
-    assert window.state(10, exempt=4, room=5, reserved=10) is WindowState.USED_UP
-    assert window.state(20, exempt=0, room=0, reserved=10) is WindowState.OUTDATED
+def test_a_window_is_renewed_only_for_tasks_with_room_and_no_full_batch():
+    window = Window(20, 4, unacked=24)
+    part_filled = Need(20, room=20, used=24, exempt=0, backlog=False)
+    assert window.state(part_filled, reserved=0) is WindowState.STARVED
+    assert window.state(part_filled, reserved=20) is WindowState.USED_UP
+    assert window.state(part_filled._replace(backlog=True), reserved=0) is WindowState.USED_UP
+    assert window.state(part_filled._replace(room=-4), reserved=0) is WindowState.USED_UP
+    assert window.state(Need(5, -19, 24, 0, True), reserved=0) is WindowState.TOO_LARGE
 
 
 @steady

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from celery_batches.core.inflight import TRANSITIONS, BrokerAction, Delivery, Event, Registry, State
-from celery_batches.core.prefetch import PrefetchBudget
+from celery_batches.core.prefetch import PrefetchBudget, Share
 
 MOVES = [event for event in Event if event not in (Event.SETTLE, Event.LET_GO)]
 
@@ -84,7 +84,7 @@ TestRegistry.settings = settings(derandomize=True, deadline=None, max_examples=2
 def test_celerys_prefetch_is_charged_only_for_what_has_no_budget(automatic, charged):
     registry = Registry()
     budget = PrefetchBudget(registry, automatic)
-    budget.limits["batch"] = 5
+    budget.tasks["batch"] = Share(5, 5, 5)
     held = [("batch", State.READY)] * 7 + [("batch", State.SCHEDULED)] * 3
     for task, state in [*held, ("single", State.READY)]:
         registry.add(Delivery(task, "", None, 0, state, claimed=True))

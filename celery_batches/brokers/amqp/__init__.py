@@ -12,11 +12,11 @@ from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat.check import absent
 from ...core.inflight import BrokerAction, Delivery, State
-from ...message import RawMessage
+from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
 from .frames import decode, peek
 from .reader import Offer, Reader
-from .windows import Windows
+from .windows import Windows, has_one_consumer, is_stream
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +24,12 @@ logger = logging.getLogger(__name__)
 # would ack other tasks' messages.
 _FRAME = struct.Struct(">BHIHHQBB")
 _BASIC, _ACK, _REJECT = 60, 80, 90
+#: A message of more bytes than this is soon counted against ``batches_buffer_bytes``.
+_LARGE = 1 << 16
 
 
 class AmqpBroker(Broker):
-    has_consumer_timeout = steers_queues = True
+    steers_queues = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -36,6 +38,12 @@ class AmqpBroker(Broker):
         self._windows = Windows(host, self.consumer)
         #: Batch requests that count against the prefetch of Celery's own channel.
         self._on_main_channel: list[Delivery] = []
+        if any(map(is_stream, self.consumer.queues)):
+            self.hands_back = False
+            self.caveats.append(
+                "A stream takes no message back, so hand-back, requeues and rejects are off. Use "
+                "flush_on_shutdown, or what waits at a shutdown is skipped"
+            )
         self._reader: Reader | None = None
         self._may_buffer = host.settings.fast_path
         missing = absent(self._amqp, Reader.NEEDS) + absent(amqp, ["serialization._read_item"])
@@ -45,14 +53,21 @@ class AmqpBroker(Broker):
 
     @staticmethod
     def missing(consumer: Any) -> list[str]:
-        return absent(consumer.task_consumer, ("_active_tags", "channel.connection.transport"))
+        return absent(
+            consumer.task_consumer,
+            ("_active_tags", "_basic_consume", "channel.connection.transport"),
+        )
 
     def admit(self, delivery: Delivery) -> None:
         message = delivery.message.kombu
         tag = message.delivery_info["consumer_tag"]
-        delivery.queue = self._windows.queue_of(tag)
+        delivery.queue, window = self._windows.source_of(tag)
         delivery.claimed = tag not in message.channel.no_ack_consumers
-        if message.channel is self.channel and delivery.task in self.host.budget.limits:
+        if window:
+            delivery.message.window, window.unacked = window, window.unacked + 1
+            if window.unacked >= window.size or delivery.message.size > _LARGE:
+                self.host.wake()
+        elif message.channel is self.channel and delivery.task in self.host.budget.tasks:
             self._on_main_channel.append(delivery)
             if self.host.budget.automatic or message.headers.get("eta"):
                 self.host.wake()
@@ -70,21 +85,51 @@ class AmqpBroker(Broker):
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         if action is BrokerAction.REPUBLISH:
             self.requeue_copies(deliveries, redelivered=True)
-        elif not self.host.settings.fast_path:
+            return
+        if action is not BrokerAction.ACK:
+            # A reject on a stream would close the connection. An ack there only frees the prefetch.
+            streams = {queue.name for queue in self.consumer.queues if is_stream(queue)}
+            self._send(BrokerAction.ACK, [d for d in deliveries if d.queue in streams])
+            kept = self._windows.kept if action is BrokerAction.HAND_BACK else set()
+            deliveries[:] = [d for d in deliveries if d.queue not in streams | kept]
+        self._send(action, deliveries)
+
+    def _send(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
+        messages = [delivery.message for delivery in deliveries]
+        if not self.host.settings.fast_path:
             super().settle(action, deliveries)
-        else:
+        elif not self._amqp.connected:
+            raise ConnectionResetError("The connection is closed")
+        elif messages:
             method = _ACK if action is BrokerAction.ACK else _REJECT
-            requeue = action in (BrokerAction.REQUEUE, BrokerAction.HAND_BACK)
-            frames = (
-                _FRAME.pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, requeue, 206)
-                for m in (delivery.message for delivery in deliveries)
-            )
-            if not self._amqp.connected:
-                raise ConnectionResetError("The connection is closed")
+            requeue, pack = action in (BrokerAction.REQUEUE, BrokerAction.HAND_BACK), _FRAME.pack
+            frames = [
+                pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, requeue, 206)
+                for m in messages
+            ]
             self._amqp.transport.write(b"".join(frames))
+        for message in messages:
+            if message.window:
+                message.window.unacked -= 1
+
+    def consumer_timeout(self, queue: str | None = None) -> float:
+        default = self.host.settings.consumer_timeout
+        arguments = [
+            q.queue_arguments or {} for q in self.consumer.queues if queue in (None, q.name)
+        ]
+        own = [each.get("x-consumer-timeout") for each in arguments]
+        return min((ms / 1000 if ms else default for ms in own), default=default)
+
+    def redeliveries(self, parts: Parts) -> int:
+        count = parts.headers.get("x-delivery-count")  # from a quorum queue
+        flagged = bool(parts.delivery_info.get("redelivered"))
+        return count if flagged and isinstance(count, int) and count > 0 else flagged
+
+    def keeps_count(self, parts: Parts) -> bool:
+        return "x-delivery-count" in parts.headers
 
     def counts_requeues(self, delivery: Delivery) -> bool:
-        return bool(delivery.message.parts().headers.get("x-delivery-count"))  # a quorum queue's
+        return bool(delivery.message.parts().headers.get("x-delivery-count"))
 
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Publish copies and wait for the confirms."""
@@ -148,13 +193,16 @@ class AmqpBroker(Broker):
         if self._may_buffer and self.host.budget.queues:
             self._reader = self._reader or Reader(self._amqp, self.host.wake, self._make_offer)
             self._reader.dispatch()
-        if self.host.budget.automatic and self._qos.value:
+        if self.host.budget.automatic:
             self._windows.fit()
         super().fetch()
 
     def stop_fetching(self) -> None:
         if self._amqp.connected:
             self._amqp.sock.settimeout(PATIENCE)
+        # The standby must not begin while our work runs, nor before what we hold is back in the
+        # queue. Closing the connection does both in one step.
+        self._windows.kept = {q.name for q in self.consumer.queues if has_one_consumer(q)}
         super().stop_fetching()
 
     def _make_offer(self) -> Offer:
@@ -166,9 +214,12 @@ class AmqpBroker(Broker):
             if not (source and (found := peek(header)) and found[0] in receivers):
                 return False
             (task, id, plain), tag = found, int.from_bytes(method[end : end + 8], "big")
-            message = RawMessage(source[0], tag, decode, (method, header, body))
-            receivers[task](message, id.decode(errors="replace"), source[1], plain)
-            if not plain:  # ETAs may have used up the window
+            channel, queue, window = source
+            message = RawMessage(channel, tag, decode, (method, header, body), len(body))
+            message.window, window.unacked = window, window.unacked + 1
+            plain = plain and not method[end + 8] & 1  # which says that it is redelivered
+            receivers[task](message, id.decode(errors="replace"), queue, plain)
+            if not plain or window.unacked >= window.budget + window.slack:  # it may be used up
                 self.host.wake()
             return True
 

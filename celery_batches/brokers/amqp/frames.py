@@ -17,7 +17,7 @@ _NULL, _TEXT = b"VS"
 _SIZED = b"SAFx"  # the types whose value begins with its length
 _MOST_LAYOUTS = 1024
 _PLAIN_TYPES = {
-    **dict.fromkeys(("eta", "expires", "stamped_headers", "compression"), "V"),
+    **dict.fromkeys(("eta", "expires", "stamped_headers", "compression", "redelivered"), "V"),
     **{"retries": "I", "timelimit": "A"},
 }
 
@@ -75,7 +75,7 @@ def _find_table(header: bytes) -> tuple[int, int]:
 
 class _Layout:
     def __init__(self, table: bytes) -> None:
-        kinds, places = {"stamped_headers": "V", "compression": "V"}, {}
+        kinds, places = dict.fromkeys(("stamped_headers", "compression", "redelivered"), "V"), {}
         self._others: list[tuple[str, int]] = []
         self._text_keys: list[str] = []
         fixed = texts = ">"

@@ -2,6 +2,9 @@
 
 RabbitMQ fixes a consumer's prefetch when it subscribes, so the way to change it is to subscribe
 again. That happens on a second channel, where Celery's channel-wide limit does not apply.
+
+Cancelling would promote the standby of a single-active-consumer queue, and lose the place in a
+stream. Those get one subscription, from the start, that is large enough for every batch task.
 """
 
 import functools
@@ -15,6 +18,17 @@ from ...compat import hooks
 from ...core.prefetch import Window, WindowState
 from ..base import Host
 
+#: What a quorum queue makes of an unlimited prefetch.
+_QUORUM_CAP = 2000
+
+
+def has_one_consumer(queue: Any) -> bool:
+    return bool((queue.queue_arguments or {}).get("x-single-active-consumer"))
+
+
+def is_stream(queue: Any) -> bool:
+    return (queue.queue_arguments or {}).get("x-queue-type") == "stream"
+
 
 class Windows:
     def __init__(self, host: Host, consumer: Any) -> None:
@@ -22,38 +36,54 @@ class Windows:
         #: Our subscriptions by consumer tag, and the queue of any tag that has been seen.
         self._windows: dict[str, Window] = {}
         self._queues: dict[str, str] = {}
+        #: The queues whose subscriptions end only with the connection.
+        self.kept: set[str] = set()
         # Celery's consumer keeps the tags, so that cancel_consumer and the like go on working.
         hooks.AMQP_CANCEL.wrap(consumer.channel, self._cancel)
+        hooks.AMQP_CONSUME.wrap(consumer, self._consume)
 
     @functools.cached_property
     def _channel(self) -> Any:
         return self._consumer.channel.connection.channel()
 
-    def queue_of(self, tag: str) -> str | None:
+    def source_of(self, tag: str) -> tuple[str | None, Window | None]:
         if tag not in self._queues:
             self._queues = {tag: queue for queue, tag in self._consumer._active_tags.items()}
-        return self._queues.get(tag)
+        return self._queues.get(tag), self._windows.get(tag)
 
-    def sources(self) -> dict[bytes, tuple[Any, str]]:
-        """Return the channel and queue of each of our subscriptions, by its encoded tag."""
-        active = self._consumer._active_tags.items()
-        return {tag.encode(): (self._channel, q) for q, tag in active if tag in self._windows}
+    def sources(self) -> dict[bytes, tuple[Any, str, Window]]:
+        """Return the channel, queue and window of each of our subscriptions, by encoded tag."""
+        active, ours = self._consumer._active_tags.items(), self._windows
+        return {tag.encode(): (self._channel, q, ours[tag]) for q, tag in active if tag in ours}
 
     def fit(self) -> None:
-        """Subscribe again to each queue whose window no longer gives its tasks their budget."""
-        budget = self._host.budget
+        """Subscribe again to each queue whose window no longer suits its tasks."""
+        budget, prefetch = self._host.budget, self._host.consumer.initial_prefetch_count
+        if not prefetch and budget.unacked() < _QUORUM_CAP:
+            return
         for queue in self._consumer.queues:
             name, tag = queue.name, self._consumer._active_tags.get(queue.name)
-            if tag is None or queue.no_ack or name not in budget.queues:
+            fixed = queue.no_ack or has_one_consumer(queue) or is_stream(queue)
+            if tag is None or fixed or name not in budget.queues:
                 continue
-            old, limit = self._windows.get(tag), budget.limit(name)
-            exempt = sum(map(budget.exempt, budget.queues[name]))
-            now = old and old.state(limit, exempt, budget.room(name), len(state.reserved_requests))
-            if now not in (WindowState.OPEN, WindowState.USED_UP):
-                prefetch = self._host.consumer.initial_prefetch_count
-                self._subscribe(queue, tag, Window.after(old, limit, exempt, prefetch))
+            old, need = self._windows.get(tag), budget.need(name)
+            now = old.state(need, len(state.reserved_requests)) if old else WindowState.STARVED
+            if old and now is WindowState.TOO_LARGE and prefetch and not queue.auto_delete:
+                old.paused = True
+                self._channel.basic_cancel(tag)
+            elif now is WindowState.STARVED:
+                self._subscribe(queue, tag, Window.after(old, need, prefetch or PREFETCH_COUNT_MAX))
 
-    def _subscribe(self, queue: Any, old_tag: str, window: Window) -> None:
+    def _consume(self, consume: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+        budget, prefetch = self._host.budget, self._host.consumer.initial_prefetch_count
+        fixed = (has_one_consumer(queue) or is_stream(queue)) and not queue.no_ack
+        if fixed and budget.tasks and budget.automatic and prefetch:
+            most = sum(share.most for share in budget.tasks.values())
+            if queue.name not in self._consumer._active_tags:
+                self._subscribe(queue, None, Window(most, prefetch))
+        return consume(queue, *args, **kwargs)
+
+    def _subscribe(self, queue: Any, old_tag: str | None, window: Window) -> None:
         celery = self._consumer
 
         def on_message(message: Any) -> None:
@@ -73,16 +103,19 @@ class Windows:
         )
         consumer.qos(prefetch_count=min(window.size, PREFETCH_COUNT_MAX))
         # Cancelling first keeps the messages in order, but would delete an auto-delete queue.
-        if not queue.auto_delete:
+        if old_tag and not queue.auto_delete:
             celery.channel.basic_cancel(old_tag)
         consumer.consume()
         tag = celery._active_tags[queue.name] = consumer._active_tags[queue.name]
-        self._queues.update({old_tag: queue.name, tag: queue.name})
-        self._windows[tag] = window
-        if queue.auto_delete:
+        self._queues[tag], self._windows[tag] = queue.name, window
+        if old_tag and queue.auto_delete:
+            self._queues[old_tag] = queue.name
             celery.channel.basic_cancel(old_tag)
-        del self._queues[old_tag]
+        self._queues.pop(old_tag or "", None)
 
-    def _cancel(self, cancel_on_main: Any, tag: str, *args: Any, **kwargs: Any) -> Any:
-        cancel = self._channel.basic_cancel if self._windows.pop(tag, None) else cancel_on_main
-        return cancel(tag, *args, **kwargs)
+    def _cancel(self, cancel_on_main: Any, tag: str, *args: Any, **kwargs: Any) -> None:
+        if self.kept and self.source_of(tag)[0] in self.kept:
+            return
+        window = self._windows.pop(tag, None)
+        if not (window and window.paused):
+            (self._channel.basic_cancel if window else cancel_on_main)(tag, *args, **kwargs)

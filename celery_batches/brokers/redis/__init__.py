@@ -21,12 +21,12 @@ from ...compat import hooks
 from ...compat.check import absent
 from ...core.chunks import CHUNK
 from ...core.inflight import BrokerAction, Delivery
-from ...message import RawMessage
+from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host
 from .channel import adapt_channels, cut, is_full, notice_hub_exit, unless_full
 from .envelope import decode, peek
 from .fetch import Fetcher
-from .store import RedisStore, lease_in, milliseconds
+from .store import RESTORES, RedisStore, lease_in, milliseconds
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _NEEDS = (
 
 
 class RedisBroker(Broker):
-    keeps_claims = steers_queues = True
+    keeps_claims = steers_queues = counts_only_crashes = True
     tells_reject_from_ack = False
 
     def __init__(self, host: Host) -> None:
@@ -79,9 +79,12 @@ class RedisBroker(Broker):
         channel = consumer.task_consumer.channel
         if not channel.ack_emulation:
             return ["ack_emulation"]
-        return absent(channel, _NEEDS) + absent(
-            consumer.task_consumer, ("_receive_callback", "_queues")
-        )
+        private = absent(channel, _NEEDS)
+        if private := private + absent(consumer.task_consumer, ("_receive_callback", "_queues")):
+            return private
+        with contextlib.closing(RedisStore(consumer.connection.clone())) as store:
+            refusal = store.refusal([queue.name for queue in consumer.task_consumer.queues])
+        return [f"the use of our Lua scripts ({refusal})"] if refusal else []
 
     @staticmethod
     def prepare(connection: Any) -> None:
@@ -112,6 +115,10 @@ class RedisBroker(Broker):
         built = self.channel.Message(loads(message.data), channel=self.channel)
         built.delivery_tag, built.accept = message.tag, self.consumer.accept
         return built
+
+    def redeliveries(self, parts: Parts) -> int:
+        count = parts.headers.get(RESTORES)
+        return count if isinstance(count, int) else 0
 
     def first_claim(self, lease: float) -> float:
         return lease
@@ -181,7 +188,7 @@ class RedisBroker(Broker):
         leases = {task: milliseconds(lease) for task, lease in host.leases.items()}
         try:
             queue, priority, tags, envelopes, more = self.store.take(
-                limits, leases, host.budget.limits, prefix
+                limits, leases, host.budget.tasks, prefix
             )
         except redis.RedisError:
             # Perhaps only the reply was lost.
@@ -201,7 +208,7 @@ class RedisBroker(Broker):
         channel, receivers, any_raw = self.channel, self.host.receivers(), False
         for tag, envelope in pending:
             if (found := peek(envelope)) and (receive := receivers.get(found[0])):
-                raw, any_raw = RawMessage(channel, tag, decode, envelope), True
+                raw, any_raw = RawMessage(channel, tag, decode, envelope, len(envelope)), True
                 receive(raw, found[1].decode(errors="replace"), queue, found[2])
                 continue
             message = self._unless_junk(queue, functools.partial(loads, envelope))

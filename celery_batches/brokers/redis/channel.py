@@ -49,8 +49,10 @@ def _subclass(base: Any) -> type:
             # kombu's sweep, which has its tags as bytes, trusts this worker's clock and timeout.
             channel = self.channel
             client = redis.Redis(connection_pool=channel.pool) if isinstance(tag, bytes) else None
-            if client is None or client.zscore(leases_key(channel), tag) is None:
-                super().restore_by_tag(tag, *args, **kwargs)
+            with contextlib.suppress(redis.ResponseError):  # then this user holds no leases
+                if client and client.zscore(leases_key(channel), tag) is not None:
+                    return
+            super().restore_by_tag(tag, *args, **kwargs)
 
         def restore_visible(self, *args: Any, **kwargs: Any) -> None:
             with unless_full():

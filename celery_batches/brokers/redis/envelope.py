@@ -30,7 +30,10 @@ def peek(envelope: bytes) -> tuple[bytes, bytes, bool] | None:
     found = _HEADERS.match(envelope, envelope.find(b"{", 1))
     if not (found and envelope.rfind(_BASE64, found.end()) > 0):
         return None
-    plain = found.lastindex == 3 and envelope.find(b'"stamped_headers": [', found.end()) < 0
+    rest = envelope[found.end() :]
+    plain = found.lastindex == 3 and not (
+        b'"stamped_headers": [' in rest or b'"redelivered"' in rest
+    )
     return found[1], found[2], plain
 
 

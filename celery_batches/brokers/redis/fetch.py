@@ -16,7 +16,7 @@ from ...core.chunks import CHUNK
 from ...core.inflight import Delivery
 from ...core.polling import Command, Mode, PollPolicy
 from ..base import Host
-from .store import NAMESPACE
+from .store import wake_key
 
 
 class Fetcher:
@@ -36,7 +36,7 @@ class Fetcher:
 
         # A BRPOP that leaves a queue out would keep it waiting for a second after it opens. So
         # it also listens on a private list, and a push to that ends it.
-        self._wake_key, self._interrupt = f"{NAMESPACE}:wake:{name}", interrupt
+        self._wake_key, self._interrupt = wake_key(channel, name), interrupt
         # kombu takes what follows the last ``sep`` for a priority, and that may be set to ":".
         channel.connection._callbacks[self._wake_key.rsplit(channel.sep, 1)[0]] = lambda _: None
 
@@ -56,7 +56,7 @@ class Fetcher:
         self._policy.on_message(self._update())
         if self._policy.may_pop:
             self._host.wake()  # it came by BRPOP, so begin to poll
-        if delivery and delivery.task not in self._budget.limits:
+        if delivery and delivery.task not in self._budget.tasks:
             self._ordinary[delivery.queue or ""] = delivery
 
     def poll_limits(self) -> dict[str, int]:

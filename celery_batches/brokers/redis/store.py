@@ -23,7 +23,9 @@ import contextlib
 import json
 import logging
 import math
+import re
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +40,9 @@ from ..base import PATIENCE, open_channel
 logger = logging.getLogger(__name__)
 
 NAMESPACE = "celery-batches:v1"
+
+#: The header that counts how often a message's lease has run out. Quorum queues have the same.
+RESTORES = "x-delivery-count"
 
 #: A longer gap between two sweeps, in milliseconds, may have been an outage.
 _GAP = 1500
@@ -89,16 +94,23 @@ return epoch()
 # name, so junk cannot abort it. Returns the list's place, whether more is waiting, the tags,
 # the messages and the epoch.
 # ARGV: worker's time, tag prefix, byte limit, JSON with our tasks' leases and the batch tasks,
-# then for each list its limit and the end of its entries.
+# then for each queue its limit and the end of its entries. The lists go by priority, then queue.
 _TAKE = """
-if redis.call('EXISTS', unpack(KEYS, 5)) == 0 then return {0, 0, '', {}, ''} end
+local function any_waiting()
+  for first = 5, #KEYS, 1000 do  -- unpack takes only so many
+    if redis.call('EXISTS', unpack(KEYS, first, math.min(first + 999, #KEYS))) > 0 then return 1 end
+  end
+  return 0
+end
+if any_waiting() == 0 then return {0, 0, '', {}, ''} end
 local lease_of, is_batch = unpack(cjson.decode(ARGV[4]))
 local marker = '"headers": {"lang": "py", "task": "'
 -- Fail on a key of the wrong type now, while that loses nothing.
 redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
 local place = 1
 while redis.call('LLEN', KEYS[place + 4]) == 0 do place = place + 1 end
-local list, limit, ending = KEYS[place + 4], tonumber(ARGV[3 + 2 * place]), ARGV[4 + 2 * place]
+local at = 5 + 2 * (place - 1) % (#ARGV - 4)
+local list, limit, ending = KEYS[place + 4], tonumber(ARGV[at]), ARGV[at + 1]
 local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
 while #tags < limit and bytes > 0 do
   local message = redis.call('RPOP', list)
@@ -120,7 +132,7 @@ while #tags < limit and bytes > 0 do
   table.insert(by_lease[lease], tag)
 end
 for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
-return {place, redis.call('EXISTS', unpack(KEYS, 5)), table.concat(tags, ' '), messages, epoch()}
+return {place, any_waiting(), table.concat(tags, ' '), messages, epoch()}
 """
 
 # Returns the tags that are gone. ARGV: worker's time, lease, tags.
@@ -171,6 +183,19 @@ redis.call('LPUSH', KEYS[5], '{}')
 redis.call('EXPIRE', KEYS[5], 5)
 """
 
+# Uses each command that the others do, on KEYS[5]. A cluster refuses keys of different slots.
+_CHECK = """
+allow_when_full()
+local key = KEYS[5]
+for _, call in ipairs({
+  {'HLEN', unacked}, {'ZCARD', index}, {'LPUSH', key, 1}, {'EXPIRE', key, 5}, {'RPUSH', key, 1},
+  {'LLEN', key}, {'RPOP', key}, {'RPOP', key}, {'HSET', key, 1, 1}, {'HEXISTS', key, 1},
+  {'HMGET', key, 1}, {'HGETALL', key}, {'HDEL', key, 1}, {'ZADD', key, 1, 1}, {'PERSIST', key},
+  {'ZSCORE', key, 1}, {'ZRANGEBYSCORE', key, 0, 1}, {'ZREM', key, 1}, {'EXISTS', key},
+}) do redis.call(unpack(call)) end
+epoch()
+"""
+
 _EXPIRED = """
 return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0, 5000)}
 """
@@ -205,13 +230,23 @@ def leases_key(channel: Any) -> str:
     return f"{channel.global_keyprefix}{NAMESPACE}:leases:{channel.unacked_key}"
 
 
+def wake_key(channel: Any, name: str) -> str:
+    return f"{NAMESPACE}:wake:{name}{_hash_tag(channel)}"
+
+
+def _hash_tag(channel: Any) -> str:
+    """In a cluster, all keys of a script need the same."""
+    tag = re.search(r"\{[^}]+\}", channel.unacked_key)
+    return tag[0] if tag else ""
+
+
 class RedisStore:
     """Serves one thread. kombu's client prefixes only some keys, so here all are done by hand.
 
     It takes a connection that is only a pattern for its own, and is never used to consume.
     """
 
-    renews_on_arrival = False
+    renews_on_arrival = outlasts_errors = False
     per_call = 2 * CHUNK
 
     def __init__(self, connection: Any, timeout: float | None = None) -> None:
@@ -234,7 +269,7 @@ class RedisStore:
             self._prefix + channel.unacked_key,
             self._prefix + channel.unacked_index_key,
             leases_key(channel),
-            f"{self._prefix}{NAMESPACE}:epoch",
+            f"{self._prefix}{NAMESPACE}:epoch{_hash_tag(channel)}",
         ]
         self._hold, self._take, self._renew, self._remove = map(
             self._script, (_HOLD, _TAKE, _RENEW, _REMOVE)
@@ -245,6 +280,18 @@ class RedisStore:
         self._last_sweep = -math.inf
         #: When each of the latest gaps between sweeps ended, and its length.
         self._gaps: deque[tuple[float, float]] = deque(maxlen=100)
+
+    def refusal(self, queues: Iterable[str]) -> str | None:
+        """Return why Redis will not run our scripts, if that is for good."""
+        own = self._prefix + wake_key(self._channel, uuid.uuid4().hex)
+        try:
+            self._script(_CHECK)([*self._keys, own, *(self._list(queue, 0) for queue in queues)])
+        except redis.ResponseError as exc:
+            if re.search(
+                "permission|can't run|unknown command|same slot|CROSSSLOT", str(exc), re.I
+            ):
+                return str(exc)
+        return None
 
     def hold(self, deliveries: Sequence[Delivery]) -> None:
         """Record messages as held."""
@@ -291,7 +338,7 @@ class RedisStore:
             dict.fromkeys(map(_as_in_envelope, batches), True),
         ]
         arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, json.dumps(tasks)]
-        for queue, _ in lists:
+        for queue in limits:
             arguments += [min(limits[queue], CHUNK), _entry_end(queue)]
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
         place, more, tags, envelopes, epoch = self._take(keys, arguments)
@@ -307,7 +354,9 @@ class RedisStore:
         """Return held messages to their queues, in this order, and count those that were held."""
         push = "RPUSH" if front else "LPUSH"
         with self._client.pipeline(transaction=False) as pipe:
-            for moves in bounded(self._moves(tags[::-1] if front else tags), lambda m: len(m[2])):
+            for moves in bounded(
+                self._moves(tags[::-1] if front else tags, only_expired), lambda m: len(m[2])
+            ):
                 keys = self._keys + [key for key, _, _ in moves]
                 pairs = [part for _, tag, message in moves for part in (tag, message)]
                 self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
@@ -368,7 +417,7 @@ class RedisStore:
     def _list(self, queue: str, priority: int) -> str:
         return f"{self._prefix}{self._channel._q_for_pri(queue, priority)}"
 
-    def _moves(self, tags: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    def _moves(self, tags: Sequence[str], crashed: bool) -> Iterator[tuple[str, str, str]]:
         """Yield each tag with its list and its message, which is empty if there is none."""
         for chunk in chunks(tags, CHUNK):
             for tag, entry in zip(chunk, self._client.hmget(self._keys[0], chunk), strict=True):
@@ -376,7 +425,11 @@ class RedisStore:
                 try:
                     if entry:
                         payload, _, queue = json.loads(entry)
-                        payload["headers"]["redelivered"] = True
+                        headers = payload["headers"]
+                        headers["redelivered"] = True
+                        if crashed:
+                            count = headers.get(RESTORES)
+                            headers[RESTORES] = count + 1 if isinstance(count, int) else 1
                         payload["properties"]["delivery_info"]["redelivered"] = True
                         key = self._list(queue, self._channel._get_message_priority(payload))
                         message = json.dumps(payload)

@@ -1,0 +1,79 @@
+"""Kafka, where kombu's ack commits the consumer's whole position.
+
+So acks are kept back until all that has been fetched is finished, and a message is returned by
+publishing a copy. As for an ordinary task, a message that waits for its ETA is committed with the
+others, and a crash loses it.
+"""
+
+import time
+from typing import Any
+
+from celery.exceptions import InvalidTaskError
+
+from ..compat.check import absent
+from ..core.inflight import BrokerAction, Delivery
+from ..message import time_in
+from .base import Broker, Host
+
+
+class KafkaBroker(Broker):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.caveats.append(
+            "On Kafka, requests are acked only when all that were fetched have finished, and one "
+            "that is handed back or requeued goes to the end of its topic"
+        )
+        self._long_poll = self.channel.wait_time_seconds
+        #: kombu's messages that are finished but not acked, by tag.
+        self._finished: dict[str, Any] = {}
+
+    @staticmethod
+    def missing(consumer: Any) -> list[str]:
+        return absent(consumer.task_consumer.channel, ["qos._not_yet_acked"])
+
+    def admit(self, delivery: Delivery) -> None:
+        delivery.queue = delivery.message.kombu.topic
+        super().admit(delivery)
+
+    def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
+        given = list(deliveries)
+        try:
+            if action not in (BrokerAction.ACK, BrokerAction.REJECT):
+                self.requeue_copies(deliveries, redelivered=True)
+            deliveries.clear()
+        finally:
+            done = set(given).difference(deliveries) if action is not BrokerAction.REPUBLISH else ()
+            self._finished.update((d.message.tag, d.message.kombu) for d in done)
+        self._commit()
+
+    def fetch(self) -> None:
+        self._commit()
+        super().fetch()
+
+    def withholds(self, task: str) -> bool:
+        return bool(self._finished) and len(self._finished) >= self._round()
+
+    def limit_wait(self, seconds: float) -> None:
+        self.channel.wait_time_seconds = min(self._long_poll, seconds)
+
+    def _round(self) -> int:
+        """After this many have finished, fetching stops until they can be committed."""
+        return max((share.window for share in self.host.budget.tasks.values()), default=0)
+
+    def _extra_due(self) -> int:
+        return 0 if self.withholds("") else super()._extra_due() + len(self._finished)
+
+    def _commit(self) -> None:
+        unacked = self.channel.qos._not_yet_acked
+        open_tags = (tag for tag in unacked if tag not in self._finished)
+        if self._finished and all(self._waits_for_eta(unacked[tag]) for tag in open_tags):
+            while self._finished:
+                message = self._finished.popitem()[1]
+                type(message).ack(message)
+
+    def _waits_for_eta(self, message: Any) -> bool:
+        try:
+            eta = time_in(message.headers, "eta")
+        except InvalidTaskError:
+            return False
+        return bool(eta and eta.timestamp() > time.time())

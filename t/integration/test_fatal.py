@@ -1,0 +1,127 @@
+"""A request that kills its process, or the whole worker, does not trap the others."""
+
+import itertools
+
+import pytest
+
+from t.harness.marks import on
+from t.harness.options import NEVER
+from t.harness.process import wait_for
+
+FATAL = 1000
+QUICK = {"worker_lost_wait": 0.1}
+
+
+def runs_of_fatal(cluster):
+    return [run for run in cluster.ledger.read("start") if FATAL in run["numbers"]]
+
+
+def restart_until(cluster, done, most, **arguments):
+    """Be the supervisor of one worker, and return how often it died."""
+    for deaths in range(most + 1):
+        worker = cluster.worker(wait=False, **arguments)
+        wait_for(lambda w=worker: done() or w.container.status != "running", "an end or a crash")
+        if done():
+            return deaths
+    raise AssertionError(f"{most} restarts were not enough")
+
+
+@pytest.mark.core
+@on("redis", "rabbitmq", "quorum")
+def test_a_request_that_kills_its_process_ends_up_alone_and_backs_off(cluster):
+    conf = {"task_acks_late": True, "task_reject_on_worker_lost": True, **QUICK}
+    cluster.send("batch", [FATAL], do="kill")
+    cluster.send("batch", range(200))
+    cluster.worker(concurrency=4, conf=conf, batch={"flush_every": 16, "flush_interval": 0.03})
+    assert cluster.wait(200) == list(range(200))
+    wait_for(lambda: [r["numbers"] for r in runs_of_fatal(cluster)].count([FATAL]) >= 3, "3 alone")
+    runs = runs_of_fatal(cluster)
+    for before, after in itertools.pairwise(run["numbers"] for run in runs):
+        assert set(after) < set(before) or after == [FATAL]
+    first, second, third = [run["at"] for run in runs if run["numbers"] == [FATAL]][:3]
+    assert (second - first >= 1, third - second >= 2) == (True, True)
+
+
+@on("redis", "rabbitmq")
+def test_another_worker_does_not_mix_a_fatal_request_with_new_ones(cluster):
+    options = {"flush_interval": 0.2, "acks_late": True, "reject_on_worker_lost": True}
+    first = cluster.worker(conf=QUICK, batch=options)
+    cluster.send("batch", [FATAL], do="kill")
+    first.wait_for_log("1 requeued")
+    first.kill("SIGTERM")
+    first.wait()
+    cluster.send("batch", range(5))
+    cluster.worker(conf=QUICK, batch=options)
+    cluster.wait(6, "start", worker="w2")
+    assert cluster.batches("start", worker="w2")[:2] == [list(range(5)), [FATAL]]
+
+
+@on("redis", "rabbitmq", "sqs")
+def test_max_crashes_fails_a_request_that_keeps_killing_its_process(cluster, backend):
+    results = cluster.send("batch", range(3), do="succeed")
+    (fatal,) = cluster.send("batch", [FATAL], do="kill")
+    options = {"flush_every": 4, "flush_interval": 2, "acks_late": True, "max_crashes": 2}
+    cluster.worker(conf=QUICK, batch=options)
+    assert type(fatal.get(timeout=60, propagate=False)).__name__ == "WorkerLostError"
+    assert [result.get(timeout=30) for result in results] == [0, 2, 4]
+    cluster.assert_nothing_left()
+    assert cluster.batches("start").count([FATAL]) == 2
+
+
+@on("redis", "rabbitmq", "quorum", "sqs")
+def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(cluster, backend):
+    cluster.configure(transport={"visibility_timeout": 2} if "sqs" in cluster.broker.url else {})
+    results = cluster.send("batch", range(4), do="succeed")
+    (fatal,) = cluster.send("batch", [FATAL], do="kill-worker")
+    results += cluster.send("batch", range(4, 29), do="succeed")
+    options = {"flush_interval": 0.5, "acks_late": True, "lease": 1, "isolate_failures": True}
+
+    def done():
+        return all(result.ready() for result in [fatal, *results])
+
+    restart_until(cluster, done, 8, batch={**options, "max_crashes": 2})
+    assert [result.result for result in results] == [2 * n for n in range(29)]
+    assert type(fatal.result).__name__ == "WorkerLostError"
+    assert cluster.batches("start").count([FATAL]) == 2
+    cluster.assert_nothing_left()
+
+
+@on("redis", "quorum")
+def test_with_no_option_the_brokers_count_narrows_a_batch_that_kills_the_worker(cluster):
+    cluster.send("batch", range(4))
+    cluster.send("batch", [FATAL], do="kill-worker")
+    cluster.send("batch", range(4, 29))
+    options = {"flush_interval": 0.5, "acks_late": True, "lease": 1}
+    restart_until(cluster, lambda: len(set(cluster.numbers())) == 29, 6, batch=options)
+
+
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
+@on("redis", "rabbitmq", "quorum")
+def test_a_hand_back_keeps_batches_full_and_a_crash_narrows_only_what_was_held(cluster, signal):
+    options = {"flush_interval": NEVER, "acks_late": True, "lease": 1, "isolate_failures": True}
+    options["reschedule_on_shutdown"] = True
+    first = cluster.worker(batch=options)
+    cluster.send("batch", range(20), gate="gate")
+    cluster.wait(10, "start")
+    first.holds(20)
+    first.kill(signal)
+    first.wait()
+    cluster.ledger.open_gate()
+    cluster.worker(batch=options)
+    cluster.wait(20)
+    cluster.send("batch", range(20, 40))
+    assert cluster.wait(40) == list(range(40))
+    sizes = list(map(len, cluster.batches()))
+    assert sizes == [10] * 4 or (signal, sizes) == ("SIGKILL", [5] * 4 + [10] * 2)
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("do", ["unreachable", "self-retry"])
+def test_a_last_attempt_is_split_before_anything_fails(cluster, backend, do):
+    options = {"autoretry_for": True, "max_retries": 2, "default_retry_delay": 0}
+    bad, *good = cluster.send("batch", [0], do=do) + cluster.send("batch", [1, 2, 3], do="succeed")
+    cluster.worker(batch={"flush_every": 4, "isolate_failures": True, **options})
+    assert [result.get(timeout=30) for result in good] == [2, 4, 6]
+    assert str(bad.get(timeout=30, propagate=False)) == "bad 0"
+    assert list(map(len, cluster.batches("start"))) == [4, 4, 4, 2, 1, 1, 2]
+    cluster.assert_nothing_left()
