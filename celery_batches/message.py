@@ -13,6 +13,7 @@ from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
 from kombu.compression import compress
 from kombu.serialization import loads
 
+from . import payloads
 from .compat.tasks import payload_of
 from .request import SimpleRequest, assemble
 
@@ -132,6 +133,17 @@ def time_in(headers: dict[str, Any], name: str, zone: Any = None) -> datetime | 
     return moment
 
 
+def published_at(parts: Parts) -> float | None:
+    """Return when a message was sent or became due, if its sender or its broker has noted that."""
+    headers, sqs = parts.headers, parts.delivery_info.get("sqs_message") or {}
+    milliseconds = headers.get("timestamp_in_ms") or sqs.get("Attributes", {}).get("SentTimestamp")
+    seconds = headers.get("sentry-task-enqueued-time") or parts.properties.get("timestamp")
+    times = [float(milliseconds) / 1000] if milliseconds else [float(seconds)] if seconds else []
+    if eta := time_in(headers, "eta"):
+        times.append(eta.timestamp())
+    return max(times, default=None)
+
+
 def copy_for(channel: Any, parts: Parts, changes: dict[str, Any]) -> Any:
     """Return the message ready to be published again, with some headers added or changed."""
     headers = {key: value for key, value in parts.headers.items() if key not in _NOT_COPIED}
@@ -171,6 +183,5 @@ def build_request(parts: Parts, task: Any, hostname: str, accept: Any) -> Simple
         },
     }
     ignore = headers.get("ignore_result")
-    return assemble(
-        SimpleRequest, fields, payload, task.ignore_result if ignore is None else ignore
-    )
+    ignore = task.ignore_result if ignore is None else ignore
+    return payloads.load(task, assemble(SimpleRequest, fields, payload, ignore))

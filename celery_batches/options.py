@@ -44,6 +44,7 @@ AMOUNT = Kind("a number above 0", lambda v: n if (n := _number(v)) > 0 else None
 DELAY = Kind("seconds or a timedelta, 0 or more", lambda v: n if (n := _seconds(v)) >= 0 else None)
 PERIOD = Kind("seconds or a timedelta, above 0", lambda v: n if (n := _seconds(v)) > 0 else None)
 FLAG = Kind("true or false", _flag)
+NAME = Kind("a queue's name", lambda v: v if v and isinstance(v, str) else None)
 FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
 
 
@@ -116,6 +117,12 @@ class Options:
     isolate_failures: bool = _option(
         False, FLAG, "Batches", "Halve a failing batch until the bad requests fail alone."
     )
+    dead_letter_queue: str | None = _option(
+        None, NAME, "Batches", "The queue to which requests that fail for good are published."
+    )
+    flush_on_shutdown: bool = _option(
+        False, FLAG, "Batches", "A warm shutdown runs what is ready, instead of handing it back."
+    )
     reschedule_on_shutdown: bool = _option(
         False,
         FLAG,
@@ -142,7 +149,7 @@ class Options:
             **{
                 option.name: _check(option, _lookup(task, option.name), f"Task {task.name!r}: ")
                 for option in fields(cls)
-                if any(base.__name__ == option.metadata["on"] for base in type(task).__mro__)
+                if takes(task, option)
             }
         )
 
@@ -193,6 +200,24 @@ class _AppDefault:
 def app_default() -> Any:
     """Declare the task attribute for the option of the same name."""
     return _AppDefault()
+
+
+def takes(task: Any, option: Any) -> bool:
+    """Say whether the task has the class that the option belongs to."""
+    owner, ours = option.metadata["on"], hasattr(task, "batches_tracked")
+    return ours and any(base.__name__ == owner for base in type(task).__mro__)
+
+
+def checked(name: str, value: Any) -> Any:
+    return _check(next(option for option in fields(Options) if option.name == name), value, "")
+
+
+def is_valid(option: Any, value: Any) -> bool:
+    try:
+        _check(option, value, "")
+    except ImproperlyConfigured:
+        return False
+    return True
 
 
 def _takes_one_argument(function: Any) -> bool:

@@ -1,37 +1,125 @@
-"""A producer for many messages in a row."""
+"""Send many calls, each as the message that ``apply_async`` would send.
 
-from __future__ import annotations
+Celery builds the first message of each chunk. If nothing of the user's could tell the difference,
+the others are copies of it with their own id and arguments. If something could, such as a signal's
+receiver, a router or an override, Celery builds each. Either way the broker gets a chunk at once.
+"""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .compat import hooks
+from celery import uuid
+from celery.utils.saferepr import saferepr
+from kombu.compression import compress
+from kombu.exceptions import OperationalError
+from kombu.serialization import dumps
+
+from .brokers.sending import Outgoing, send
+from .compat.producer import collect, is_plain_call, repr_options
+from .core.chunks import CHUNK, CHUNK_BYTES
 
 
-@contextlib.contextmanager
-def in_bulk(app: Any) -> Iterator[dict[str, Any]]:
-    """Yield options for ``apply_async``. What is buffered is sent on leaving, come what may."""
-    with contextlib.ExitStack() as stack:
-        producer = stack.enter_context(app.producer_or_acquire())
-        options = {"producer": producer}
-        if hasattr(producer, "batch"):  # kombu 5.7
-            batch = producer.batch()
-            batch.__enter__()
-            # Told of an exception, it would drop the messages that it has not sent yet.
-            stack.callback(batch.__exit__, None, None, None)
-            if producer.supports_batch_publish:
-                options["retry"] = False  # a publish only fills the buffer
+class PublishError(OperationalError):  # type: ignore[misc]
+    """The broker failed part-way. A call that is in neither of these was not sent."""
 
-        # kombu copies the queue for each message, only to find that it has declared it.
-        declared = set()
+    def __init__(self, text: str, sent: Any = None, uncertain: Any = None) -> None:
+        super().__init__(text)
+        #: The results of the calls that the broker has, by their position among the calls.
+        self.sent: dict[int, Any] = sent or {}
+        #: The same for those that it may have.
+        self.uncertain: dict[int, Any] = uncertain or {}
 
-        def declare_once(declare: Any, entity: Any, *args: Any, **kwargs: Any) -> None:
-            if (producer.channel, entity) not in declared:  # a reconnect brings a new channel
-                declare(entity, *args, **kwargs)
-                if entity.can_cache_declaration:
-                    declared.add((producer.channel, entity))
 
-        hooks.DECLARE.wrap(producer, declare_once)
-        stack.callback(hooks.DECLARE.remove, producer)
-        yield options
+def publish_many(
+    task: Any,
+    calls: Iterable[tuple[Any, Any]],
+    options: dict[str, Any],
+    dumped: Callable[[Any], Any] | None,
+) -> list[Any]:
+    """``dumped`` does to a call's arguments all that the task's ``apply_async`` does, if known."""
+    app = task.app
+    if app.conf.task_always_eager:
+        return [task.apply_async(args, kwargs, **options) for args, kwargs in calls]
+    with app.producer_or_acquire(options.pop("producer", None)) as producer:
+        publisher = _Publisher(task, producer, options)
+        copies = dumped is not None and is_plain_call(task, options)
+        try:
+            for args, kwargs in calls:
+                if publisher.template and dumped and copies:
+                    publisher.add_copy(dumped(args), kwargs)
+                else:
+                    publisher.add(args, kwargs)
+                if len(publisher.waiting) >= CHUNK or publisher.size > CHUNK_BYTES:
+                    publisher.flush()
+        finally:  # the calls before a bad one are sent
+            publisher.flush()
+    return publisher.results
+
+
+class _Publisher:
+    def __init__(self, task: Any, producer: Any, options: dict[str, Any]) -> None:
+        self._task, self._producer, self._options = task, producer, options
+        self.results: list[Any] = []
+        #: The messages that have yet to be sent, each with its call's position.
+        self.waiting: list[tuple[int, Outgoing]] = []
+        self.size = 0
+        self.template: Outgoing | None = None
+        self._backend, self._parent = task.backend, task.app.current_worker_task
+        args, kwargs, levels = repr_options(task.app)
+        self._args_repr = functools.partial(saferepr, maxlen=args, **levels)
+        self._kwargs_repr = functools.partial(saferepr, maxlen=kwargs, **levels)
+
+    def add(self, args: Any, kwargs: Any) -> None:
+        try:
+            with collect(self._producer) as collected:
+                result = self._task.apply_async(
+                    args, kwargs, producer=self._producer, **self._options
+                )
+        except OperationalError as exc:  # in declaring a queue
+            self.flush()
+            raise self._error(exc, set(), set()) from exc
+        for message in collected:
+            self.waiting.append((len(self.results), message))
+            self.size += len(message.body)
+        self.template = collected[0] if len(collected) == 1 else None
+        self.results.append(result)
+
+    def add_copy(self, args: Any, kwargs: Any) -> None:
+        like, first, id = self.template, self.results[-1], uuid()
+        assert like is not None
+        body = dumps((args, kwargs or {}, like.payload[2]), like.serializer)[2]
+        if compression := like.headers.get("compression"):
+            body = compress(body, compression)[0]
+        headers = {**like.headers, "id": id, "argsrepr": self._args_repr(args or ())}
+        headers["kwargsrepr"] = self._kwargs_repr(kwargs) if kwargs else "{}"
+        if like.headers["root_id"] == like.headers["id"]:
+            headers["root_id"] = id
+        properties = {**like.properties, "correlation_id": id}
+        message = Outgoing(body, headers, properties, like.route, like)
+        result = type(first)(id, backend=self._backend, app=first.app)
+        result.ignored = first.ignored
+        if self._parent:
+            self._parent.add_trail(result)
+        self.waiting.append((len(self.results), message))
+        self.size += len(body)
+        self.results.append(result)
+
+    def flush(self) -> None:
+        waiting, self.waiting, self.size, self.template = self.waiting, [], 0, None
+        left = [message for _, message in waiting]
+        try:
+            if left:
+                send(self._producer, left)
+        except Exception as exc:
+            unsent = set(left)
+            positions = {n for n, message in waiting if message in unsent}
+            maybe = {n for n, message in waiting if message in unsent and message.uncertain}
+            raise self._error(exc, positions, maybe) from exc
+
+    def _error(self, cause: Exception, unsent: set[int], maybe: set[int]) -> PublishError:
+        sent = {n: result for n, result in enumerate(self.results) if n not in unsent}
+        text = (
+            f"{len(sent)} calls of {self._task.name} were sent, and {len(maybe)} more may have been"
+        )
+        return PublishError(f"{text}: {cause!r}", sent, {n: self.results[n] for n in sorted(maybe)})

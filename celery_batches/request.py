@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from celery import states
 from celery.app.task import Context
@@ -14,6 +14,13 @@ from celery.exceptions import Reject
 
 from .compat.tasks import payload_of
 from .core.crashes import HEADER
+
+if TYPE_CHECKING:  # the default lets a bare ``SimpleRequest`` pass a strict check
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)
+else:
+    T = TypeVar("T")
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
@@ -34,6 +41,7 @@ class Status(str, Enum):
     REJECTED = "rejected"
     REQUEUED = "requeued"
     IGNORED = "ignored"
+    EXPIRED = "expired"
     INVALID = "invalid"  # its body could not be decoded
     UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
     SUSPECTED = "suspected"  # its batch failed, and is to be split
@@ -50,6 +58,7 @@ STATES = {
     Status.REJECTED: states.REJECTED,
     Status.REQUEUED: states.REJECTED,
     Status.IGNORED: states.IGNORED,
+    Status.EXPIRED: states.REVOKED,
 }
 _VERBS = {Status.SUCCEEDED: "succeed", Status.FAILED: "fail", Status.RETRIED: "retry"}
 
@@ -61,11 +70,21 @@ class Outcome(NamedTuple):
     #: The result or the exception; in a report, its repr.
     value: Any = None
     traceback: str | None = None
-    #: The keywords for ``Task.retry``.
+    #: The keywords for ``Task.retry``; or for a failure, the "error" as it was raised.
     options: dict[str, Any] | None = None
 
 
-class SimpleRequest:
+def cause_of(failure: Outcome) -> BaseException:
+    error = (failure.options or {}).get("error", failure.value)
+    return error if isinstance(error, BaseException) else Exception(error)
+
+
+def failures_in(outcomes: Mapping[SimpleRequest, Outcome]) -> dict[SimpleRequest, BaseException]:
+    failed = Status.FAILED, Status.MARKED_FAILED
+    return {request: cause_of(each) for request, each in outcomes.items() if each.status in failed}
+
+
+class SimpleRequest(Generic[T]):
     """One call of a batch task.
 
     The attributes mean what they do on an ordinary task's ``self.request``, and any that is not
@@ -89,6 +108,10 @@ class SimpleRequest:
     _outcome: Outcome | None = None
     #: The older requests with the same value, which share this one's outcome.
     _replaced: Sequence[SimpleRequest] = ()
+    #: Why its payload did not validate.
+    _invalid: BaseException | None = None
+    #: Its queue and its message, where there is a dead-letter queue.
+    _source: tuple[str | None, Any] = None, None
 
     #: Whether the work had begun. Set on the requests that the hand-back and lease hooks get.
     started = False
@@ -153,6 +176,13 @@ class SimpleRequest:
         simple = assemble(cls, request.request_dict, payload_of(request), request.ignore_result)
         simple.id, simple.name = request.id, request.name
         return simple
+
+    @cached_property
+    def payload(self) -> T:
+        """The call's one argument. With :func:`~celery_batches.batch_task` it is validated."""
+        if "payload" in self.request_dict or len(self.args) != 1:
+            raise AttributeError("payload")  # so it is looked up as any header is
+        return cast("T", self.args[0])
 
     @cached_property
     def headers(self) -> dict[str, Any]:

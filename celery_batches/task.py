@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from celery import Task
 from celery.app.task import Context
 from celery.exceptions import ImproperlyConfigured, Retry
 
-from .compat.tasks import wants_pydantic
+from . import dead_letters
+from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
-from .options import app_default
-from .publishing import in_bulk
-from .request import Outcome, Status
+from .options import Options, app_default
+from .publishing import publish_many
+from .request import Outcome, SimpleRequest, Status
 from .run import aio, eager
 from .worker.bootstep import runtime_of
+
+_OURS = "celery.", "celery_batches."
 
 
 class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
@@ -39,6 +42,8 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     max_batches_per_key: int | None = app_default()
     max_crashes: int | None = app_default()
     isolate_failures: bool = app_default()
+    dead_letter_queue: str | None = app_default()
+    flush_on_shutdown: bool = app_default()
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.
     # ``run.record.outcome_of`` applies the same options to each request.
@@ -52,9 +57,19 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         if wants_pydantic(cls):
             raise ImproperlyConfigured(
                 f"Task {cls.name or cls.__name__!r}: pydantic=True cannot be used with Batches, "
-                "whose body takes requests. Validate each request's arguments in the body, "
-                "and call request.fail() for the bad ones."
+                "whose body takes requests. Use celery_batches.batch_task, which validates each "
+                "payload, or validate in the body and call request.fail() for the bad ones."
             )
+
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        if package := keeps_its_lock(cls):
+            raise ImproperlyConfigured(
+                f"Task {cls.name or cls.__name__!r}: {package} would never release the lock of a "
+                "batch task's call, and later calls would be dropped. Use the base class that the "
+                'manual gives under "One waiting call at a time".'
+            )
+        return super().bind(app)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("A batch task must define run(requests)")
@@ -62,7 +77,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
         if inspect.iscoroutine(result) and self.request.get("batch") is not None:
-            return aio.run(result)
+            return aio.run(result if self.request.is_eager else aio.closing_connections(result))
         return result
 
     def Strategy(self, task: Batches, app: Any, consumer: Any) -> Callable[..., None]:
@@ -80,6 +95,22 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         if self._submit is None:
             raise RuntimeError(f"{self.name}.flush() needs a running worker")
         return self._submit(requests)
+
+    def on_request_failure(self, request: SimpleRequest, exc: BaseException) -> None:
+        """Called once for each request that has failed for good, whatever the cause.
+
+        It runs in the pool, or in the main process if the run died or never began. An error in it
+        is logged and changes nothing.
+        """
+
+    def replay_dead_letters(self, limit: int | None = None) -> int:
+        """Send this task's dead letters back to their queues, oldest first, and count them.
+
+        Their retry counts begin anew. An interruption loses none, but may send one twice.
+        """
+        if not (name := Options.of(self).dead_letter_queue):
+            raise ImproperlyConfigured(f"Task {self.name!r} has no dead_letter_queue")
+        return dead_letters.replay(self, name, limit)
 
     def apply(
         self,
@@ -137,18 +168,38 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         self.backend.store_result(task_id, meta, state, request=request, **kwargs)
 
     def delay_many(self, calls: Iterable[Sequence[Any]]) -> list[Any]:
-        """Do ``delay(*args)`` for each tuple of arguments, through one producer.
+        """Do ``delay(*args)`` for each tuple of arguments, and return the results.
 
-        Returns the results. If this raises, the calls before the bad one have been sent, unless
-        the broker was the cause.
+        If a call is bad, those before it have been sent. If the broker fails, a
+        :class:`PublishError` says which were.
         """
-        results = []
-        with in_bulk(self.app) as options:
-            for args in calls:
-                if not isinstance(args, (tuple, list)):
-                    raise TypeError(f"delay_many takes tuples of arguments, not {type(args)}")
-                results.append(self.apply_async(args, **options))
-        return results
+        return self._publish_many(((_arguments(args), {}) for args in calls), {})
+
+    def apply_many(self, calls: Iterable[Any], **options: Any) -> list[Any]:
+        """Do :meth:`delay_many` with options, such as ``queue``, ``countdown`` and ``headers``.
+
+        A call is a tuple of arguments, a dict of keywords, or a pair of the two.
+        """
+        if "task_id" in options:
+            raise TypeError("apply_many takes no task_id, for each call needs its own")
+        return self._publish_many(map(_args_and_kwargs, calls), options)
+
+    def delay_many_on_commit(self, calls: Iterable[Sequence[Any]]) -> None:
+        """Call ``delay_many`` when Django's current transaction commits."""
+        _on_commit(functools.partial(self.delay_many, list(calls)))
+
+    def apply_many_on_commit(self, calls: Iterable[Any], **options: Any) -> None:
+        """Call ``apply_many`` when Django's current transaction commits."""
+        _on_commit(functools.partial(self.apply_many, list(calls), **options))
+
+    def _publish_many(self, calls: Iterable[tuple[Any, Any]], options: dict[str, Any]) -> list[Any]:
+        owners = [each for each in (self, *type(self).__mro__) if "apply_async" in vars(each)]
+        stock = all(each is not self and each.__module__.startswith(_OURS) for each in owners)
+        return publish_many(self, calls, options, self._dumped if stock else None)
+
+    def _dumped(self, args: Any) -> Any:
+        """Return a call's arguments as they are sent."""
+        return args
 
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
         """Call ``delay`` when Django's current transaction commits."""
@@ -157,6 +208,21 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
         """Call ``apply_async`` when Django's current transaction commits."""
         _on_commit(functools.partial(self.apply_async, *args, **kwargs))
+
+
+def _arguments(args: Any) -> Any:
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"delay_many takes tuples of arguments, not {type(args)}")
+    return args
+
+
+def _args_and_kwargs(call: Any) -> tuple[Any, Any]:
+    if isinstance(call, Mapping):
+        return (), call
+    if not isinstance(call, (tuple, list)):
+        raise TypeError(f"apply_many takes tuples, dicts or pairs of the two, not {type(call)}")
+    pair = len(call) == 2 and isinstance(call[0], (tuple, list)) and isinstance(call[1], Mapping)
+    return (call[0], call[1]) if pair else (call, {})
 
 
 def _on_commit(send: Callable[[], Any]) -> None:

@@ -16,8 +16,10 @@ from typing import Any
 
 from celery import states, uuid
 
+from . import payloads
 from .compat.tasks import unproxied
 from .core.isolation import Search
+from .fake import FakeWorker, fake_worker
 from .options import Options
 from .request import STATES, Outcome, SimpleRequest, Status
 from .run import aio
@@ -25,7 +27,7 @@ from .run.batch import body_failed, local_batch, trace
 from .run.record import Mode
 from .task import Batches
 
-__all__ = ["Result", "make_request", "run_batch"]
+__all__ = ["FakeWorker", "Result", "fake_worker", "make_request", "run_batch"]
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,10 @@ def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
     fresh.ignore_result = request.ignore_result or bool(task.ignore_result)
     fields = {"id": request.id, "task": task.name, "retries": request.retries}
     fresh.request_dict = {**fresh.headers, **fields, **request.request_dict}
-    return fresh
+    vars(fresh).pop("payload", None)
+    if getattr(task, "has_payload", False):
+        fresh.args = list(task.signature(fresh.args).args)  # as they would be sent
+    return payloads.load(task, fresh)
 
 
 def _result(request: SimpleRequest, outcome: Outcome) -> Result:

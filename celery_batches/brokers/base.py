@@ -83,6 +83,8 @@ class Broker:
     counts_only_crashes = False
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
+    #: After how many seconds the broker delivers a message again, unless it has a lease.
+    visibility_timeout = math.inf
     #: For ``Delivery.epoch``, where a broker can lose its data and keep its connections.
     epoch: object = None
 

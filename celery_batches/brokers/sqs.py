@@ -109,6 +109,7 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
+        self.visibility_timeout = float(self.channel.visibility_timeout)
         self._stopped = False
         self._polls = 0
         self._polls_end = 0.0
@@ -153,7 +154,7 @@ class SqsBroker(Broker):
         return time.monotonic() >= self._last_fifo.get(task, math.inf) + _FIFO_QUIET
 
     def first_claim(self, lease: float) -> float:
-        return float(self.channel.visibility_timeout)
+        return self.visibility_timeout
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         if action is BrokerAction.REPUBLISH:

@@ -3,7 +3,8 @@
 import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from celery._state import _task_stack
@@ -13,13 +14,15 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.result import EagerResult
 
-from . import VERSION
+from . import VERSION, hooks
 
 #: All that the Redis backend calls to store a state. Writing in bulk would bypass an override.
 REDIS_STORE_METHODS = (
     *("mark_as_done", "mark_as_failure", "store_result", "_store_result", "_get_result_meta"),
     *("_get_task_meta_for", "get", "_set_with_state", "set", "_set"),
 )
+
+DJANGO_STORE_METHODS = ("mark_as_done", "mark_as_failure", "store_result", "_store_result")
 
 _actually_ignores = getattr(celery_trace, "get_actual_ignore_result", None)
 
@@ -48,6 +51,25 @@ def ignores_result(task: Any, request: Any) -> bool:
 def success_extras(runtime: float) -> dict[str, Any]:
     """Return what ``task_success`` carries beside the result."""
     return {"runtime": runtime} if VERSION >= (5, 7) else {}
+
+
+def is_stock(backend: Any, module: str, name: str, methods: Iterable[str]) -> bool:
+    """Say whether a backend is of this class, and has these methods as that has them."""
+    stock = getattr(sys.modules.get(module), name, None)
+    return stock is not None and all(
+        getattr(type(backend), method, None) is getattr(stock, method, False)
+        and (method not in vars(backend) or method == hooks.STORE_RESULT.name)
+        for method in methods
+    )
+
+
+def rows_for(backend: Any) -> tuple[list[dict[str, Any]], Callable[..., Any]]:
+    """Return a list, and django-celery-results' ``_store_result`` made to add its row to that."""
+    rows: list[dict[str, Any]] = []
+    manager = SimpleNamespace(store_result=lambda using=None, **row: rows.append(row))
+    twin = object.__new__(type(backend))
+    vars(twin).update(vars(backend), TaskModel=SimpleNamespace(_default_manager=manager))
+    return rows, twin._store_result
 
 
 def meta_builder(backend: Any) -> Callable[..., dict[str, Any]]:
@@ -116,3 +138,14 @@ def connection_errors(backend: Any) -> tuple[type[Exception], ...]:
 def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:
     named = {"name": task.name} if VERSION >= (5, 3) else {}
     return EagerResult(id, value, state, traceback=traceback, **named)
+
+
+def keeps_its_lock(task_class: type) -> str | None:
+    """Name the package whose lock this batch task would never release, if any.
+
+    Both release it in a hook, by the run's arguments, and a batch has none of a call's.
+    """
+    for package, hook in ("celery_singleton", "on_success"), ("celery_once", "after_return"):
+        if getattr(task_class, hook).__module__.startswith(f"{package}."):
+            return package.replace("_", "-")
+    return None

@@ -107,7 +107,7 @@ class Buffer(Generic[T]):
         """Count the ready requests."""
         return len(self._ready)
 
-    def keys(self) -> list[Hashable]:
+    def waiting_keys(self) -> list[Hashable]:
         return list(self._groups)
 
     def count_replaced(self) -> int:

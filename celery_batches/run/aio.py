@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 
 from celery import current_app
 from kombu.utils.compat import detect_environment
+
+from ..compat.tasks import close_django_connections
 
 T = TypeVar("T")
 
@@ -56,6 +59,15 @@ def run(body: Coroutine[Any, Any, T]) -> T:
             if future.cancel():
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     loop.run_until_complete(future)
+
+
+async def closing_connections(body: Coroutine[Any, Any, T]) -> T:
+    """Django's async ORM works on a thread of asgiref's, whose connections Celery never closes."""
+    try:
+        return await body
+    finally:
+        if "django.db" in sys.modules:
+            await sys.modules["asgiref.sync"].sync_to_async(close_django_connections)()
 
 
 def _close_abandoned() -> None:

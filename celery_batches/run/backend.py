@@ -1,12 +1,11 @@
 """What we need of a result backend and Celery does not offer: to see what it takes and what it
-refuses, to tell an outage from a request's own fault, and to write in bulk."""
+refuses, and to tell an outage from a request's own fault."""
 
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import states, uuid
 from celery.backends.base import DisabledBackend
@@ -14,24 +13,8 @@ from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError, OperationalError
 
 from ..compat import hooks
-from ..compat.tasks import REDIS_STORE_METHODS, connection_errors, meta_builder, raise_soft_limit_in
-from ..core.chunks import bounded
+from ..compat.tasks import connection_errors, raise_soft_limit_in
 from ..request import SimpleRequest
-
-# Returns the places of the keys that it left alone, each with its value.
-# ARGV: a state for each key, then their lifetime, then whether to replace a value.
-_STORE = """
-local lifetime, replace, kept = ARGV[#ARGV - 1], ARGV[#ARGV] == '1', {}
-for n, key in ipairs(KEYS) do
-  local old = not replace and redis.call('GET', key)
-  if old then kept[#kept + 1] = {n, old} else
-    if lifetime == '0' then redis.call('SET', key, ARGV[n])
-    else redis.call('SETEX', key, lifetime, ARGV[n]) end
-    redis.call('PUBLISH', key, ARGV[n])
-  end
-end
-return kept
-"""
 
 #: The watch of the calling code, and all in this process, for a body's threads have no context.
 _current: ContextVar["Watch | None"] = ContextVar("celery_batches_watch", default=None)
@@ -156,56 +139,3 @@ def refusal(backend: Any, like: str = "") -> Exception | None:
     finally:
         _current.reset(token)
     return None
-
-
-class Write(NamedTuple):
-    request: SimpleRequest
-    state: str
-    value: Any
-    traceback: str | None = None
-    children: Sequence[Any] = ()
-
-
-def can_pipeline(backend: Any) -> bool:
-    """Say whether this is the Redis backend, storing results as Celery wrote it."""
-    module = sys.modules.get("celery.backends.redis")  # which cannot be imported without redis-py
-    return module is not None and all(
-        getattr(type(backend), name, None) is getattr(module.RedisBackend, name, False)
-        and (name not in vars(backend) or name == hooks.STORE_RESULT.name)
-        for name in REDIS_STORE_METHODS
-    )
-
-
-def read_successes(backend: Any, keys: Sequence[Any]) -> Iterator[bool]:
-    for old in backend.mget(keys):
-        yield bool(old) and backend.decode(old)["status"] == states.SUCCESS
-
-
-def store_in_bulk(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
-    """Store states in one round trip, or two, and return the requests that this took care of.
-
-    A value that does not encode and an id that has succeeded before are left for Celery.
-    """
-    meta_of, key_of = meta_builder(backend), backend.get_key_for_task
-    todo: dict[Any, tuple[Any, SimpleRequest]] = {}
-    for write in writes:
-        try:
-            todo.setdefault(key_of(write[0].id), (backend.encode(meta_of(*write)), write[0]))
-        except EncodeError:
-            continue
-
-    def store(keys: Iterable[Any], replace: int) -> list[tuple[Any, bytes]]:
-        parts = list(bounded(keys, lambda key: len(todo[key][0])))
-        with backend.client.pipeline(transaction=False) as pipe:
-            for part in parts:
-                values = [todo[key][0] for key in part]
-                pipe.eval(_STORE, len(part), *part, *values, backend.expires or 0, replace)
-            replies = zip(parts, pipe.execute(), strict=True)
-            return [(part[place - 1], old) for part, kept in replies for place, old in kept]
-
-    earlier = store(todo, replace=0)
-    for key, old in earlier:
-        if backend.decode(old)["status"] == states.SUCCESS:
-            del todo[key]
-    store((key for key, _ in earlier if key in todo), replace=1)
-    return {request for _, request in todo.values()}

@@ -7,6 +7,7 @@ import gc
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -26,6 +27,9 @@ from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..core.chunks import CHUNK, abridged, chunks
 from ..message import build_request
 from ..request import Outcome, SimpleRequest, Status
+from ..telemetry.metrics import count_requests, has_provider, measure_batch
+from . import failures
+from .failures import safely
 from .protocol import Batch, Report
 from .record import WITHDRAWN, Mode, Recorder
 
@@ -98,27 +102,44 @@ def newest_of(requests: dict[int, SimpleRequest], alike: Sequence[int]) -> list[
 
 
 def record_unfinished(
-    task: Any, batch: Batch, wanted: Sequence[Outcome], lock: AbstractContextManager[Any]
-) -> tuple[list[SimpleRequest], list[Outcome]]:
-    """Give outcomes to requests whose run died or never began. The lock is held for a few."""
+    task: Any,
+    batch: Batch,
+    wanted: Sequence[Outcome],
+    lock: AbstractContextManager[Any],
+    error: Exception | None = None,
+    began: float | None = None,
+) -> list[Outcome]:
+    """Give outcomes to requests whose run died with ``error``, or never began.
+
+    The lock is held for a few at a time. ``began`` is given if the run took its span with it.
+    """
     outcomes = [WITHDRAWN] * len(wanted)
-    every: list[SimpleRequest] = []
+    places: dict[int, SimpleRequest] = {}
+    every: dict[SimpleRequest, Outcome] = {}
     recorder = Recorder(task, pipeline=batch.fast_path)
     for part in chunks([n for n, outcome in enumerate(wanted) if outcome is not WITHDRAWN], CHUNK):
         with lock, recorder.watch:
             requests = _build(task, batch, part, outcomes)
-            every += requests.values()
-            done = recorder.succeeded(list(requests.values()))
-            for position, request in list(requests.items()):
-                request._outcome = wanted[position]
-                if request in done:
-                    outcomes[position] = Outcome(Status.SUCCEEDED)
-                    del requests[position]
-            recorded = recorder.record(list(requests.values()))
             for position, request in requests.items():
-                outcomes[position] = _as_text(recorded[request], task, batch.events)
-        time.sleep(0.001)  # for whoever waits for the lock, or on a green pool for its turn
-    return every, outcomes
+                places[position], request._outcome = request, wanted[position]
+            done = recorder.succeeded(list(requests.values()))
+            every.update(dict.fromkeys(done, _SUCCEEDED))
+            every.update(recorder.record([r for r in requests.values() if r not in done]))
+        if len(part) == CHUNK:
+            time.sleep(0.001)  # for whoever waits for the lock, or on a green pool for its turn
+    held = list(places.values())
+    with lock, telemetry.observe(task, batch, held, began, span=began is not None) as observe:
+        failures.conclude(task, batch, every, error)
+        observe(error, every)
+        if error:
+            _announce_failure(task, batch.id, (held,), error, every)
+    if expired := [request.id for request in held if every[request].status is Status.EXPIRED]:
+        logger.info(
+            "Discarding %d expired requests of %s: %s", len(expired), task.name, abridged(expired)
+        )
+    for position, request in places.items():
+        outcomes[position] = _as_text(every[request], task, batch.events)
+    return outcomes
 
 
 def _build(
@@ -136,6 +157,8 @@ def _build(
                 except Exception as exc:
                     raise_soft_limit_in(exc)
                     outcomes[position] = Outcome(Status.INVALID, safe_repr(exc))
+    for position, request in requests.items() if batch.sources else ():
+        request._source = batch.sources[position]
     return requests
 
 
@@ -177,7 +200,8 @@ def trace(
     withdrawn: Callable[[], set[SimpleRequest]] = set,
 ) -> Run:
     """Call the body with the requests, and carry out their outcomes."""
-    args = (list(requests),)  # the body may empty its list
+    valid = [request for request in requests if not request._invalid]
+    args = (list(valid),)  # the body may empty its list
     context = Context(
         id=batch.id,
         task=task.name,
@@ -188,7 +212,8 @@ def trace(
         delivery_info=dict(requests[0].delivery_info if requests else {}),
         called_directly=False,
         is_eager=mode is not Mode.WORKER,
-        batch=requests,
+        retries=max((request.retries for request in requests), default=0),
+        batch=valid,
     )
     about = {"sender": task, "task_id": batch.id, "task": task, "args": args, "kwargs": {}}
     state = retval = None
@@ -197,13 +222,16 @@ def trace(
             signals.task_prerun.send(**about)
             began = time.monotonic()
             run = _run(task, batch, requests, args, mode, withdrawn)
-            observe(run.error, run.outcomes)
+            observe(run.error, run.every)
+            if batch.measure and has_provider():
+                measure_batch(task.name, batch, len(requests), time.monotonic() - began)
+                count_requests(task.name, Counter(each.status for each in run.every.values()))
             state, retval = _announce(task, context, run, time.monotonic() - began)
         finally:
             signals.task_postrun.send(**about, retval=retval, state=state)
             if mode is Mode.WORKER:
-                _safely(task.backend.process_cleanup)
-                _safely(task.app.loader.on_process_cleanup)
+                safely(task.backend.process_cleanup)
+                safely(task.app.loader.on_process_cleanup)
     return run
 
 
@@ -219,15 +247,17 @@ def _run(
     run = Run([])
     with recorder.watch:
         try:
-            recorder.start(requests)
-            task.app.loader.on_task_init(batch.id, task)
-            task.before_start(batch.id, args, {})
-            run.retval = task(*args)
+            if args[0] or not requests:
+                recorder.start(args[0])
+                task.app.loader.on_task_init(batch.id, task)
+                task.before_start(batch.id, args, {})
+                run.retval = task(*args)
         except Exception as exc:
             run.error = exc
         if mode is Mode.EAGER and run.error is None and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
         run.every = recorder.record(requests, run.error, batch.split, withdrawn())
+    failures.conclude(task, batch, run.every, run.error)
     run.outcomes = [run.every[request] for request in requests]
     return run
 
@@ -239,9 +269,9 @@ def _announce(task: Any, context: Any, run: Run, runtime: float) -> tuple[str, A
     if run.outcomes and all(outcome is WITHDRAWN for outcome in run.outcomes):
         return states.IGNORED, None
     if error is None:
-        _safely(task.on_success, run.retval, *call)
+        safely(task.on_success, run.retval, *call)
         signals.task_success.send(sender=task, result=run.retval, **success_extras(runtime))
-        _safely(task.after_return, states.SUCCESS, run.retval, *call, None)
+        safely(task.after_return, states.SUCCESS, run.retval, *call, None)
         return states.SUCCESS, run.retval
     if isinstance(error, Ignore):
         return states.IGNORED, error
@@ -251,42 +281,32 @@ def _announce(task: Any, context: Any, run: Run, runtime: float) -> tuple[str, A
 
     # Each request counts its own retries, so the batch failed only if none had one left.
     retry = next((e.value for e in run.outcomes if e.status is Status.RETRIED), None)
-    failed = [
-        r.id for r, e in zip(context.batch, run.outcomes, strict=True) if e.status is Status.FAILED
-    ]
+    failed = [o.value for o in run.outcomes if o.status in (Status.FAILED, Status.SUSPECTED)]
     if isinstance(error, Retry) and not (retry or failed):
         retry = error
     if retry and (isinstance(error, Retry) or retry.exc is error):
-        if failed:
-            logger.error(
-                "Batch %s[%s]: out of retries: %s", task.name, context.id, abridged(failed)
-            )
         einfo = exception_info(error)
-        _safely(task.on_retry, retry.exc, *call, einfo)
+        safely(task.on_retry, retry.exc, *call, einfo)
         signals.task_retry.send(sender=task, request=context, reason=retry, einfo=einfo)
         return states.RETRY, retry
     if isinstance(error, Retry):
-        error = next(e.value for e in run.outcomes if e.status is Status.FAILED)
-    announce_failure(task, context.id, context.args, error, failed)
+        error = next((cause for cause in failed if cause is not None), error.exc or error)
+    _announce_failure(task, context.id, context.args, error, run.every)
     return states.FAILURE, error
 
 
-def announce_failure(
-    task: Any, batch_id: str, args: Any, error: BaseException, failed: Sequence[str]
+def _announce_failure(
+    task: Any, batch_id: str, args: Any, error: BaseException, every: dict[SimpleRequest, Outcome]
 ) -> None:
-    """Log a failed batch, and fire its hooks and ``task_failure``."""
-    expected = isinstance(error, tuple(task.throws))
-    logger.log(
-        logging.INFO if expected else logging.ERROR if failed else logging.WARNING,
-        "Batch %s[%s] raised %r; failed requests: %s",
-        task.name,
-        batch_id,
-        error,
-        abridged(failed) or "none",
-        exc_info=None if expected else error,
-    )
+    """Log a failed batch, and fire its hooks and ``task_failure``, unless it is to be split."""
+    if any(outcome.status is Status.SUSPECTED for outcome in every.values()):
+        logger.info("Batch %s[%s] raised %.500r, and is split", task.name, batch_id, error)
+        safely(task.after_return, states.FAILURE, error, batch_id, args, {}, None)
+        return
+    failed = [request.id for request, outcome in every.items() if outcome.status is Status.FAILED]
+    failures.log_batch(task, batch_id, error, failed)
     einfo = exception_info(error)
-    _safely(task.on_failure, error, batch_id, args, {}, einfo)
+    safely(task.on_failure, error, batch_id, args, {}, einfo)
     signals.task_failure.send(
         sender=task,
         task_id=batch_id,
@@ -296,7 +316,7 @@ def announce_failure(
         traceback=error.__traceback__,
         einfo=einfo,
     )
-    _safely(task.after_return, states.FAILURE, error, batch_id, args, {}, None)
+    safely(task.after_return, states.FAILURE, error, batch_id, args, {}, None)
 
 
 def exception_info(error: BaseException) -> Any:
@@ -306,11 +326,3 @@ def exception_info(error: BaseException) -> Any:
         raise error
     except BaseException:
         return ExceptionInfo()
-
-
-def _safely(function: Callable[..., Any], *args: Any) -> None:
-    """Call a hook whose error must not change what became of the requests."""
-    try:
-        function(*args)
-    except Exception:
-        logger.exception("Error in %s", getattr(function, "__qualname__", function))

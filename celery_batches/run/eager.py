@@ -8,6 +8,7 @@ from celery import states, uuid
 from celery.utils.functional import maybe_list
 from celery.utils.nodenames import gethostname
 
+from .. import payloads
 from ..compat.tasks import eager_result
 from ..request import STATES, SimpleRequest, Status
 from . import aio
@@ -36,6 +37,7 @@ def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any])
         parent_id=parent and parent.id,
         root_id=(parent and parent.root_id) or id,
     )
+    payloads.load(task, request)
     run = aio.clear_of_loop(task, lambda: trace(task, local_batch(id), [request], Mode.EAGER))
     status, value, traceback, _ = run.outcomes[0]
     throw = options.get("throw")

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..core.buffer import Flush
 from ..message import Item
-from ..request import Outcome
+from ..request import Outcome, SimpleRequest
 
 
 class Withdrawals:
@@ -59,10 +60,26 @@ class Batch:
     #: Events are on, so the report needs the reprs of results.
     events: bool = False
     fast_path: bool = False
+    #: A request that fails is not requeued.
+    final: bool = True
+    #: With a dead-letter queue: each item's own queue and message, and a stand-in for publishing.
+    dead_letter_queue: str | None = None
+    sources: list[tuple[str | None, Item]] = field(default_factory=list, repr=False)
+    send_letters: Callable[..., None] | None = None
+    #: The main process has no provider of metrics, so the run records its own.
+    measure: bool = True
+    fill: float | None = None
+    lag: float | None = None
+
+    def plan(self, flush: Flush[Any], isolating: bool) -> None:
+        self.reason, self.wait = flush.reason.value, flush.wait
+        self.split = isolating and len(flush.items) > 1
+        if flush.replaced:
+            self.alike = [len(flush.replaced.get(item, ())) + 1 for item in flush.items]
 
 
 #: Is told how a run went: what the body raised, if anything, and the outcomes.
-Observer = Callable[[Exception | None, Sequence[Outcome]], None]
+Observer = Callable[[Exception | None, Mapping[SimpleRequest, Outcome]], None]
 
 
 class Report(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from celery import Task, states
+from celery import Task, signals, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
@@ -20,11 +20,13 @@ from celery.utils.serialization import get_pickleable_exception
 from celery.utils.time import get_exponential_backoff_interval
 from kombu.exceptions import EncodeError, OperationalError
 
+from .. import payloads
 from ..compat import REJECT_IS_A_FAILURE
 from ..compat.tasks import connection_errors, ignores_result, raise_soft_limit_in
-from ..request import Outcome, SimpleRequest, Status, context_of
-from . import backend
-from .backend import Watch, Write
+from ..request import Outcome, SimpleRequest, Status, cause_of, context_of
+from . import backend, bulk
+from .backend import Watch
+from .bulk import Write
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +81,11 @@ class Recorder:
     ) -> None:
         self.task, self.mode, self.backend = task, mode, task.backend
         self.watch = Watch(task, requests, dry=mode is Mode.DRY)
-        self._pipeline = pipeline and backend.can_pipeline(self.backend)
+        self._writer = bulk.writer_for(self.backend) if pipeline else None
+        self._reads_in_bulk = self._writer is bulk.store_in_redis
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
+        self._typed = getattr(task, "has_payload", False)
+        self._pickles = self.backend.serializer == "pickle"
         self._outage: Outcome | None = None
         #: The requests whose state was stored in bulk, and those whose canvas has been continued,
         #: with the results that that gave.
@@ -134,9 +139,10 @@ class Recorder:
             Status.FAILED: self._fail,
             Status.RETRIED: self._retry,
             Status.REJECTED: self._reject,
+            Status.EXPIRED: self._expire,
         }
         todo = [n for n, outcome in enumerate(outcomes) if outcome.status in steps]
-        if self._pipeline and todo and not self._outage:
+        if self._writer and todo and not self._outage:
             for n in todo:  # Celery sends these before it stores the result
                 if outcomes[n].status is Status.SUCCEEDED and _has_links(requests[n]):
                     outcomes[n] = self._attempt(self._continue_canvas, requests[n], outcomes[n])
@@ -157,7 +163,7 @@ class Recorder:
         found: set[SimpleRequest] = set()
         if self._outage or not (asked and backend.keeps_states(self.backend)):
             return found
-        for group in [asked] if self._pipeline else [[request] for request in asked]:
+        for group in [asked] if self._reads_in_bulk else [[request] for request in asked]:
             try:
                 found.update(r for r, yes in zip(group, self._read(group), strict=True) if yes)
             except (OperationalError, *connection_errors(self.backend)) as exc:
@@ -170,9 +176,9 @@ class Recorder:
         return found
 
     def _read(self, requests: list[SimpleRequest]) -> Iterator[bool]:
-        if self._pipeline:
+        if self._reads_in_bulk:
             keys = [self.backend.get_key_for_task(request.id) for request in requests]
-            return backend.read_successes(self.backend, keys)
+            return bulk.read_successes(self.backend, keys)
         metas = (self.backend.get_task_meta(request.id, cache=False) for request in requests)
         return (meta["status"] == states.SUCCESS for meta in metas)
 
@@ -190,6 +196,9 @@ class Recorder:
             outcome = outcome_of(error, self.task, request)
             if split and outcome.status is Status.FAILED:
                 return SUSPECTED
+        if outcome.status is Status.SUCCEEDED:
+            dumps = self._typed or (payloads.is_model(outcome.value) and not self._pickles)
+            return outcome._replace(value=payloads.dump_models(outcome.value)) if dumps else outcome
         if outcome.status is Status.RETRIED and not may_retry(self.task, request, outcome):
             # A last attempt is split, unless the body has retried this request by itself.
             whole = request._outcome is None or (
@@ -211,8 +220,7 @@ class Recorder:
                 options={**(outcome.options or {}), "max_retries": older.retries + 1}
             )
         if status is Status.MARKED_FAILED:
-            error = outcome.value
-            return self._failure(error if isinstance(error, BaseException) else Exception(error))
+            return self._failure(cause_of(outcome))
         return SUSPECTED if status is Status.WITHDRAWN else outcome
 
     def _attempt(self, step: Step, request: SimpleRequest, outcome: Outcome) -> Outcome:
@@ -227,7 +235,11 @@ class Recorder:
                 logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
                 self._outage = Outcome(Status.UNRECORDED, exc)
                 return self._outage
-            if step not in (self._fail, self._reject):  # a bad value or id, or a broken link
+            if step not in (
+                self._fail,
+                self._reject,
+                self._expire,
+            ):  # a bad value or id, or a broken link
                 self._stored.discard(request)
                 return self._attempt(self._fail, request, self._failure(exc))
             logger.exception("Error while failing %s[%s]", request.name, request.id)
@@ -330,12 +342,24 @@ class Recorder:
         failure = self._fail(request, self._failure(outcome.value))
         return outcome._replace(traceback=failure.traceback)
 
+    def _expire(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        with self._as_current(request) as context:
+            self.backend.mark_as_revoked(request.id, "expired", context, self._keeps_error(request))
+        about = {"request": context, "terminated": False, "signum": None, "expired": True}
+        signals.task_revoked.send(sender=self.task, **about)
+        return outcome
+
     def _failure(self, error: BaseException) -> Outcome:
         """A whole batch often fails with one error, which is formatted once."""
         if id(error) not in self._tracebacks:
             text = "".join(traceback.format_exception(error))
-            self._tracebacks[id(error)] = error, get_pickleable_exception(error), text
-        return Outcome(Status.FAILED, *self._tracebacks[id(error)][1:])
+            self._tracebacks[id(error)] = (
+                error,
+                get_pickleable_exception(payloads.storable(error)),
+                text,
+            )
+        _, stored, text = self._tracebacks[id(error)]
+        return Outcome(Status.FAILED, stored, text, {"error": error})
 
     def _write_for(self, request: SimpleRequest, outcome: Outcome) -> Write | None:
         # Were the run killed between storing a chord's members and counting them, it would hang.
@@ -352,8 +376,8 @@ class Recorder:
 
     def _store_in_bulk(self, writes: list[Write]) -> set[SimpleRequest]:
         try:
-            if self._pipeline and writes:
-                return backend.store_in_bulk(self.backend, writes)
+            if self._writer and writes:
+                return self._writer(self.backend, writes)
         except Exception as exc:
             raise_soft_limit_in(exc)
             # One at a time they get Celery's retries, and an error is laid at the right door.

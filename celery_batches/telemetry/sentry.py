@@ -1,57 +1,117 @@
-"""A Sentry scope and span for a batch."""
-
-from __future__ import annotations
+"""Sentry: a scope and span for a batch, an event for each final failure, and Crons check-ins."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..request import Outcome, SimpleRequest, Status
+from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..run.protocol import Batch, Observer
-from ..run.record import may_retry, outcome_of
+
+_MOST_EVENTS = _MOST_IDS = 100
+_RUN_AGAIN = {
+    Status.SUSPECTED,
+    Status.RETRIED,
+    Status.REQUEUED,
+    Status.UNRECORDED,
+    Status.WITHDRAWN,
+}
 
 
 @contextlib.contextmanager
 def batch_scope(
-    sentry: Any, task: Any, batch: Batch, requests: Sequence[SimpleRequest]
+    sentry: Any, task: Any, batch: Batch, requests: Sequence[SimpleRequest], span: bool
 ) -> Iterator[Observer]:
-    def unless_run_again(event: Any, exc_info: Any) -> Any:
-        """Sentry sees the body raise, before that is turned into retries or a split."""
-        values = event.get("exception", {}).get("values", ())
-        from_body = any((value.get("mechanism") or {}).get("type") == "celery" for value in values)
-        return None if from_body and _all_run_again(task, batch, requests, exc_info[1]) else event
-
     size = len(requests)
     with sentry.isolation_scope() as scope:
-        scope.add_error_processor(unless_run_again)
+        scope.add_event_processor(_unless_reported_here)
         scope.clear_breadcrumbs()
         scope.set_new_propagation_context()
         scope.set_tag("celery_task_id", batch.id)
         scope.set_context("celery-batch", {"task": task.name, "id": batch.id, "size": size})
-        legacy = hasattr(sentry, "start_transaction")  # sentry-sdk 2
-        if legacy:
-            started = sentry.start_transaction(op="queue.process", name=task.name, source="task")
-        else:
-            attributes = {"sentry.op": "queue.process", "messaging.batch.message_count": size}
-            started = sentry.start_span(name=task.name, attributes=attributes, parent_span=None)
-        with started as span:
+        started, failed = _span(sentry, task, size) if span else (contextlib.nullcontext(), "")
+        with started as current:
 
-            def observer(error: Exception | None, outcomes: Sequence[Outcome]) -> None:
-                # Sentry's Celery integration captures the exception itself.
-                if error is not None:
-                    span.status = "internal_error" if legacy else "error"
+            def observer(
+                error: Exception | None, outcomes: Mapping[SimpleRequest, Outcome]
+            ) -> None:
+                if error is not None and current:
+                    current.status = failed
+                if batch.final:
+                    _report(sentry, task, error, outcomes)
+                    _check_in(sentry, outcomes)
 
             yield observer
 
 
-def _all_run_again(
-    task: Any, batch: Batch, requests: Sequence[SimpleRequest], error: Exception
-) -> bool:
-    def runs_again(request: SimpleRequest) -> bool:
-        outcome = outcome_of(error, task, request)
-        if outcome.status is not Status.RETRIED:
-            return batch.split
-        return batch.split or may_retry(task, request, outcome)
+def _span(sentry: Any, task: Any, size: int) -> tuple[Any, str]:
+    """Return the span, and its word for an error. sentry-sdk 2 has two kinds."""
+    start = sentry.start_span
+    if hasattr(sentry, "start_transaction"):
+        options = sentry.get_client().options
+        lifecycle = options.get("trace_lifecycle") or options["_experiments"].get("trace_lifecycle")
+        if lifecycle != "stream":
+            legacy = sentry.start_transaction(op="queue.process", name=task.name, source="task")
+            return legacy, "internal_error"
+        start = sentry.traces.start_span
+    attributes = {"sentry.op": "queue.process", "messaging.batch.message_count": size}
+    return start(name=task.name, attributes=attributes, parent_span=None), "error"
 
-    undecided = [request for request in requests if request._outcome is None]
-    return bool(undecided) and all(map(runs_again, undecided))
+
+def _unless_reported_here(event: Any, hint: Any) -> Any:
+    """Sentry sees the body raise before it is known which requests fail, and sees our log."""
+    kinds = [
+        (v.get("mechanism") or {}).get("type") for v in event.get("exception", {}).get("values", ())
+    ]
+    logged = event.get("logger") == "celery_batches.run.failures"
+    ours = logged and " failed" in event.get("logentry", {}).get("message", "")
+    return None if ours or "celery" in kinds else event
+
+
+def _report(
+    sentry: Any, task: Any, error: Exception | None, outcomes: Mapping[SimpleRequest, Outcome]
+) -> None:
+    """The body's own exception is one event, however many requests it has failed."""
+    failures = failures_in(outcomes)
+    shared = [request.id for request, exc in failures.items() if exc is error]
+    events = [([request.id], exc) for request, exc in failures.items() if exc is not error]
+    if error and (shared or not any(o.status in _RUN_AGAIN for o in outcomes.values())):
+        events.insert(0, (shared, error))
+    wanted = [(ids, exc) for ids, exc in events if not isinstance(exc, tuple(task.throws))]
+    previous = None
+    for ids, exc in wanted[:_MOST_EVENTS]:
+        shown = exc
+        if exc is previous:  # which Sentry would take for a duplicate
+            with contextlib.suppress(Exception):
+                shown = copy.copy(exc).with_traceback(exc.__traceback__)
+        previous, mechanism = exc, {"type": "celery-batches", "handled": False}
+        info = type(shown), shown, shown.__traceback__
+        event, hint = sentry.utils.event_from_exception(info, mechanism=mechanism)
+        with sentry.new_scope() as scope:
+            if ids:
+                scope.set_tag("celery_task_id", ids[0])
+                scope.set_context("celery-requests", {"count": len(ids), "ids": ids[:_MOST_IDS]})
+            sentry.capture_event(event, hint=hint)
+
+
+def _check_in(sentry: Any, outcomes: Mapping[SimpleRequest, Outcome]) -> None:
+    """Celery beat opens a check-in for each request, and Sentry looks for it on the batch."""
+    for request, outcome in outcomes.items():
+        fields = request.request_dict
+        nested = fields.get("headers") or ()
+        if "sentry-monitor-slug" not in fields and "sentry-monitor-slug" not in nested:
+            continue
+        headers, status = request.headers, outcome.status
+        if status in _RUN_AGAIN - {Status.RETRIED}:
+            continue
+        began = headers.get("sentry-monitor-start-timestamp-s")
+        sentry.crons.capture_checkin(
+            monitor_slug=headers["sentry-monitor-slug"],
+            monitor_config=headers.get("sentry-monitor-config", {}),
+            check_in_id=headers.get("sentry-monitor-check-in-id"),
+            duration=time.time() - float(began) if began else None,
+            status="ok"
+            if status in (Status.SUCCEEDED, Status.ACKED, Status.UNANSWERED)
+            else "error",
+        )

@@ -7,13 +7,13 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.exceptions import WorkerTerminate
 from celery.worker import state
-from celery.worker.control import inspect_command
+from celery.worker.control import control_command, inspect_command
 
 from .. import brokers
 from ..compat import hooks
 from ..compat.consumer import add_started_step, refuse_reconnects
 from ..run import stop_signals
-from . import control
+from . import control, startup, steering
 from .runtime import Runtime
 
 
@@ -58,6 +58,8 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.runtime.close()
 
     def _consume(self, start: Callable[[], None]) -> None:
+        startup.check_app(self._consumer.app)
+        startup.spare_dead_letters(self._consumer)
         if any(hasattr(task, "batches_tracked") for task in self._consumer.app.tasks.values()):
             runtime_of(self._consumer)
         # ``close`` is too late to hand back, for the pool is closed by then, and it is skipped
@@ -109,3 +111,9 @@ def _add_step(sender: Any, **_: Any) -> None:
 signals.worker_init.connect(_add_step, weak=False)
 inspect_command()(control.inflight)
 inspect_command()(control.batches)
+control_command(args=[("task", str), ("key", str)], signature="<task> [key]")(
+    steering.batches_flush
+)
+control_command(args=[("task", str)], variadic="options", signature="<task> <name=value>...")(
+    steering.batches_set
+)

@@ -77,12 +77,15 @@ class Commands:
             },
             "states": {state.value: counts[state] for state in State if state is not State.DONE},
             "oldest_wait": round(max(time.monotonic() - queue.buffer.oldest(), 0), 3),
-            "keys": len(queue.buffer.keys()),
-            "blocked_keys": len(set(queue.buffer.keys()).intersection(queue.schedule.blocked())),
+            "keys": len(queue.buffer.waiting_keys()),
+            "blocked_keys": len(
+                set(queue.buffer.waiting_keys()).intersection(queue.schedule.blocked())
+            ),
             "coalesced": queue.buffer.count_replaced(),
             "running_batches": len(queue.schedule.running),
             "batches": runs,
             "fill_rate": fill and round(fill, 3),
+            "outcomes": {status.value: count for status, count in queue.outcomes.items()},
             "flush_reasons": dict(queue.reasons),
         }
 

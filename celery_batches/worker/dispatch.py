@@ -18,6 +18,7 @@ from ..core.inflight import Delivery, Event, State
 from ..core.isolation import Search
 from ..core.schedule import is_on_trial, members, only
 from ..message import Item, as_parts, parts_of_request
+from ..request import Outcome, Status
 from ..run.batch import run_in_pool
 from ..run.protocol import Withdrawals
 from .leases import Leases
@@ -56,10 +57,12 @@ class Dispatcher:
             connector.host.budget.tasks[name] = queue.share(slots, held[name], spare, most)
             stalled = Reason.BROKER if connector.live and connector.live.withholds(name) else None
             queue.buffer.pressure = Reason.MEMORY if name == largest else stalled
+            if self._loop.stopping:
+                queue.buffer.pressure = Reason.SHUTDOWN
 
-    def dispatch(self) -> None:
+    def dispatch(self, queues: Collection[TaskQueue]) -> None:
         """Claim a slot for each task that has a batch due, and use those that are free."""
-        queues, pool = self._tasks.queues.values(), self._pool
+        pool = self._pool
         while True:
             now = time.monotonic()
             self.update_budget()
@@ -145,7 +148,8 @@ class Dispatcher:
         except Exception as exc:
             logger.exception("%s.flush() raised", queue.name)
             kept = filter(_is_held, members(flush))
-            queue.failed.update(dict.fromkeys(self._registry.move(kept, Event.SPLIT), exc))
+            failure = Outcome(Status.FAILED, exc)
+            queue.failed.update(dict.fromkeys(self._registry.move(kept, Event.SPLIT), failure))
             self._loop.wake()
         finally:
             self._offered = None
@@ -170,13 +174,10 @@ class Dispatcher:
             schedule.resume(search)
             return None
         flush, id, deliveries = only(flush, items.__contains__), uuid(), list(items)
-        batch = self._reporter.new_batch(queue, id, list(items.values()))
+        batch = self._reporter.new_batch(queue, id, items)
         batch.withdrawals = Withdrawals(None if pool.in_process else id)
-        batch.reason, batch.wait = flush.reason.value, flush.wait
-        if flush.replaced:
-            batch.alike = [len(flush.replaced.get(item, ())) + 1 for item in flush.items]
-        isolating = queue.options.isolate_failures and (search is None or search.may_split)
-        batch.split = isolating and len(flush.items) > 1
+        batch.plan(flush, queue.options.isolate_failures and (search is None or search.may_split))
+        batch.fill = len(flush.items) / queue.options.flush_every
         grace = self._tasks.grace(queue.name)
         job = BatchJob(task, id, deliveries, grace, queue, batch, flush, search)
         if schedule.running:

@@ -41,18 +41,30 @@ def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None
     _send(consumer, [("task-received", fields)])
 
 
-def started(consumer: Any, deliveries: Iterable[Delivery]) -> None:
-    _send(consumer, (("task-started", {"uuid": delivery.id}) for delivery in deliveries))
+def started(consumer: Any, deliveries: Iterable[Delivery], batch_id: str) -> None:
+    _send(
+        consumer,
+        (("task-started", {"uuid": delivery.id, "batch_id": batch_id}) for delivery in deliveries),
+    )
 
 
-def ended(consumer: Any, pairs: Iterable[tuple[Delivery, Outcome]], runtime: float) -> None:
+def ended(
+    consumer: Any, pairs: Iterable[tuple[Delivery, Outcome]], runtime: float, batch_id: str | None
+) -> None:
     def each() -> Iterator[_Event]:
         for delivery, (status, value, traceback, _) in pairs:
+            fields: dict[str, Any] = {"uuid": delivery.id, "batch_id": batch_id}
             if status in (Status.ACKED, Status.SUCCEEDED, Status.UNANSWERED):
-                result = value or "None"
-                yield "task-succeeded", {"uuid": delivery.id, "result": result, "runtime": runtime}
+                fields["result"], fields["runtime"] = value or "None", runtime
+                yield "task-succeeded", fields
                 continue
-            fields = {"uuid": delivery.id, "exception": value or "None", "traceback": traceback}
+            if status is Status.EXPIRED:
+                yield (
+                    "task-revoked",
+                    {**fields, "terminated": False, "signum": None, "expired": True},
+                )
+                continue
+            fields["exception"], fields["traceback"] = value or "None", traceback
             if status is Status.RETRIED:
                 yield "task-retried", fields
             elif status in (Status.FAILED, Status.MARKED_FAILED) or (

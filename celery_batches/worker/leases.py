@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from typing import Any
 
-from .. import telemetry
 from ..brokers import Broker
 from ..compat.check import warn_once
 from ..compat.consumer import cancel_etas
 from ..core.inflight import IN_POOL, Delivery, State
 from ..options import Options
 from ..signals import lease_lost
+from ..telemetry.metrics import measure
 from .renewal import Renewer
 from .requests import Requests
 from .settle import Settler, describe
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Shares of RabbitMQ's consumer timeout: a batch is flushed, a message that still waits is
 # replaced by a copy, a run is warned about.
-_FLUSH, _REPLACE, _WARN = 0.4, 0.5, 0.8
+FLUSH_SHARE, _REPLACE, _WARN = 0.4, 0.5, 0.8
 _REPLACED_AT_ONCE = 2000
 
 
@@ -56,7 +56,7 @@ class Leases:
     def longest_wait(self) -> float:
         """Return how long a request may stay ready. A copy would begin its interval anew."""
         broker = self._connector.latest
-        return _FLUSH * broker.consumer_timeout() if broker else math.inf
+        return FLUSH_SHARE * broker.consumer_timeout() if broker else math.inf
 
     def verify(self, overdue: list[Delivery]) -> None:
         """Before starting deliveries whose lease has run out, find out whether they are ours."""
@@ -112,7 +112,7 @@ class Leases:
         self._settler.forget(lost)
         self._cancel_etas()
         for task, count in Counter(delivery.task for delivery in lost).items():
-            telemetry.measure("lost_leases", count, task)
+            measure("lost_leases", count, task)
         for request in self._requests.readable(lost if lease_lost.receivers else ()):
             lease_lost.send(sender=self._tasks[request.task], request=request)
 

@@ -19,7 +19,7 @@ from ..compat import hooks
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
 from ..core.inflight import BrokerAction, Delivery, Event, State
-from ..message import time_limits_in
+from ..message import time_in, time_limits_in
 from ..run.backend import Watch
 from ..run.ordinary import Unrecorded, run_ordinary
 from .leases import Leases
@@ -27,6 +27,7 @@ from .loop import TICK
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
+from .startup import warn_of_wait
 from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,11 @@ class Ordinary:
             # Celery's promises settle late, but they also restore the prefetch after a reconnect.
             callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
             try:
+                if (eta := time_in(message.headers, "eta")) and (
+                    broker := self._settler.connector.latest
+                ):
+                    wait = eta.timestamp() - time.time()
+                    warn_of_wait(broker, name, self._tasks.options[name], wait, "an ETA")
                 if limits := time_limits_in(message.headers):
                     message.headers["timelimit"] = list(limits)
                 return handler(message, body, *callbacks, *rest)
@@ -140,6 +146,8 @@ class Ordinary:
 
     def _start(self, delivery: Delivery, request: Any) -> bool:
         """Give a request to the pool, and say whether that used the slot."""
+        if self._loop.stopping:
+            return False
         if delivery.lease_ends <= time.monotonic():
             self._leases.verify([delivery])
         if not self._registry.move([delivery], Event.TAKE):

@@ -103,7 +103,8 @@ class Pool:
     def grant(self) -> bool:
         """Grant the first claim if there is a slot for it."""
         # Also on prefork: its semaphore is refilled by a reconnect and by each replaced process.
-        if stopping() or not (claim := self._slots.grant(pools.pool_size(self._pool))):
+        signalled = stopping() and not self.loop.stopping  # until the shutdown says what may run
+        if signalled or not (claim := self._slots.grant(pools.pool_size(self._pool))):
             return False
         used = False
         try:

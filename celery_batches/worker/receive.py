@@ -1,6 +1,5 @@
 """From a batch task's message to its place in the buffer, whichever way it came."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,13 +15,12 @@ from ..brokers import Broker, Receive
 from ..core.crashes import HEADER, Crashes, Suspect
 from ..core.inflight import Delivery, Event, State
 from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
-from . import events
+from ..request import Outcome, Status
+from . import events, startup
 from .loop import TICK
 from .requests import Requests
 from .settle import Settler
 from .task_queue import TaskQueue, TaskTable, classify
-
-logger = logging.getLogger(__name__)
 
 
 class Needs(NamedTuple):
@@ -144,21 +142,21 @@ class Receiver:
         try:
             place = classify(options, simple, length_hint(parts.body))
         except Exception as exc:
-            logger.exception(
-                "flush_key, weigh or coalesce failed for %s[%s]", queue.name, delivery.id
-            )
-            queue.failed[delivery] = exc
+            queue.failed[delivery] = Outcome(Status.FAILED, exc)
             self._loop.wake()
             return
         delivery.key = place[0]
         if eta is not None and eta > delivery.received:
             self._registry.move([delivery], Event.DEFER)
             queue.buffer.schedule(delivery, eta, *place)
+            if eta - delivery.received > queue.longest_eta and (broker := self._connector.latest):
+                queue.longest_eta = eta - delivery.received + 0.1
+                startup.warn_of_wait(broker, queue.name, options, eta - delivery.received, "an ETA")
             self._loop.wake_at(min(eta, delivery.received + TICK))
         elif not plain and (crashes := self._crashes(queue, delivery, parts)):
             if options.max_crashes and crashes.alone >= options.max_crashes:
                 text = f"The request has killed its worker {crashes.alone} times"
-                queue.failed[delivery] = WorkerLostError(text)
+                queue.failed[delivery] = Outcome(Status.FAILED, WorkerLostError(text))
             else:
                 suspect = Suspect(delivery, delivery.id, crashes, *place)
                 queue.schedule.add_suspect(suspect, delivery.received)

@@ -1,18 +1,16 @@
 """From the end of a batch's run, whatever it was, to an action for each delivery."""
 
+import contextlib
 import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from celery import uuid
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 
-from .. import telemetry
 from ..compat import TIMEOUT_REQUEUES
 from ..compat.consumer import terminating
 from ..compat.pool import exception_in
@@ -22,12 +20,14 @@ from ..core.crashes import Crashes
 from ..core.inflight import BrokerAction, Delivery, Event, State
 from ..core.isolation import Search
 from ..core.schedule import only
-from ..message import Item
+from ..message import Item, published_at
 from ..options import Settings
 from ..request import Outcome, Status
-from ..run.batch import announce_failure, body_failed, record_unfinished
+from ..run.batch import body_failed, record_unfinished
 from ..run.protocol import Batch, Report
 from ..run.record import WITHDRAWN
+from ..telemetry.metrics import count_requests, has_provider, measure_batch
+from ..telemetry.otel import has_opentelemetry
 from . import events
 from .background import FORK_LOCK, Background
 from .pool import Job, Pool
@@ -71,9 +71,24 @@ class Reporter:
         self._settler, self._requests = settler, requests
         self._background = Background(consumer.app)
 
-    def new_batch(self, queue: TaskQueue, id: str, items: list[Item]) -> Batch:
-        with_events, fast = events.enabled(self._consumer, queue.task), self._settings.fast_path
-        return Batch(id, self._consumer.hostname, items, events=with_events, fast_path=fast)
+    def new_batch(self, queue: TaskQueue, id: str, items: dict[Delivery, Item]) -> Batch:
+        batch = Batch(id, self._consumer.hostname, list(items.values()))
+        batch.events, batch.fast_path = (
+            events.enabled(self._consumer, queue.task),
+            self._settings.fast_path,
+        )
+        batch.measure, batch.dead_letter_queue = not has_provider(), queue.options.dead_letter_queue
+        if batch.dead_letter_queue:
+            # An item that is made from a Request no longer has the message as it came.
+            batch.sources = [
+                (d.queue, (d.message.decode, d.message.data) if d.request else item)
+                for d, item in items.items()
+            ]
+        if has_opentelemetry():
+            with contextlib.suppress(Exception):  # the pool will say what is wrong with it
+                sent = published_at(next(iter(items)).message.parts())
+                batch.lag = sent and max(time.time() - sent, 0)
+        return batch
 
     def accepted(self, job: BatchJob, pid: int) -> None:
         task, started = job.task, self._pool.start(job, pid)
@@ -83,7 +98,7 @@ class Reporter:
             state.total_count[task.name] += job.first_runs
             state.all_total_count[0] += job.first_runs
         if events.enabled(self._consumer, task):
-            events.started(self._consumer, started)
+            events.started(self._consumer, started, job.id)
 
     def returned(self, job: BatchJob, result: Any) -> None:
         """Take whatever a pool passes to a callback."""
@@ -138,9 +153,8 @@ class Reporter:
             return
         failed, queue.failed = queue.failed, {}
         deliveries = self._pool.registry.move(failed, Event.TAKE)
-        batch = self.new_batch(
-            queue, uuid(), [(d.message.decode, d.message.data) for d in deliveries]
-        )
+        items = {d: (d.message.decode, d.message.data) for d in deliveries}
+        batch = self.new_batch(queue, uuid(), items)
         job = BatchJob(
             queue.task,
             batch.id,
@@ -152,7 +166,7 @@ class Reporter:
             ran=False,
         )
         self._pool.add(job)
-        wanted = [Outcome(Status.FAILED, failed[delivery]) for delivery in deliveries]
+        wanted = [failed[delivery] for delivery in deliveries]
         self._record(job, wanted, _on_failure(queue.task, "failure"), None)
 
     def _record(
@@ -166,23 +180,15 @@ class Reporter:
         job.recording, job.grace = True, None
         self._pool.release(job)
         task, batch, runtime = job.task, job.batch, time.monotonic() - job.began
-        conclude = partial(self._settler.loop.post, self._conclude, job)
+        batch.final = on_failure is not BrokerAction.REQUEUE
+        began = job.began if job.ran and not self._pool.in_process else None
 
         def record() -> None:
             outcomes = [Outcome(Status.UNRECORDED)] * len(wanted)
             try:
-                requests, outcomes = record_unfinished(task, batch, wanted, FORK_LOCK)
-                if error is None:
-                    return
-                with FORK_LOCK:
-                    if not self._pool.in_process:  # the process took its span and metrics with it
-                        with telemetry.observe(task, batch, requests, job.began) as observe:
-                            observe(error, outcomes)
-                    pairs = zip(job.deliveries, outcomes, strict=True)
-                    failed = [d.id for d, outcome in pairs if outcome.status is Status.FAILED]
-                    announce_failure(task, job.id, (requests,), error, failed)
+                outcomes = record_unfinished(task, batch, wanted, FORK_LOCK, error, began)
             finally:
-                conclude(Report(outcomes, runtime), on_failure)
+                self._settler.loop.post(self._conclude, job, Report(outcomes, runtime), on_failure)
 
         self._background.call(record)
 
@@ -219,18 +225,23 @@ class Reporter:
         by_status = self._settle(job, report, on_failure)
         backoff = queue.backoff if job.ran else queue.failed_backoff
         backoff.record(time.monotonic(), failed=Status.UNRECORDED in by_status)
+        counts = {status: len(group) for status, group in by_status.items()}
+        queue.outcomes.update(counts)
+        if not batch.measure:
+            count_requests(queue.name, counts)
         if not job.ran:
             return
+        if not batch.measure:
+            measure_batch(queue.name, batch, len(job.flush.items), report.runtime)
 
         suspects = set(self._pool.registry.move(by_status.get(Status.SUSPECTED, ()), Event.SPLIT))
         if suspects or job.search is not None:
-            failed = body_failed(by_status.keys()) or job.killed
+            failed = body_failed(by_status.keys() - {Status.INVALID}) or job.killed
             queue.schedule.split(only(job.flush, suspects.__contains__), job.search, failed)
 
         queue.reasons[batch.reason] += 1
         queue.flushed += len(job.flush.items)
         if logger.isEnabledFor(logging.INFO):
-            counts = Counter(outcome.status for outcome in report.outcomes)
             logger.info(
                 "Batch %s[%s]: size %d, flushed by %s, waited %.3fs, ran %.3fs: %s",
                 *(queue.name, batch.id, len(deliveries), batch.reason, batch.wait, report.runtime),
@@ -253,15 +264,17 @@ class Reporter:
             if outcome.status is not status:  # hashing an enum is slow, and most are alike
                 status, group = outcome.status, by_status.setdefault(outcome.status, [])
             group.append(delivery)
-        if by_status.pop(Status.INVALID, None):
+        if Status.INVALID in by_status:
             for delivery, outcome in pairs:
                 if outcome.status is Status.INVALID:
                     self._requests.reject_malformed(delivery, outcome.value)
 
         if reporting := events.enabled(consumer, job.task):
-            events.ended(consumer, pairs, report.runtime)
+            events.ended(consumer, pairs, report.runtime, job.id if job.ran else None)
         actions = {**_ACTIONS, Status.FAILED: on_failure, Status.UNRECORDED: BrokerAction.REQUEUE}
         for status, group in by_status.items():
+            if status is Status.INVALID:
+                continue
             action = actions.get(status, BrokerAction.ACK)
             if reporting and action is not BrokerAction.ACK:
                 events.rejected(consumer, group, requeue=action is BrokerAction.REQUEUE)

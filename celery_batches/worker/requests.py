@@ -12,9 +12,9 @@ from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
 from ..compat import hooks
-from ..core.inflight import BrokerAction, Delivery
+from ..core.inflight import BrokerAction, Delivery, Event, State
 from ..message import Parts, RawMessage, build_request, parts_of_request, read_call, to_protocol_2
-from ..request import SimpleRequest
+from ..request import Outcome, SimpleRequest, Status
 from .settle import Settler, describe
 from .task_queue import TaskTable
 
@@ -110,6 +110,12 @@ class Requests:
 
     def is_revoked(self, delivery: Delivery) -> bool:
         """If the request is revoked or has expired, see to it as Celery does."""
+        if delivery.expires <= time.time() and not delivery.request:  # together with any others
+            if delivery.state is State.HELD:
+                self._settler.registry.move([delivery], Event.SPLIT)
+            self._tasks.queues[delivery.task].failed[delivery] = Outcome(Status.EXPIRED)
+            self._settler.loop.wake()
+            return True
         try:
             request = self.celery_request(delivery)
         except Exception as exc:

@@ -13,10 +13,12 @@ from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
 from ..compat.check import check, warn_once
-from ..core.inflight import IN_POOL, Registry
+from ..core.inflight import IN_POOL, Registry, State
 from ..core.prefetch import PrefetchBudget
 from ..options import Settings
 from ..run.backend import watch_app
+from ..telemetry import metrics
+from . import startup
 from .control import Commands
 from .dispatch import Dispatcher
 from .leases import Leases
@@ -92,6 +94,7 @@ class Runtime:
     def connect(self) -> None:
         consumer, pool = self._consumer, self._pool
         self.loop.adopt()
+        first = self._connector.latest is None
         broker = self._connector.connect()
         for queue in self.tasks.queues.values():
             self._configure(queue)
@@ -100,6 +103,8 @@ class Runtime:
         self.tasks.can_hand_back = broker.hands_back
         for caveat in broker.caveats:
             warn_once(caveat)
+        if first:
+            startup.describe(self.tasks, broker, pool.inline)
         hooks.ON_DECODE_ERROR.wrap(consumer.task_consumer, self._receiver.on_decode_error)
         if consumer.hub is None:
             consumers.guard_event_connection(consumer.event_dispatcher)
@@ -135,6 +140,9 @@ class Runtime:
 
     def _add(self, task: Any) -> None:
         self._leases.add(task, self.tasks.add(task))
+        self.registry.counts.setdefault(
+            task.name, dict.fromkeys(State, 0)
+        )  # so that its gauge begins at 0
         if broker := self._connector.live:
             self._leases.connected(broker)
 
@@ -180,9 +188,12 @@ class Runtime:
         self._pool.cancel_dropped()
         broker = self._connector.live
         if loop.stopping or broker is None:
+            if flushing := self.shutdown.flushing:
+                self._dispatcher.dispatch(flushing)
             settler.send()
             return
 
+        metrics.watch(self.registry)
         self._ordinary.requeue_unrecorded()
         settler.send(fatal=broker.connection_errors)
         for queue in queues:
@@ -195,7 +206,7 @@ class Runtime:
             consumers.restore_prefetch(self._consumer)
         broker.fetch()
         self._leases.outrun_consumer_timeout(broker)
-        self._dispatcher.dispatch()
+        self._dispatcher.dispatch(queues)
         settler.send(fatal=broker.connection_errors)
 
         now = time.monotonic()

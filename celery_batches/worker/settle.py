@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
 
-from .. import telemetry
 from ..brokers import PATIENCE, Connector
 from ..core.chunks import abridged
 from ..core.crashes import Crashes
 from ..core.inflight import BrokerAction, Delivery, Registry, State
+from ..telemetry.metrics import measure
 from .loop import Loop
 from .renewal import Renewer
 from .task_queue import TaskTable
@@ -106,7 +106,7 @@ class Settler:
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
         self.registry.hand_back(leaving)
         for task, count in Counter(delivery.task for delivery in leaving).items():
-            telemetry.measure("hand_backs", count, task)
+            measure("hand_backs", count, task)
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         if broker := self.connector.latest:

@@ -28,7 +28,7 @@ from ..signals import task_rescheduled
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
-from .task_queue import TaskTable
+from .task_queue import TaskQueue, TaskTable
 from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ class Shutdown:
         self._enabled = self._connector.host.settings.hands_back
         #: Celery's handlers for the cold signals that have come.
         self._postponed: list[Callable[[], None]] = []
+        #: The tasks whose ready requests are still being run.
+        self.flushing: list[TaskQueue] = []
         self.finished = threading.Event()
         self.watchdog = Watchdog(
             self._loop, self._connector, self._waits_for_work, self._has_work_to_ack
@@ -76,6 +78,7 @@ class Shutdown:
             if self._enabled and self._connector.latest:
                 self._drain(cold)
         finally:
+            self.flushing = []
             signals.worker_shutting_down.disconnect(self._on_stop)
             stop_signals.enter(stop_signals.Phase.DRAINED)
             self.finished.set()
@@ -140,6 +143,8 @@ class Shutdown:
         pool, settler, drain = self._pool, self._settler, Drain(time.monotonic())
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
         pool.clear_claims()
+        for queue in self._tasks.queues.values():
+            queue.claiming = False
         self._stop_fetching()  # first, or this worker would take back what it returns
         for terminate in self._run_loop():
             now = time.monotonic()
@@ -150,7 +155,13 @@ class Shutdown:
                 )
             # What has finished is acked, and so is not among what is returned.
             self._loop.run_posted()
-            returned = [d for d in pool.registry.snapshot() if d.state not in IN_POOL]
+            self.flushing = [q for q in self._tasks.queues.values() if self._flushes(q, drain, now)]
+            names = {queue.name for queue in self.flushing}
+            waiting = [d for d in pool.registry.snapshot() if d.state not in IN_POOL]
+            kept = {
+                d for d in waiting if d.task in names and d.state is State.READY and not d.crashes
+            }
+            returned = [delivery for delivery in waiting if delivery not in kept]
             for job in pool.jobs:
                 returned += self._end(job, drain.action(now, job.grace))
             # The run has ended and the hooks have released its locks before another can begin.
@@ -159,11 +170,16 @@ class Shutdown:
             settler.send()
 
             broker = self._connector.live
-            working = bool(pool.jobs or (drain.is_cold and state.active_requests))
+            working = bool(kept or pool.jobs or (drain.is_cold and state.active_requests))
             polling = bool(broker and broker.fetching) and len(self._postponed) < 2
             owing = settler.owing and not settler.has_timed_out
             if drain.phase(now, working, polling, owing) is Phase.DONE:
                 return
+
+    def _flushes(self, queue: TaskQueue, drain: Drain, now: float) -> bool:
+        in_time = drain.action(now, self._tasks.grace(queue.name)) is JobAction.WAIT
+        warm = self._connector.live is not None and not drain.is_cold
+        return queue.options.flush_on_shutdown and warm and in_time
 
     def _stop_fetching(self) -> None:
         hub = self._consumer.hub

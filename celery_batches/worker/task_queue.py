@@ -16,6 +16,7 @@ from ..core.isolation import Search
 from ..core.prefetch import Share
 from ..core.schedule import Rules, Schedule
 from ..options import LIVE, Options
+from ..request import Outcome, Status
 
 #: Keys that may be filling at once, for each unit of ``worker_prefetch_multiplier``.
 _KEYS = 8
@@ -48,6 +49,8 @@ def rules_of(options: Options) -> Rules:
 
 def classify(options: Options, request: Any, size: int) -> tuple[Hashable, float, Any]:
     """Call the user's functions, and return the request's key, weight and value."""
+    if request and request._invalid:
+        raise request._invalid
     key = options.flush_key(request) if options.flush_key else None
     value = options.coalesce(request) if options.coalesce else DISTINCT
     hash((key, value))
@@ -64,8 +67,8 @@ class TaskQueue:
         self._consumer, self.name = consumer, task.name
         self.schedule = Schedule(Limits(1, 0), Rules())
         self.buffer = self.schedule.buffer
-        #: The requests that failed before they could run.
-        self.failed: dict[Delivery, Exception] = {}
+        #: The requests that failed or expired before they could run.
+        self.failed: dict[Delivery, Outcome] = {}
         #: The suspects that must be published again, for their broker keeps no count.
         self.uncounted: set[Delivery] = set()
         #: For batches and for failures, while outcomes cannot be recorded. The work would spin.
@@ -77,8 +80,9 @@ class TaskQueue:
         #: killed their run alone. A broker does not tell a requeue from a crash.
         self.requeued: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self.reasons: Counter[str] = Counter()
+        self.outcomes: Counter[Status] = Counter()
         self.flushed = 0
-        self._message_size = 0.0
+        self.longest_eta = self._message_size = 0.0
         self._warned: set[str] = set()
         self.configure(task, Options.of(task), math.inf)
 

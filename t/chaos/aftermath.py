@@ -4,13 +4,15 @@ import json
 import time
 from contextlib import suppress
 
-from .control import ask
-from .history import read_runs
-from .publisher import CHUNK, number_of, task_id, workload
-from .settings import LEASE
+from t.harness.process import wait_for
 
-QUIET = 5 * LEASE  # seconds without a new result, after which what is left is stranded
-LIMIT = 75  # seconds in all, however the work goes
+from .control import ask
+from .publisher import CHUNK
+from .settings import LEASE
+from .workload import fails, number_of, result_of, task_id, workload
+
+QUIET = 45  # seconds, which outlast a back-off, without a new result, after which what is left is stranded
+LIMIT = 180  # seconds in all, however the work goes
 
 
 def settle(fleet, publisher, backend, history):
@@ -18,7 +20,7 @@ def settle(fleet, publisher, backend, history):
     cluster, calm = fleet.cluster, time.time()
     progress = calm
     while True:
-        busy = {run.worker for run in read_runs(cluster.ledger) if run.start > calm}
+        busy = {run["worker"] for run in cluster.ledger.read("start") if run["at"] > calm}
         idle = [seat.worker for seat in fleet.seats.values() if seat.worker.name() not in busy]
         if note_results(backend, history):
             progress = time.time()
@@ -45,16 +47,19 @@ def note_results(backend, history):
         numbers = pending[first : first + 5000]
         values = backend.client.mget(f"celery-task-meta-{task_id(n)}" for n in numbers)
         for number, value in zip(numbers, values, strict=True):
-            if value and _is_right(number, json.loads(value)["result"]):
+            if value and _is_right(number, json.loads(value)):
                 history.stored.add(number)
     return len(history.stored) > before
 
 
-def _is_right(number, result):
+def _is_right(number, meta):
+    if fails(number):
+        return meta["status"] == "FAILURE"
+    result = meta["result"]
     # If the backend returns just after it refused an ordinary task's success, Celery's own tracer
     # stores that error as the task's failure.
     refused = isinstance(result, dict) and result.get("exc_module") == "redis.exceptions"
-    return result == number * 2 or (refused and workload(number)[0] == "single")
+    return result == result_of(number) or (refused and workload(number)[0] == "single")
 
 
 def check_registries(fleet):
@@ -93,6 +98,29 @@ def search_rabbitmq(cluster):
     for worker in running:
         worker.teardown()
     return left | dict.fromkeys(_drain(cluster), "unacked")
+
+
+search_quorum = search_rabbitmq
+
+
+def search_sqs(cluster):
+    """Return where each message in the broker is. This ends the workers."""
+    for worker in cluster.workers:
+        worker.teardown()
+    wait_for(lambda: not cluster.broker.held(cluster.queue), "what they held to return")
+    return dict.fromkeys(take_all(cluster, cluster.queue), "in the queue")
+
+
+def take_all(cluster, queue):
+    numbers = set()
+    with cluster.broker.connect() as connection:
+        channel = connection.default_channel
+        for _ in range(cluster.broker.depth(queue)):
+            message = channel.message_to_python(
+                wait_for(lambda: channel.basic_get(queue, no_ack=True))
+            )
+            numbers.add(number_of(message.headers["id"]))
+    return numbers
 
 
 def _drain(cluster):

@@ -1,17 +1,21 @@
 """Judge a history against the guarantees. No I/O and no clock."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
 from .history import Sample
 from .schedule import POOLS
+from .workload import fails
 
-ACK = 1.0  # seconds from the end of a run until its ack must have reached the broker
-NOTICE = 0.5  # seconds after a fault in which a worker, not yet knowing of it, may start a run
+IN_TRANSIT = 0.2  # seconds for which an ack that was written to RabbitMQ may not have arrived
+NOTICE = 0.5  # seconds after a parting in which a worker, not yet knowing of it, may start a run
 
 # These can take a message from a worker that lives on, and has its copy still.
 PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "broker-restart"}
+# These are no reason for anything to run twice.
+HARMLESS = {"pool-restart", "latency", "large", "etas"}
 
 LONG_LIVED = 30  # samples
 GROWTH = Sample(threads=3, descriptors=6, megabytes=15)
@@ -38,12 +42,19 @@ class Verdict:
 
 def check(history):
     verdict, runs = Verdict(shortfall=bool(history.shortfall)), history.runs_by_number()
-    for category, number in (*_misplaced(history, runs), *_unexplained(history.faults, runs)):
+    for category, number in (
+        *_misplaced(history, runs),
+        *_unexplained(history, runs),
+        *_out_of_order(history),
+    ):
         verdict.requests.setdefault(category, []).append(number)
     for incident in history.incidents:
         verdict.incidents.setdefault(incident.category, []).append(incident)
     verdict.duplicates = sum(len(each) - 1 for each in runs.values())
-    excusable = sum(any(disturbs(fault, run) for fault in history.faults) for run in history.runs)
+    excusable = sum(
+        any(disturbs(history, fault, run, run.numbers[0]) for fault in history.faults)
+        for run in history.runs
+    )
     verdict.excusable = excusable / max(1, len(history.runs))
     for worker, samples in history.samples.items():
         if len(samples) >= LONG_LIVED:
@@ -56,32 +67,61 @@ def check(history):
     return verdict
 
 
-def disturbs(fault, run):
-    """Tell whether the fault is a reason for the run's requests to be delivered again."""
-    if fault.kind == "pool-restart" or fault.worker not in (None, run.worker):
+def disturbs(history, fault, run, number, before=math.inf):
+    """Tell whether this request's run was open, or not yet acked, at the fault."""
+    if fault.kind in HARMLESS or fault.worker not in (None, run.worker) or fault.begin > before:
         return False
     if fault.kind == "child-kill" and fault.pid != run.pid:
         return False
-    # Neither of these keeps a finished run from its ack.
-    acked = run.end + (0 if run.finished and fault.kind in ("sigterm", "backend-outage") else ACK)
-    return fault.begin <= acked and run.start <= fault.end + NOTICE
+    parting = fault.kind in PARTINGS
+    if run.start > fault.end + NOTICE * parting:
+        return False
+    acks = [at for at in history.acks.get((run.worker, number), ()) if run.start <= at]
+    if fault.kind in ("backend-outage", "full-redis"):  # they act only while outcomes are stored
+        return fault.begin <= run.end and min(acks, default=math.inf) >= before
+    # Only a fault of the connection makes an ack come to nothing.
+    unsure = parting or (fault.kind == "sigkill" and history.broker in ("rabbitmq", "quorum"))
+    if unsure:
+        return fault.begin <= min(acks, default=math.inf) + IN_TRANSIT
+    return min(acks, default=math.inf) >= before
 
 
-def _explains(fault, first, second):
+def _explains(history, fault, number, first, second):
     """Either the first run was disturbed, or the second used a copy that was already stale."""
-    stale = fault.kind in PARTINGS and fault.begin <= first.start and disturbs(fault, second)
-    return stale or disturbs(fault, first)
+    if fault.kind in PARTINGS and fault.begin <= first.start and second.start <= fault.end + NOTICE:
+        if disturbs(history, fault, second, number):
+            return True
+    return disturbs(history, fault, first, number, second.start)
 
 
-def _unexplained(faults, runs):
+def _unexplained(history, runs):
     for number, each in sorted(runs.items()):
-        if not all(any(_explains(fault, *pair) for fault in faults) for pair in pairwise(each)):
-            yield "unexplained", number
+        for pair in pairwise(each):
+            if not any(_explains(history, fault, number, *pair) for fault in history.faults):
+                yield "unexplained", number
+                break
+
+
+def _out_of_order(history):
+    """On one worker a key's runs do not overlap, and on a queue that keeps order, keep to it."""
+    latest, highest = {}, {}
+    for run in sorted((run for run in history.runs if run.key is not None), key=lambda r: r.start):
+        place = run.worker, run.key
+        if place in latest and latest[place].finished and run.start < latest[place].end:
+            yield "out of order", run.numbers[0]
+        latest[place] = run
+        for number in run.in_order if history.broker != "sqs" else ():
+            if number < highest.get(place, 0):
+                yield "out of order", number
+            highest[place] = max(number, highest.get(place, 0))
 
 
 def _misplaced(history, runs):
     for number in sorted(history.left):
         yield "left held" if number in history.stored else "stranded", number
+    if history.dead_letters is not None:
+        for number in sorted(set(filter(fails, history.stored)) ^ history.dead_letters):
+            yield "dead letter", number
     # An unconfirmed request that ran did reach the broker.
     owed = history.sent.keys() | runs.keys()
     for number in sorted(owed - history.stored - history.left.keys()):

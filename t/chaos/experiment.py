@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from t.harness import baseline as old
-from t.harness.brokers import RabbitMQ, Redis
+from t.harness.brokers import RabbitMQ, Redis, Sqs
 from t.harness.cluster import Cluster
 
 from . import aftermath, schedule, settings
 from .faults import Injector
 from .fleet import Fleet
-from .history import History, read_runs
+from .history import History, read_ledger
 from .publisher import Publisher
 
-BROKERS = {"redis": Redis, "rabbitmq": RabbitMQ}
+BROKERS = {"redis": Redis, "rabbitmq": RabbitMQ, "quorum": RabbitMQ, "sqs": Sqs}
 OVERTIME = 90  # seconds by which faults and publishing may run late before they are given up
 
 
@@ -25,7 +25,8 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
     with ExitStack() as stack:
         broker = _serve(stack, BROKERS[broker_name], folder / "broker")
         backend = _serve(stack, Redis, folder / "backend")
-        cluster = Cluster(broker, folder)
+        cluster = Cluster(broker, folder, quorum=broker_name == "quorum")
+        dead = f"dead-{cluster.queue}"
         stack.callback(cluster.close)
         publisher = Publisher(cluster, history)
         stack.callback(publisher.close)
@@ -34,7 +35,7 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
             history,
             settings.for_workers(broker_name, backend.url, baseline),
             env=old.environment() if baseline else {},
-            **settings.for_tasks(baseline),
+            **settings.for_tasks(baseline, dead),
         )
         stack.callback(fleet.close)
         fleet.start()
@@ -43,9 +44,11 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
             stop = threading.Event()
             watcher = threads.submit(fleet.watch, stop)
             try:
-                _storm(fleet, publisher, backend, schedule.plan(seed, faults), requests)
+                _storm(
+                    fleet, publisher, backend, schedule.plan(seed, faults, broker_name), requests
+                )
                 aftermath.settle(fleet, publisher, backend, history)
-                if not baseline:
+                if not baseline and broker_name != "sqs":
                     aftermath.check_registries(fleet)
             finally:
                 stop.set()
@@ -54,7 +57,8 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
         # In the order that a request moves, so that one which is still moving is not missed.
         history.left = getattr(aftermath, f"search_{broker_name}")(cluster)
         aftermath.note_results(backend, history)
-        history.runs = read_runs(cluster.ledger)
+        history.dead_letters = None if baseline else aftermath.take_all(cluster, dead)
+        read_ledger(cluster.ledger, history)
     history.faults.sort(key=lambda fault: fault.begin)
     history.seconds = time.monotonic() - began
     return history
@@ -70,8 +74,8 @@ def _serve(stack, kind, folder):
 def _storm(fleet, publisher, backend, steps, requests):
     """Publish the requests while each step is carried out, at its time, on a thread of its own."""
     stop, began = threading.Event(), time.monotonic()
-    injector = Injector(fleet, backend, fleet.history, stop)
-    seconds = max([requests / 1000] + [step.at + step.seconds + 1 for step in steps])
+    injector = Injector(fleet, publisher, backend, fleet.history, stop)
+    seconds = max([requests / 1500] + [step.at + step.seconds + 1 for step in steps])
     with ThreadPoolExecutor(len(steps) + 1) as threads:
         try:
             jobs = [threads.submit(publisher.stream, requests, seconds, stop)]

@@ -1,6 +1,8 @@
 """Carry out the steps of a schedule, and note when each really began and ended."""
 
+import os
 import random
+import signal
 import subprocess
 import threading
 import time
@@ -8,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from t.harness.brokers import Redis
+from t.harness.brokers import RabbitMQ, Redis
 from t.harness.process import wait_for
 
 from .control import ask
@@ -20,7 +22,8 @@ PATIENCE = 25  # seconds for a worker to start or to exit
 class Injector:
     """Has a method for each kind of fault, which returns when the fault is over."""
 
-    def __init__(self, fleet, backend, history, stop):
+    def __init__(self, fleet, publisher, backend, history, stop):
+        self.publisher = publisher
         self.fleet, self.backend, self.history, self.stop = fleet, backend, history, stop
         self.turn = threading.Lock()  # held for a fault of the broker or the backend
 
@@ -36,10 +39,10 @@ class Injector:
             self.history.faults.append(fault)
 
     def _await_worker(self, seat):
-        deadline = time.monotonic() + PATIENCE
+        deadline, worker = time.monotonic() + PATIENCE, seat.worker
         while not seat.is_ready():
-            if self.turn.locked():
-                deadline = time.monotonic() + PATIENCE
+            if self.turn.locked() or seat.worker is not worker:
+                deadline, worker = time.monotonic() + PATIENCE, seat.worker
             if time.monotonic() > deadline:
                 self.fleet.blame("wedged", seat.worker, f"was not ready in {PATIENCE} s")
                 return False
@@ -47,9 +50,13 @@ class Injector:
                 return False
         return True
 
-    def sigterm(self, step, seat, fault):
+    def group_sigterm(self, step, seat, fault):
+        self.sigterm(step, seat, fault, send=os.killpg)
+
+    def sigterm(self, step, seat, fault, send=os.kill):
         worker = seat.dismissed = seat.worker
-        worker.container.kill("SIGTERM")
+        with suppress(ProcessLookupError):  # a fatal request came first
+            send(worker.container.pid, signal.SIGTERM)
         try:
             fault.note = f"status {worker.wait(PATIENCE)}"
         except subprocess.TimeoutExpired:
@@ -79,7 +86,7 @@ class Injector:
         before = worker.logs().count(noticed)
         seat.proxy.cut()
         # RabbitMQ has taken its messages back, and until the worker knows that, it may run them.
-        if not isinstance(self.fleet.cluster.broker, Redis):
+        if isinstance(self.fleet.cluster.broker, RabbitMQ):
             with suppress(AssertionError):  # it had no connection
                 wait_for(lambda: worker.logs().count(noticed) > before, timeout=3)
 
@@ -96,6 +103,23 @@ class Injector:
     def pool_restart(self, step, seat, fault):
         if ask(self.fleet.cluster, seat.worker, "pool_restart", 5) is None:
             fault.note = "unanswered"
+
+    def latency(self, step, seat, fault):
+        seat.proxy.delay = 0.05
+        self.stop.wait(step.seconds)
+        seat.proxy.delay = 0
+
+    def large(self, step, seat, fault):
+        self.publisher.large = 50
+
+    def etas(self, step, seat, fault):
+        self.publisher.etas = min(5000, len(self.history.sent) // 2 + 100)
+
+    def full_redis(self, step, seat, fault):
+        client = self.fleet.cluster.broker.client
+        client.config_set("maxmemory", 1)
+        self.stop.wait(step.seconds)
+        client.config_set("maxmemory", 0)
 
     def backend_outage(self, step, seat, fault):
         self._crash(self.backend, step.seconds)

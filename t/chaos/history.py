@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+FATAL = "by a fatal request"
+
 
 @dataclass
 class Fault:
@@ -23,6 +25,8 @@ class Run:
     start: float
     end: float  # of a run that never finished, when it should have
     finished: bool = True
+    key: int | None = None
+    in_order: list = field(default_factory=list)  # those that came once, and with no ETA
 
 
 class Incident(NamedTuple):
@@ -49,6 +53,8 @@ class History:
     uncertain: set = field(default_factory=set)  # published, but never confirmed
     stored: set = field(default_factory=set)  # with the right result in the backend
     left: dict = field(default_factory=dict)  # number -> where in the broker it was at the end
+    dead_letters: set | None = None  # None where there is no such queue
+    acks: dict = field(default_factory=dict)  # (worker, number) -> when it had sent each
     runs: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     incidents: list = field(default_factory=list)
@@ -70,8 +76,30 @@ def read_runs(ledger):
         worker, pid, at = entry["worker"], entry["pid"], entry["at"]
         thread = worker, pid, entry["thread"]
         if entry["event"] == "start":
-            runs.append(Run(entry["numbers"], worker, pid, at, at + entry["seconds"], False))
+            order = entry.get("key"), entry.get("in_order", [])
+            runs.append(
+                Run(entry["numbers"], worker, pid, at, at + entry["seconds"], False, *order)
+            )
             latest[thread] = runs[-1]
         elif run := latest.pop(thread, None):
             run.end, run.finished = at, True
     return runs
+
+
+def read_ledger(ledger, history):
+    """Add the runs and the acks, and as faults, the deaths that fatal requests caused."""
+    history.runs = read_runs(ledger)
+    repeated = {number for number, runs in history.runs_by_number().items() if len(runs) > 1}
+    firsts = {run.numbers[0] for run in history.runs}
+    for entry in ledger.read("ack"):
+        for number in repeated.intersection(entry["numbers"]) | (firsts & {*entry["numbers"]}):
+            history.acks.setdefault((entry["worker"], number), []).append(entry["at"])
+    killed = set()
+    for entry in ledger.read("fatal"):
+        worker, at = entry["worker"], entry["at"]
+        if history.pools[worker] == "prefork":
+            history.faults.append(Fault("child-kill", at, at, worker, entry["pid"], FATAL))
+        else:
+            history.faults.append(Fault("sigkill", at, at + 0.1, worker, note=FATAL))
+            killed.add((worker, "exited with status -9"))
+    history.incidents = [i for i in history.incidents if (i.worker, i.text) not in killed]

@@ -1,38 +1,24 @@
 """Publish numbered requests straight to the broker, and note which it confirmed."""
 
-import random
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import kombu
 
-from .settings import LEASE
+from .workload import task_id, workload
 
-CHUNK = 20
-
-
-def task_id(number):
-    return f"chaos-{number}"
-
-
-def number_of(task_id):
-    return int(task_id.removeprefix("chaos-"))
-
-
-def workload(number):
-    """Return the request's task and its seconds. A few outlast the grace, and fewer the lease."""
-    if number % 33:
-        return "batch", 0.05
-    if number % (33 * 150) == 33:
-        return "single", LEASE + 2
-    return "single", 0.6 if number % (33 * 20) == 0 else random.Random(number).uniform(0, 0.05)
+CHUNK = 50
+#: Seconds for which the requests of an "etas" step wait, and the bytes of those of a "large" one.
+COUNTDOWN, LARGE = 10, 200_000
 
 
 class Publisher:
     def __init__(self, cluster, history):
         self.cluster, self.history = cluster, history
-        self.transactional = history.broker == "rabbitmq"
+        self.transactional = history.broker in ("rabbitmq", "quorum")
         self.producer = None
+        #: How many of the next requests get a countdown, and how many are large.
+        self.etas = self.large = 0
 
     def stream(self, count, seconds, stop):
         """Spread this many confirmed requests over the time, catching up after an outage."""
@@ -49,9 +35,10 @@ class Publisher:
         numbers = []
         try:
             self.producer = self.producer or self._connect()
-            for number in range(first, first + count):
-                numbers.append(number)
-                self._publish(number)
+            with self.producer.batch() if self._pipelines else nullcontext():
+                for number in range(first, first + count):
+                    numbers.append(number)
+                    self._publish(number)
             if self.transactional:
                 self.producer.channel.tx_commit()
         except self._errors:
@@ -63,6 +50,8 @@ class Publisher:
 
     def _connect(self):
         options = {"read_timeout": 20, "write_timeout": 20, "socket_timeout": 20, "max_retries": 0}
+        options |= self.cluster.broker.options
+        self._pipelines = self.history.broker == "redis" and hasattr(kombu.Producer, "batch")
         self.connection = kombu.Connection(self.cluster.broker.url, transport_options=options)
         self._errors = (
             kombu.exceptions.OperationalError,
@@ -78,7 +67,14 @@ class Publisher:
 
     def _publish(self, number):
         name, seconds = workload(number)
-        message = self.cluster.app.amqp.as_task_v2(task_id(number), name, (number, seconds), {})
+        args, countdown = (
+            (number, seconds, "x" * LARGE * (self.large > 0)),
+            COUNTDOWN * (self.etas > 0),
+        )
+        self.etas, self.large = self.etas - 1, self.large - 1
+        message = self.cluster.app.amqp.as_task_v2(
+            task_id(number), name, args, {}, countdown, argsrepr="", kwargsrepr=""
+        )
         self.producer.publish(
             message.body,
             routing_key=self.cluster.queue,

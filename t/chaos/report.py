@@ -3,9 +3,8 @@
 from collections import Counter
 from datetime import datetime
 
-from .check import ACK, NOTICE
-from .history import Sample
-from .publisher import task_id, workload
+from .history import FATAL, Sample
+from .workload import task_id, workload
 
 CATEGORIES = {
     "lost": "confirmed, never finished, and nowhere in the broker",
@@ -13,6 +12,8 @@ CATEGORIES = {
     "stranded": "not done, and still in the broker",
     "left held": "done, but still in the broker or in a worker's registry",
     "unexplained": "ran again with no fault to explain it",
+    "out of order": "ran beside or after a later batch of its key on one worker",
+    "dead letter": "failed and is not in the dead-letter queue, or is there and should not be",
     "unexpected exits": "a worker exited without being told to",
     "wedged": "a worker did not start, stop, answer or take work",
 }
@@ -46,13 +47,12 @@ def _summary(history, verdict):
     done = len(history.stored & history.sent.keys())
     yield f"sent {len(history.sent)}, done {done}, uncertain publishes {len(history.uncertain)}"
     yield ", ".join(f"{category} {verdict.count(category)}" for category in CATEGORIES)
-    yield (
-        f"duplicates {verdict.duplicates}; margins of {ACK} s after a run and {NOTICE} s after a"
-        f" fault would excuse {verdict.excusable:.0%} of all runs"
-    )
-    kinds = Counter(f.kind + " unanswered" * (f.note == "unanswered") for f in history.faults)
+    yield f"duplicates {verdict.duplicates}; {verdict.excusable:.1%} of all runs were open or unacked at a fault"
+    injected = [fault for fault in history.faults if fault.note != FATAL]
+    kinds = Counter(f.kind + " unanswered" * (f.note == "unanswered") for f in injected)
     counts = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
-    yield f"faults {len(history.faults)}: {counts}"
+    yield f"faults {len(injected)}: {counts}"
+    yield f"deaths by fatal requests {len(history.faults) - len(injected)}"
     for worker, (early, late) in verdict.growth.items():
         changes = zip(early._fields, early, late, strict=True)
         yield (

@@ -1,5 +1,7 @@
 """What a careful user would configure."""
 
+from t.harness.brokers import Sqs
+
 LEASE = 3
 
 
@@ -30,15 +32,22 @@ def for_workers(broker, backend_url, baseline):
             "socket_keepalive": True,
             "health_check_interval": 2,
         }
+    if broker == "sqs":
+        conf["broker_transport_options"] = {**Sqs.options, "visibility_timeout": 2 * LEASE}
     if baseline:
         # 0.11 does not raise the prefetch to fit a batch.
         conf["worker_prefetch_multiplier"] = 50
     return conf
 
 
-def for_tasks(baseline):
+def for_tasks(baseline, dead_letter_queue):
     """Return each task's options."""
     both = {"acks_late": True, "reject_on_worker_lost": True}
     if not baseline:
         both |= {"lease": LEASE, "reschedule_on_shutdown": True, "shutdown_grace": 0.3}
-    return {"batch": {**both, "flush_every": 50, "flush_interval": 0.3}, "single": both}
+    batch = {**both, "flush_every": 50, "flush_interval": 0.3}
+    return {
+        "batch": {**batch, "max_crashes": 2, "dead_letter_queue": dead_letter_queue},
+        "keyed": {**batch, "flush_every": 20, "max_batches_per_key": 1},
+        "single": both,
+    }

@@ -1,6 +1,8 @@
-"""The workers' app. A request's result is twice its number, and every run goes in the ledger."""
+"""The workers' app. Every run goes in the ledger, and so does every ack once it has been sent."""
 
 import logging
+import os
+import signal
 import threading
 import time
 
@@ -9,6 +11,8 @@ from celery.signals import task_postrun
 
 import celery_batches
 from t.harness.settings import from_environment
+
+from . import workload
 
 app, ledger, options = from_environment()
 BASELINE = not hasattr(celery_batches, "LeaseMixin")
@@ -20,13 +24,28 @@ for name in ("celery.worker.strategy", "celery.app.trace"):
 if BASELINE:
     Resilient = Task
 else:
+    from celery_batches.brokers import Connector
 
     class Resilient(celery_batches.RescheduleMixin, celery_batches.LeaseMixin, Task):
         pass
 
+    def connect_and_note_acks(connector, connect=Connector.connect):
+        broker = connect(connector)
 
-def work(numbers, seconds):
-    ledger.write("start", thread=threading.get_ident(), numbers=numbers, seconds=seconds)
+        def settle(action, deliveries, stock=broker.settle):
+            numbers = [workload.number_of(d.id) for d in deliveries if d.started]
+            stock(action, deliveries)
+            if action == "ack":
+                ledger.write("ack", numbers=numbers)
+
+        broker.settle = settle
+        return broker
+
+    Connector.connect = connect_and_note_acks
+
+
+def work(numbers, seconds, **notes):
+    ledger.write("start", thread=threading.get_ident(), numbers=numbers, seconds=seconds, **notes)
     time.sleep(seconds)
 
 
@@ -36,17 +55,51 @@ def note_end(**_):
     ledger.write("end", thread=threading.get_ident())
 
 
+def finish(task, requests):
+    for request in requests:
+        number = request.args[0]
+        if BASELINE and workload.fails(number):
+            task.backend.mark_as_failure(request.id, ValueError(number), request=request)
+        elif BASELINE:
+            task.backend.mark_as_done(request.id, workload.result_of(number), request=request)
+        elif workload.fails(number):
+            request.fail(ValueError(number))
+        else:
+            request.succeed(workload.result_of(number))
+
+
 @app.task(name="batch", base=celery_batches.Batches, bind=True, **options["batch"])
 def batch(self, requests):
-    work([r.args[0] for r in requests], max(r.args[1] for r in requests))
-    for request in requests:
-        if BASELINE:
-            self.backend.mark_as_done(request.id, request.args[0] * 2, request=request)
-        else:
-            request.succeed(request.args[0] * 2)
+    numbers = [request.args[0] for request in requests]
+    work(numbers, requests[0].args[1])
+    if not BASELINE and any(map(workload.is_fatal, numbers)):  # 0.11 would never get past it
+        ledger.write("fatal")
+        os.kill(os.getpid(), signal.SIGKILL)
+    finish(self, requests)
+
+
+def key_of(request):
+    return request.args[0] % workload.KEYS
+
+
+@app.task(
+    name="keyed",
+    base=celery_batches.Batches,
+    bind=True,
+    flush_key=key_of,
+    coalesce=lambda request: workload.document(request.args[0]),
+    **options["keyed"],
+)
+def keyed(self, requests):
+    notes = {}
+    if not BASELINE:
+        in_order = [r.args[0] for r in requests if not (r.redelivered or r.eta)]
+        notes = {"key": key_of(requests[0]), "in_order": in_order}
+    work([request.args[0] for request in requests], requests[0].args[1], **notes)
+    finish(self, requests)
 
 
 @app.task(name="single", base=Resilient, **options["single"])
-def single(number, seconds):
+def single(number, seconds, padding):
     work([number], seconds)
-    return number * 2
+    return workload.result_of(number)

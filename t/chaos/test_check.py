@@ -3,7 +3,7 @@
 import pytest
 
 from . import report
-from .check import ACK, check
+from .check import check
 from .history import Fault, History, Incident, Run, Sample
 from .schedule import WEIGHTS, plan
 
@@ -25,7 +25,8 @@ def without(numbers, seen):
     return seen
 
 
-def repeated(seen):
+def repeated(seen, acked=None):
+    seen.acks = {("w1", 3): [acked]} if acked else {}
     seen.runs.append(Run([3], "w2", 22, 110, 111))
     return seen
 
@@ -59,14 +60,14 @@ def test_what_is_still_in_the_broker_is_stranded_or_left_held():
     "fault",
     [
         Fault("sigkill", 100.5, 100.5, "w1"),
-        Fault("cut", 101 + ACK / 2, 101 + ACK / 2, "w1"),
+        Fault("cut", 105, 105, "w1"),
         Fault("child-kill", 100.5, 100.5, "w1", pid=11),
         Fault("broker-restart", 98, 103),
         Fault("sigstop", 95, 109.9, "w2"),
     ],
     ids=lambda fault: fault.kind,
 )
-def test_a_fault_that_overlaps_a_run_explains_its_duplicate(fault):
+def test_a_fault_while_a_run_is_open_or_unacked_explains_its_duplicate(fault):
     verdict = check(repeated(history(fault)))
     assert (verdict.duplicates, verdict.violations) == (1, set())
 
@@ -75,8 +76,10 @@ UNRELATED = {
     "another worker": Fault("sigkill", 100.5, 100.5, "w3"),
     "another child": Fault("child-kill", 100.5, 100.5, "w1", pid=12),
     "before the run": Fault("cut", 98, 98, "w1"),
-    "after the ack": Fault("cut", 101.1 + ACK, 101.1 + ACK, "w1"),
-    "shutdown after the run": Fault("sigterm", 101.1, 102, "w1"),
+    "after the ack": Fault("cut", 101.4, 101.4, "w1"),
+    "a shutdown in which it was acked": Fault("sigterm", 100.5, 102, "w1"),
+    "an outage in which it was acked": Fault("backend-outage", 100.5, 102),
+    "latency": Fault("latency", 100.5, 102, "w1"),
     "harmless": Fault("pool-restart", 100.5, 100.6, "w1"),
     "only the second run": Fault("cut", 110.5, 110.5, "w2"),
 }
@@ -84,10 +87,27 @@ UNRELATED = {
 
 @pytest.mark.parametrize("case", UNRELATED)
 def test_any_other_duplicate_is_unexplained(case):
-    seen = repeated(history(UNRELATED[case]))
+    seen = repeated(history(UNRELATED[case]), acked=101.1)
     verdict = check(seen)
     assert verdict.requests == {"unexplained": [3]}
     assert "FAILED (unexplained)" in report.describe(seen, verdict)
+
+
+@pytest.mark.parametrize(
+    ("start", "number", "wrong"), [(102, 21, False), (102, 19, True), (100.5, 21, True)]
+)
+def test_a_keys_runs_must_neither_overlap_nor_go_back(start, number, wrong):
+    seen = history()
+    seen.stored |= {20, number}
+    seen.runs.append(Run([20], "w1", 11, 100, 101, key=0, in_order=[20]))
+    seen.runs.append(Run([number], "w1", 12, start, 103, key=0, in_order=[number]))
+    assert check(seen).requests == ({"out of order": [number]} if wrong else {})
+
+
+def test_a_failure_must_be_a_dead_letter_and_nothing_else_may():
+    seen = history()
+    seen.dead_letters = {2}
+    assert check(seen).requests == {"dead letter": [2, 6]}
 
 
 def test_an_unexpected_exit_fails():

@@ -2,14 +2,14 @@ import pytest
 
 from . import report
 from .check import check
-from .experiment import BROKERS, experiment
-from .schedule import WEIGHTS
+from .experiment import experiment
+from .schedule import weights
 
 
-@pytest.mark.parametrize("broker", BROKERS)
+@pytest.mark.parametrize("broker", ["redis", "quorum"])
 def test_the_guarantees_hold_through_every_kind_of_fault(broker, tmp_path):
-    history = experiment(tmp_path, broker, seed=1, requests=4000, faults=len(WEIGHTS))
+    history = experiment(tmp_path, broker, seed=1, requests=4000, faults=len(weights(broker)))
     verdict = check(history)
     print(report.timeline(history), f"The logs are in {tmp_path}")
     assert not verdict.violations, report.describe(history, verdict, limit=10)
-    assert {fault.kind for fault in history.faults} == set(WEIGHTS)
+    assert {fault.kind for fault in history.faults} == set(weights(broker))

@@ -169,11 +169,24 @@ class Cluster:
                 worker.kill("SIGTERM")
             for worker in self.workers:
                 worker.wait()
+            if self.queue_arguments:
+                self._await_quorum_queues()
         else:
             wait_for(self._is_drained, "nothing to wait or be held")
         assert {q: self.broker.depth(q) for q in self.queues} == dict.fromkeys(self.queues, 0)
         if isinstance(self.broker, Redis):
             assert self.broker.client.keys("*celery-batches:v1:leases*") == []
+
+    def _await_quorum_queues(self):
+        """They take in a requeue later, but before a message that is published after it."""
+        with self.app.connection_for_write() as connection:
+            channel = connection.default_channel
+            for name in self.queues:
+                queue = self.app.amqp.queues[name](channel)
+                queue.declare()
+                wait_for(lambda q=queue: not q.queue_declare(passive=True).consumer_count)
+                channel.basic_publish_confirm(channel.prepare_message("last"), routing_key=name)
+                assert wait_for(lambda q=queue: q.get(no_ack=True)).body in ("last", b"last")
 
     def _is_drained(self):
         counts = self.broker.held, self.broker.depth, self.broker.held  # it can move either way

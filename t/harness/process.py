@@ -1,9 +1,11 @@
 """A local process with the interface that pytest-celery's nodes expect of a container."""
 
+import functools
 import os
 import signal as signals
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,23 +17,43 @@ from .programs import ROOT
 #: Seconds after which a wait fails. Lower it to get to a failure sooner.
 PATIENCE = float(os.environ.get("T_PATIENCE", 60))
 
-_handed_out = set()
+_reserved = []
+
+
+def _ports():
+    """Each process takes blocks of its own, and marks them by keeping their first port."""
+    for block in range(10_000, 32_000, 100):
+        with suppress(OSError):
+            _reserved.append(socket.create_server(("127.0.0.1", block)))
+            yield from range(block + 1, block + 100)
+
+
+_candidates = _ports()
 
 
 def free_port():
     """Return a free loopback port below the range that outgoing connections draw from.
 
-    A broker that is down for a restart would otherwise lose its port to a client. Each
-    pytest-xdist process draws from a block of its own.
+    A broker that is down for a restart would otherwise lose its port to a client.
     """
-    block = 10_000 + os.getpid() % 220 * 100
-    for port in range(block, 32_000):
-        if port not in _handed_out:
-            with socket.socket() as probe, suppress(OSError):
-                probe.bind(("127.0.0.1", port))
-                _handed_out.add(port)
-                return port
+    for port in _candidates:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
     raise RuntimeError("no free port")
+
+
+@functools.cache
+def _reaper():
+    command = [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py")]
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )
 
 
 def listening(port):
@@ -72,6 +94,7 @@ class LocalProcess:
         return "running" if self.popen and self.popen.poll() is None else "exited"
 
     def start(self):
+        self._forget()
         with self.log.open("ab") as log:
             self.popen = subprocess.Popen(
                 self.command,
@@ -83,6 +106,7 @@ class LocalProcess:
                 stderr=log,
                 start_new_session=True,
             )
+        _reaper().stdin.write(b"+%d\n" % self.pid)
         return self
 
     def ready(self):
@@ -124,3 +148,8 @@ class LocalProcess:
                 with suppress(psutil.NoSuchProcess):
                     child.kill()
             self.wait()
+        self._forget()
+
+    def _forget(self):
+        if self.popen:
+            _reaper().stdin.write(b"-%d\n" % self.pid)

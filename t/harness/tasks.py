@@ -113,6 +113,7 @@ NAMED = {
     "coalesce": lambda request: request.kwargs["doc"],
     "weigh": lambda request: request.kwargs["weight"],
     "autoretry_for": (ConnectionError,),
+    "throws": (ValueError,),
 }
 
 

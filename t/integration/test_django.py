@@ -40,11 +40,11 @@ def stored(cluster):
 
 
 def test_delay_on_commit_sends_only_when_the_transaction_commits(cluster):
-    cluster.worker(module=MODULE, batch={"flush_every": 4})
+    cluster.worker(module=MODULE, batch={"flush_every": 6})
     manage(cluster, "send")
-    cluster.wait(4, "start")
+    cluster.wait(6, "start")
     assert cluster.batches("start") == [
-        ["before the commit", "delay", "apply_async", "no transaction"]
+        ["before the commit", "delay", "apply_async", "many", "more", "no transaction"]
     ]
     cluster.assert_nothing_left()
 
@@ -89,3 +89,36 @@ def test_a_timed_out_run_is_recorded_after_postgres_drops_an_idle_connection(
     assert [row["status"] for row in on_postgres().values()] == ["FAILURE"] * 2
     assert cluster.numbers("start") == [0, 1]
     cluster.assert_nothing_left()
+
+
+def test_an_async_body_recovers_once_postgres_drops_its_connection(cluster, postgres, on_postgres):
+    worker = cluster.worker(module=MODULE)
+    for number in range(3):
+        cluster.send("awaiting", [number])
+        assert cluster.wait(number + 1) == list(range(number + 1))
+        worker.holds(0)
+        postgres.drop_connections(cluster.queue)
+
+
+def test_results_go_to_postgres_in_one_statement_as_the_same_rows(cluster, postgres, on_postgres):
+    conf = {"result_backend": "django-db", "result_extended": True}
+    tables = []
+    for fast in True, False:
+        for n in range(40):
+            cluster.send("batch", [n], {"task_id": f"id{n}"}, do="fail" if n % 4 else "succeed")
+        options = {"flush_every": 40, "track_started": True}
+        worker = cluster.worker(
+            module=MODULE, conf={**conf, "batches_fast_path": fast}, batch=options
+        )
+        worker.wait_for_log("10 succeeded, 30 failed")
+        worker.teardown()
+        commits = "SELECT count(DISTINCT xmin::text) FROM django_celery_results_taskresult"
+        assert postgres.query(commits, cluster.queue)[0]["count"] == (1 if fast else 40)
+        rows = on_postgres().values()
+        assert all(row["date_created"] and row["date_done"] > row["date_started"] for row in rows)
+        varying = "id", "worker", "date_created", "date_started", "date_done"
+        tables.append(
+            {r["task_id"]: {k: v for k, v in r.items() if k not in varying} for r in rows}
+        )
+        postgres.query("TRUNCATE django_celery_results_taskresult", cluster.queue)
+    assert tables[0] == tables[1]

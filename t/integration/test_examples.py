@@ -1,17 +1,49 @@
 """The examples, run as the manual says."""
 
+import asyncio
+import importlib
+import os
 import re
 import subprocess
 import sys
+import threading
+import urllib.request
 
-from t.harness.process import ROOT, wait_for
+import pytest
+
+from t.harness.process import ROOT, free_port, wait_for
 
 
-def output_of(name):
-    command = [sys.executable, "-m", f"examples.{name}"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
+def output_of(name, *arguments):
+    """Run an example twice, and return what it printed each time."""
+    command, outputs = [sys.executable, "-m", f"examples.{name}", *arguments], []
+    for _ in range(2):
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+        assert (done.returncode, done.stderr) == (0, "")
+        outputs.append(done.stdout.splitlines())
+    assert name in ("inference", "tenant_api") or outputs[0] == outputs[1]
+    return outputs[1]
+
+
+@pytest.fixture
+def example(cluster, monkeypatch):
+    """Returns a function that imports an example, for the cluster's broker."""
+    cluster.queues = {"celery": {}}  # an example has Celery's defaults
+    cluster.configure(task_default_queue="celery", control_exchange="celery")
+    for name in "REDIS_URL", "BROKER_URL":
+        monkeypatch.setenv(name, cluster.broker.url)
+    apps = []
+
+    def load(name):
+        with monkeypatch.context() as patch:
+            patch.setattr("celery.Celery.set_current", lambda app: None)
+            sys.modules.pop(f"examples.{name}", None)
+            apps.append((module := importlib.import_module(f"examples.{name}")).app)
+        return module
+
+    yield load
+    for app in apps:
+        app.backend.remove_pending_result = lambda result: result
 
 
 def test_the_quick_start_prints_its_batches():
@@ -23,20 +55,18 @@ def test_the_quick_start_prints_its_batches():
     ]
 
 
-def test_the_bulk_insert_loses_only_the_poison_rows():
-    *failures, states, rows = output_of("bulk_insert")
+def test_the_bulk_insert_loses_only_the_poison_rows_and_is_safe_to_run_again(tmp_path):
+    *failures, states, rows = output_of("bulk_insert", tmp_path / "orders.db")
     assert [line.split(": ")[:2] for line in failures] == [
         [f"order {n}", "CHECK constraint failed"] for n in (100, 200, 300, 400, 500)
     ]
     assert (states, rows) == ("{'SUCCESS': 495, 'FAILURE': 5}", "rows: 495")
 
 
-def test_the_latest_value_wins_though_it_came_first():
-    assert output_of("latest_value") == [
-        "100 updates, 2 products",
-        "coffee: 450 (version 50)",
-        "tea: 350 (version 50)",
-    ]
+def test_the_index_gets_one_write_for_each_tenant():
+    *writes, total = output_of("index_sync")
+    assert writes == [f"{t}: writing [('faq', 15), ('prices', 15)]" for t in ("acme", "globex")]
+    assert (total.split(",")[0], total.count("15")) == ("60 edits", 4)
 
 
 def test_each_tenant_gets_its_own_calls_over_one_connection():
@@ -89,3 +119,87 @@ def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cl
     redis.delete("lock:stock")  # it expires
     assert waiting.get(timeout=60) == "stock built by w2@test"
     cluster.assert_nothing_left()
+
+
+def test_each_tenants_events_reach_one_worker_in_order(cluster, example):
+    deliver, tenants = example("partitions").deliver, ("acme", "globex", "initech", "umbrella")
+    deliver.apply_many({"tenant": tenant, "event": n} for n in range(25) for tenant in tenants)
+    workers = [
+        cluster.worker("-Q", f"webhooks.{n}", module="examples.partitions", concurrency=2)
+        for n in range(2)
+    ]
+
+    def events(worker, tenant):
+        return [
+            int(n)
+            for each in re.findall(rf"to {tenant}: \[(.*)]", worker.logs())
+            for n in each.split(",")
+        ]
+
+    for tenant in tenants:
+        wait_for(lambda t=tenant: sorted(events(w, t) for w in workers) == [[], list(range(25))])
+    assert all("flushed by" in worker.logs() for worker in workers)
+
+
+@pytest.mark.parametrize("name", ["with_singleton", "with_once"])
+def test_an_equal_call_is_dropped_only_while_one_waits(cluster, example, name):
+    task = getattr(example("one_waiting_call"), name)
+    first, _, other = task.delay(page="a"), task.delay(page="a"), task.delay(page="b")
+    assert cluster.broker.depth("celery") == 2
+    cluster.worker(module="examples.one_waiting_call")
+    assert (first.get(timeout=30), other.get(timeout=30)) == ("a", "b")
+    again = task.delay(page="a")
+    assert (again.id != first.id, again.get(timeout=30)) == (True, "a")
+
+
+def test_one_port_has_the_metrics_that_the_manual_scales_by_and_the_probe_sees_life(
+    cluster, example
+):
+    port, alive = free_port(), cluster.folder / "alive"
+    env = {"METRICS_PORT": port, "METRICS_HOST": "127.0.0.1", "ALIVE_FILE": alive}
+    worker = cluster.worker(module="examples.monitoring", concurrency=2, env=env)
+    cluster.send("ingest", range(10), {"headers": {"sentry-task-enqueued-time": 1}})
+    worker.holds(2)
+
+    def value(name, label=""):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+            lines = reply.read().decode().splitlines()
+        return sum(float(x.split()[-1]) for x in lines if x.startswith(name + "{") and label in x)
+
+    wait_for(lambda: value("celery_batches_requests_total") == 8, "both reports")
+    assert value("celery_batches_requests_total", 'celery_batches_outcome="failed"') == 1
+    assert value("celery_batches_fill_sum") == value("celery_batches_lag_seconds_count") == 2
+    manual = (ROOT / "docs" / "monitoring.rst").read_text()
+    held, label = re.search(r"sum\((\w+)\{(\w+=\"ingest\")", manual).groups()
+    assert value(held, label) == 2
+
+    probe = re.search(r"command: \[sh, -c, '(.*)'\]", manual)[1].replace(
+        "/tmp/worker-alive", str(alive)
+    )
+    assert subprocess.run(["sh", "-c", probe]).returncode == 0
+    worker.kill("SIGSTOP")
+    os.utime(alive, (0, 0))
+    assert subprocess.run(["sh", "-c", probe]).returncode == 1
+
+
+def test_the_service_awaits_batched_inference_without_a_thread_for_each_caller(cluster, example):
+    import httpx
+
+    serving = example("serving")
+    worker = cluster.worker(module="examples.serving", pool="threads")
+
+    async def ask():
+        transport = httpx.ASGITransport(serving.api)
+        async with serving.results.listen(), httpx.AsyncClient(transport=transport) as client:
+            threads = threading.active_count()
+            calls = [client.post("http://api/score", json={"text": "x" * n}) for n in range(100)]
+            return [
+                reply.json() for reply in await asyncio.gather(*calls)
+            ], threading.active_count() - threads
+
+    scores, more_threads = asyncio.run(ask())
+    assert (scores, more_threads < 3) == (list(range(100)), True)
+    assert (worker.logs().count("loading the model"), worker.logs().count("flushed by") < 60) == (
+        1,
+        True,
+    )

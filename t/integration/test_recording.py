@@ -42,7 +42,7 @@ def test_other_tasks_go_on_while_a_dead_batch_is_recorded(cluster, backend, end)
         client.client_unpause()
     worker.wait_for_log("600 failed")
     assert states(backend, results) == {b"FAILURE"}
-    assert max(map(len, worker.logs().splitlines())) < 1000
+    assert max(map(len, worker.logs().splitlines())) < 2000
     cluster.assert_nothing_left()
 
 

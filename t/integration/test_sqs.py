@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from celery_batches import Batches
 from t.harness.marks import on
 from t.harness.process import wait_for
 
@@ -190,3 +191,29 @@ def test_lost_leases_leave_the_prefetch(cluster, front):
     cluster.wait(8, "lost")
     cluster.send("plain", [100])
     assert cluster.wait(1) == [100]
+
+
+def test_a_throttled_renewal_does_not_list_the_queues_again(cluster, front):
+    cluster.worker(
+        conf={"broker_url": front.url},
+        batch={"flush_interval": 300, "acks_late": True, "lease": 30},
+    )
+    throttled = 400, {"__type": "com.amazonaws.sqs#RequestThrottled", "message": "slow down"}
+    front.answer = lambda action, call: (
+        throttled if action == "ChangeMessageVisibilityBatch" else None
+    )
+    cluster.send("batch", [0])
+
+    def actions():
+        return [action for action, _ in front.calls]
+
+    wait_for(lambda: actions().count("ChangeMessageVisibilityBatch") > 5, "more tries")
+    assert "ListQueues" not in actions()[actions().index("ChangeMessageVisibilityBatch") :]
+
+
+def test_delay_many_sends_ten_in_a_call(cluster, front):
+    cluster.configure(broker_url=front.url)
+    task = cluster.app.task(name="batch", base=Batches, shared=False)(len)
+    task.delay_many((n,) for n in range(25))
+    sends = [len(call["Entries"]) for action, call in front.calls if action.startswith("Send")]
+    assert (sends, cluster.broker.depth(cluster.queue)) == ([10, 10, 5], 25)

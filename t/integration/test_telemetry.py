@@ -88,9 +88,10 @@ def test_a_span_has_error_status_only_when_the_body_failed(cluster, start):
     cluster.assert_nothing_left()
 
 
-def test_metrics_give_size_wait_run_time_flush_reason_and_hand_backs(cluster, start):
+@pytest.mark.parametrize("provider", ["everywhere", "in-the-pool"])
+def test_metrics_give_size_wait_run_time_flush_reason_and_hand_backs(cluster, start, provider):
     worker = start(
-        "opentelemetry",
+        f"opentelemetry {provider}",
         batch={"flush_every": 3, "flush_interval": 0.5},
         other={"flush_interval": 300},
     )
@@ -115,8 +116,11 @@ def test_metrics_give_size_wait_run_time_flush_reason_and_hand_backs(cluster, st
     assert 0.1 in duration["bounds"]
     flushes = {p["labels"]["celery_batches.flush_reason"]: p["value"] for p in points("flushes")}
     assert flushes == {"size": 1, "interval": 1}
-    [returned] = points("hand_backs")
-    assert (returned["labels"], returned["value"]) == ({"celery.task_name": "other"}, 5)
+    [requests] = points("requests")
+    assert (requests["labels"]["celery_batches.outcome"], requests["value"]) == ("acked", 4)
+    assert (size["pid"] == worker.container.pid) == (provider == "everywhere")
+    returned = [(point["labels"], point["value"]) for point in points("hand_backs")]
+    assert returned == [({"celery.task_name": "other"}, 5)] * (provider == "everywhere")
     assert (cluster.broker.depth(cluster.queue), cluster.broker.held()) == (5, 0)
 
 
@@ -138,7 +142,9 @@ def test_a_metric_counts_lost_leases(cluster, start):
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_each_batch_has_a_sentry_scope_and_span_of_its_own(cluster, start, pool):
-    worker = start("sentry", pool=pool, tagging={"flush_every": 2})
+    worker = start(
+        "sentry" + " stream" * (pool == "threads"), pool=pool, tagging={"flush_every": 2}
+    )
     cluster.send("tagging", [1, 2], tenant="acme")
     entries(cluster, 1, "sentry-event")
     cluster.send("tagging", [3, 4])
@@ -183,3 +189,31 @@ def test_sentry_gets_an_exception_once_and_none_that_is_run_again(cluster, start
     assert sorted(raised, key=str) == ["bad 0", "bad 8", "from an async body"]
     assert [span["failed"] for span in cluster.ledger.read("sentry-span", name="nested")] == [True]
     cluster.assert_nothing_left()
+
+
+def test_sentry_gets_each_final_failure_under_its_requests_id(cluster, start):
+    options = {"flush_every": 3, "max_retries": 0, "flush_key": True}
+    worker = start(
+        "sentry",
+        conf={"worker_lost_wait": 0.1},
+        batch=options,
+        other={"flush_every": 1, "throws": True},
+    )
+    results = [cluster.send("batch", [0], do=do, key=1)[0] for do in ("fail", "fail", "retry")]
+    results += cluster.send("batch", [1])  # it has no key
+    cluster.send("other", [2], do="fail")
+    results += cluster.send("other", [3], do="kill")
+    entries(cluster, 1, "sentry-event", raised="bad 0")
+    worker.wait_for_log("raised WorkerLostError")
+    stop(worker)
+    events = [event for event in cluster.ledger.read("sentry-event") if event["raised"]]
+    assert sorted(e["tags"]["celery_task_id"] for e in events) == sorted(r.id for r in results)
+
+
+def test_a_periodic_request_closes_its_check_in(cluster, start):
+    start("sentry", batch={"flush_every": 2})
+    for id, do in ("a" * 32, None), ("b" * 32, "fail"):
+        headers = {"sentry-monitor-slug": "nightly", "sentry-monitor-check-in-id": id}
+        cluster.send("batch", [0], {"headers": {"headers": headers}}, do=do)
+    seen = {entry["id"][0]: entry["status"] for entry in entries(cluster, 2, "check-in")}
+    assert seen == {"a": "ok", "b": "error"}

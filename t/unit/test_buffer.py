@@ -141,7 +141,7 @@ def test_keys_that_have_gone_leave_nothing_behind():
     for n in range(100_000):
         buffer.add(n, 0, key=n)
         buffer.take(0)
-    assert len(buffer) == len(buffer.keys()) == 99
+    assert len(buffer) == len(buffer.waiting_keys()) == 99
     assert len(buffer._timers) < 300
 
 

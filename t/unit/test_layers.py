@@ -75,7 +75,14 @@ def is_self(node):
 
 def test_private_names_of_other_packages_stand_only_in_compat_and_brokers():
     own = {"_make", "_replace", "_asdict"}  # a named tuple's
-    own |= {"_outcome", "_replaced", "_decide", "_submit"}  # ours, and hidden from users
+    own |= {
+        "_outcome",
+        "_replaced",
+        "_source",
+        "_invalid",
+        "_decide",
+        "_submit",
+    }  # ours, and hidden from users
     found = set()
     for module in MODULES:
         if module.startswith(("celery_batches.compat", "celery_batches.brokers")):

@@ -1,12 +1,16 @@
 """A user's project passes ``mypy --strict``, with or without the celery-types stubs."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
+from celery_batches.options import Options
+from celery_batches.typed import TaskOptions
 from t.harness.process import ROOT
 
 # Celery ships no types, so without the stubs every project needs this.
@@ -124,10 +128,47 @@ run_batch(Wrong(), [1])
 state: int = run_batch(Wrong(), [])[0].state
 """
 
+TYPED = """\
+from dataclasses import dataclass
+
+from celery_batches import Batches, SimpleRequest, batch_task
+
+
+@dataclass
+class Event:
+    qty: int
+
+
+@batch_task(flush_every=5, acks_late=True, flush_key=lambda r: r.payload.qty)
+def ingest(requests: list[SimpleRequest[Event]]) -> None:
+    requests[0].succeed(requests[0].payload.qty + 1)
+    requests[0].payload.nonsense  # wrong
+
+
+@batch_task(bind=True)
+async def bound(self: Batches, requests: list[SimpleRequest[int]]) -> None: ...
+
+
+@batch_task
+def bare(requests: list[SimpleRequest[str]]) -> None: ...
+
+
+ingest.delay(Event(1)), bound.delay(1), bare.delay("a"), ingest.delay_many([(Event(1),)])
+ingest.delay(1)  # wrong
+bound.delay("a")  # wrong
+bare.delay(1)  # wrong
+ingest.delay(qty="x", nonsense=3)  # wrong
+ingest.delay_many([(1,)])  # wrong
+batch_task(flush_evry=10)  # wrong
+batch_task(flush_every="ten")  # wrong
+"""
+WRONG = {str(n) for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
+
 
 @pytest.fixture(scope="module")
 def mypy(tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
+    (project / "typed.py").write_text(TYPED)
     files = {"mypy.ini": CONFIG, "tasks.py": TASKS, "tests.py": TESTS, "mistakes.py": MISTAKES}
     for name, text in files.items():
         (project / name).write_text(text)
@@ -148,3 +189,20 @@ def test_a_project_that_uses_batches_the_mixins_and_the_kit_passes(mypy):
 def test_mistakes_are_found(mypy):
     lines = re.findall(r"^mistakes.py:(\d+): error", mypy("mistakes.py"), re.MULTILINE)
     assert lines == ["6", "7", "10", "11", "12", "13"]
+
+
+def test_mypy_checks_a_typed_tasks_options_and_payload(mypy):
+    assert set(re.findall(r"^typed.py:(\d+): error", mypy("typed.py"), re.MULTILINE)) == WRONG
+
+
+def test_pyright_does_too(tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED)
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
+    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable, "typed.py"]
+    env = {**os.environ, "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # or it asks PyPI for a newer one
+    output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    assert set(re.findall(r"typed.py:(\d+):\d+ - error", output)) == WRONG, output
+
+
+def test_every_option_has_a_type():
+    assert TaskOptions.__annotations__.keys() >= {option.name for option in fields(Options)}

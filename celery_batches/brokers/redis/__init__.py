@@ -50,6 +50,7 @@ class RedisBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self._transport = self.channel.connection
         self.open_leases = functools.partial(RedisStore, self._connection)
+        self.visibility_timeout = float(self.channel.visibility_timeout)
         self._name = uuid.uuid4().hex[:16]
         self._numbers = itertools.count()
         self._fetcher = Fetcher(

@@ -60,6 +60,14 @@ def batch(self, requests):
             raise KeyError(number)
 
 
+@app.task(name="awaiting", base=Batches, flush_every=1)
+async def awaiting(requests):
+    from django_celery_results.models import TaskResult
+
+    await TaskResult.objects.acount()
+    ledger.write("end", numbers=requests[0].args)
+
+
 class Resilient(RescheduleMixin, Task):
     pass
 
@@ -77,6 +85,8 @@ def send_from_transactions():
     with transaction.atomic():
         batch.delay_on_commit("delay")
         batch.apply_async_on_commit(("apply_async",))
+        batch.delay_many_on_commit([("many",)])
+        batch.apply_many_on_commit([("more",)], headers={"a": 1})
         batch.delay("before the commit")
     batch.delay_on_commit("no transaction")
 

@@ -57,7 +57,11 @@ if "opentelemetry" in USED:
     provider.add_span_processor(SimpleSpanProcessor(Spans()))
     trace.set_tracer_provider(provider)
     reader = InMemoryMetricReader()
-    metrics.set_meter_provider(MeterProvider([reader]))
+
+    def provide(**_):
+        metrics.set_meter_provider(MeterProvider([reader]))
+
+    signals.worker_process_init.connect(provide) if "in-the-pool" in USED else provide()
     CeleryInstrumentor().instrument()
     signals.worker_process_shutdown.connect(export_metrics)
     signals.worker_shutdown.connect(export_metrics)
@@ -83,6 +87,8 @@ class Envelopes(Transport):
                     contexts=body["contexts"],
                     crumbs=[c["message"] for c in crumbs if c.get("category") == "test"],
                 )
+            elif item.type == "check_in":
+                ledger.write("check-in", id=body["check_in_id"], status=body["status"])
             elif item.type == "transaction":  # sentry-sdk 2
                 span = body["contexts"]["trace"]
                 note_segment(body["transaction"], span["op"], span)
@@ -102,6 +108,11 @@ if "sentry" in USED:
         dsn="http://key@127.0.0.1/1",  # never connected to: the transport is the ledger
         transport=Envelopes,
         traces_sample_rate=1,
+        **(
+            {"trace_lifecycle": "stream"}
+            if hasattr(sentry_sdk, "start_transaction") and "stream" in USED
+            else {}
+        ),
         integrations=[CeleryIntegration()],
         auto_enabling_integrations=False,
     )

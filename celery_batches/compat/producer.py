@@ -1,0 +1,134 @@
+"""What Celery and kombu do on the way from ``apply_async`` to the broker."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from celery import Task, signals
+from celery.app.routes import MapRoute
+
+from . import hooks
+
+#: The options that apply alike to every call.
+_SHARED = {
+    *("queue", "exchange", "routing_key", "priority", "countdown", "eta", "expires", "headers"),
+    *("serializer", "compression", "ignore_result", "time_limit", "soft_time_limit", "shadow"),
+    *("link", "link_error", "retry", "retry_policy", "delivery_mode", "MessageGroupId"),
+}
+
+
+class Route(NamedTuple):
+    exchange: str
+    routing_key: str
+    priority: int | None
+    content_type: str
+    content_encoding: str
+    #: ``mandatory`` and ``immediate``, where one is set.
+    flags: dict[str, bool]
+    retry_policy: dict[str, Any] | None
+
+
+@dataclass(slots=True, eq=False)
+class Outgoing:
+    body: Any
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    route: Route
+    #: The message from which it differs only in its id and arguments.
+    like: "Outgoing | None" = None
+    #: What the body was made from.
+    payload: Any = None
+    serializer: str | None = None
+    #: It has been written, and the broker has not answered.
+    uncertain: bool = False
+
+
+@contextlib.contextmanager
+def collect(producer: Any) -> Iterator[list[Outgoing]]:
+    """Have a producer declare its queues as usual, but list its messages and not send them."""
+    messages: list[Outgoing] = []
+    call: dict[str, Any] = {}
+
+    def publish(stock: Any, body: Any, *args: Any, **options: Any) -> Any:
+        call.update(options, payload=body)
+        return stock(body, *args, **options)
+
+    def keep(body: Any, priority: Any, content_type: str, encoding: str, *rest: Any) -> None:
+        headers, properties, routing_key, mandatory, immediate, exchange, declare = rest[:7]
+        for entity in declare or ():
+            producer.maybe_declare(entity)
+        flags = {"mandatory": mandatory, "immediate": immediate} if mandatory or immediate else {}
+        policy = (call.get("retry_policy") or {}) if call.get("retry") else None
+        route = Route(exchange, routing_key, priority, content_type, encoding, flags, policy)
+        if hasattr(properties.get("reply_to"), "name"):
+            properties["reply_to"] = properties["reply_to"].name
+        messages.append(
+            Outgoing(
+                body, headers, properties, route, None, call["payload"], call.get("serializer")
+            )
+        )
+
+    hooks.PUBLISH.wrap(producer, publish)
+    hooks.SEND.replace(producer, keep)
+    try:
+        yield messages
+    finally:
+        hooks.PUBLISH.remove(producer)
+        hooks.SEND.remove(producer)
+
+
+def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
+    """Say whether nothing but its id and arguments would tell one call's message from the next."""
+    app, conf = task.app, task.app.conf
+    publish_signals = signals.before_task_publish, signals.after_task_publish, signals.task_sent
+    functions = (
+        *(
+            Task.apply_async,
+            task.shadow_name,
+            task.AsyncResult,
+            app.send_task,
+            app.amqp.router.route,
+        ),
+        *(app.amqp.create_task_message, app.amqp.send_task_message, app.amqp.Producer.publish),
+        app.backend.on_task_call,  # Redis's subscribes, which ``get`` does again
+    )
+    return (
+        options.keys() <= _SHARED
+        and all(map(_is_celerys_own, functions))
+        and not any(signal.receivers for signal in publish_signals)
+        and all(type(route) is MapRoute for route in app.amqp.router.routes)
+        and conf.task_protocol == 2
+        and not (conf.task_send_sent_event or task.typing)
+    )
+
+
+def _is_celerys_own(function: Any) -> bool:
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return type(function).__name__ in ("function", "method") and module.startswith(
+        ("celery.", "kombu.")
+    )
+
+
+def repr_options(app: Any) -> tuple[int, int, dict[str, int]]:
+    """Return the sizes and the depth to which ``argsrepr`` and ``kwargsrepr`` go."""
+    levels = app.conf.get("task_repr_maxlevels", "default")  # from 5.7
+    depth = {} if levels == "default" else {"maxlevels": levels}
+    return app.amqp.argsrepr_maxsize, app.amqp.kwargsrepr_maxsize, depth
+
+
+@contextlib.contextmanager
+def using_backend(app: Any, backend: Any) -> Iterator[None]:
+    """Give the app, in this thread, and each of its tasks another result backend."""
+    owners = [(vars(app), "_backend_cache"), (app._local.__dict__, "backend")]
+    owners += [(vars(task), "_backend") for task in app.tasks.values()]
+    before = [(own, name, own.get(name), name in own) for own, name in owners]
+    for own, name in owners:
+        own[name] = backend
+    try:
+        yield
+    finally:
+        for own, name, value, present in before:
+            own[name] = value
+            if not present:
+                del own[name]

@@ -1,0 +1,240 @@
+"""A worker for tests: the real buffer and run code, with a clock that is moved by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from operator import length_hint
+from typing import Any
+from unittest import mock
+
+from celery import Celery, uuid
+from celery.backends.base import KeyValueStoreBackend
+from celery.exceptions import TimeoutError
+from kombu import Connection
+from kombu.compression import decompress
+from kombu.serialization import prepare_accept_content
+
+from .compat.producer import Outgoing, collect, using_backend
+from .compat.tasks import unproxied
+from .core.inflight import Delivery
+from .core.schedule import Schedule, members, only
+from .dead_letters import Letter
+from .message import Parts, as_parts, build_request, read_call, time_in
+from .options import Options
+from .request import Outcome, SimpleRequest, Status
+from .run import aio
+from .run.batch import body_failed, record_unfinished, run_in_pool
+from .run.protocol import Batch
+from .task import Batches
+from .worker.task_queue import classify, limits_of, rules_of
+
+#: Sums of seconds are not exact.
+_SLACK = 1e-6
+
+
+@dataclass
+class _Queue:
+    task: Any
+    options: Options
+    schedule: Schedule
+
+
+@dataclass
+class FakeWorker:
+    """Runs a batch as soon as it is due, in the calling thread. A run takes no time."""
+
+    _app: Celery
+    _queues: dict[str, _Queue]
+    #: The requests of each run so far, the parts of an isolated batch included.
+    batches: list[list[SimpleRequest]] = field(default_factory=list)
+    #: Why each was flushed.
+    reasons: list[str] = field(default_factory=list)
+    #: The requests that were published to a ``dead_letter_queue``, each with its error.
+    dead_letters: list[tuple[SimpleRequest, BaseException]] = field(default_factory=list)
+    #: The task, arguments and keywords of each call that was sent to another task.
+    other_calls: list[tuple[str, Any, Any]] = field(default_factory=list)
+    _now: float = 0
+    _inbox: list[Parts] = field(default_factory=list)
+    _working: bool = False
+
+    def __post_init__(self) -> None:
+        self._began = self._app.now()
+        self._accept = prepare_accept_content(self._app.conf.accept_content)
+
+    def advance(self, seconds: float | timedelta = 0) -> None:
+        """Move the clock, and run what becomes due on the way, each at its time."""
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if seconds < 0:
+            raise ValueError("The clock cannot go back")
+        end = self._now + seconds
+        self._work()
+        while (when := self._next_event()) <= end + _SLACK:
+            self._now = max(self._now, when)
+            self._work()
+        self._now = max(self._now, end)
+
+    def _next_event(self) -> float:
+        schedules = [queue.schedule for queue in self._queues.values()]
+        return min(min(each.next_flush(), each.next_event()) for each in schedules)
+
+    def now(self) -> Any:
+        """Return the time on the clock, as ``app.now()`` does meanwhile."""
+        return self._began + timedelta(seconds=self._now)
+
+    def _seconds(self, moment: Any) -> float:
+        return float((moment - self._began).total_seconds()) if moment else math.inf
+
+    def receive(self, message: Outgoing) -> None:
+        exchange, key, priority, content_type, encoding, _, _ = message.route
+        body = message.body.encode() if isinstance(message.body, str) else message.body
+        if compression := message.headers.get("compression"):
+            body = decompress(body, compression)
+        route, properties = (
+            {"exchange": exchange, "routing_key": key},
+            {**message.properties, "priority": priority},
+        )
+        self._inbox.append(Parts(message.headers, properties, route, content_type, encoding, body))
+        self._work()
+
+    def _work(self) -> None:
+        """What a body sends waits until its run has ended."""
+        if self._working:
+            return
+        self._working = True
+        try:
+            while self._inbox or any(map(self._run_next, self._queues.values())):
+                if self._inbox:
+                    self._buffer(self._inbox.pop(0))
+        finally:
+            self._working = False
+
+    def _buffer(self, parts: Parts) -> None:
+        headers, (args, kwargs, _) = read_call(parts, self._accept)
+        if not (queue := self._queues.get(headers["task"])):
+            self.other_calls.append((headers["task"], args, kwargs))
+            return
+        delivery = Delivery(headers["task"], headers["id"], parts, self._now)
+        delivery.expires = self._seconds(time_in(headers, "expires"))
+        try:
+            place = classify(queue.options, self._request(queue, parts), length_hint(parts.body))
+        except Exception as exc:
+            self._record(queue, [delivery], Outcome(Status.FAILED, exc))
+            return
+        delivery.key, eta = place[0], self._seconds(time_in(headers, "eta"))
+        if self._now + _SLACK < eta < math.inf:
+            queue.schedule.buffer.schedule(delivery, eta, *place)
+        else:
+            queue.schedule.buffer.add(delivery, self._now, *place)
+
+    def _run_next(self, queue: _Queue) -> bool:
+        queue.schedule.advance(self._now)
+        if not (taken := queue.schedule.take(self._now)):
+            return False
+        flush, search = taken
+        if expired := [d for d in members(flush) if d.expires < self._now]:
+            self._record(queue, expired, Outcome(Status.EXPIRED))
+        flush = only(flush, lambda delivery: delivery not in expired)
+        if not flush.items:
+            queue.schedule.resume(search)
+            return True
+        deliveries = members(flush)
+        batch = self._batch(queue, deliveries)
+        batch.plan(flush, queue.options.isolate_failures and (search is None or search.may_split))
+        self.batches.append([self._request(queue, delivery.message) for delivery in flush.items])
+        self.reasons.append(batch.reason)
+        report = aio.clear_of_loop(queue.task, lambda: self._run(queue.task, batch))
+        ended = {d: outcome.status for d, outcome in zip(deliveries, report.outcomes, strict=True)}
+        suspects = only(flush, lambda delivery: ended[delivery] is Status.SUSPECTED)
+        queue.schedule.split(suspects, search, body_failed(set(ended.values())))
+        for delivery, status in ended.items():
+            if status in (Status.REQUEUED, Status.UNRECORDED) and queue.task.acks_late:
+                route = {**delivery.message.delivery_info, "redelivered": True}
+                self._inbox.append(delivery.message._replace(delivery_info=route))
+        return True
+
+    def _run(self, task: Any, batch: Batch) -> Any:
+        with using_backend(self._app, task.backend):  # an async body may be on another thread
+            return run_in_pool(task, batch)
+
+    def _record(self, queue: _Queue, deliveries: list[Delivery], outcome: Outcome) -> None:
+        batch = self._batch(queue, deliveries)
+        record_unfinished(queue.task, batch, [outcome] * len(deliveries), contextlib.nullcontext())
+
+    def _batch(self, queue: _Queue, deliveries: list[Delivery]) -> Batch:
+        def keep(app: Any, name: str, letters: list[Letter]) -> None:
+            self.dead_letters += [
+                (self._request(queue, each.item[1]), each.error) for each in letters
+            ]
+
+        batch = Batch(uuid(), "fake", [(as_parts, delivery.message) for delivery in deliveries])
+        batch.dead_letter_queue, batch.send_letters = queue.options.dead_letter_queue, keep
+        batch.sources = [(None, item) for item in batch.items]
+        return batch
+
+    def _request(self, queue: _Queue, parts: Parts) -> SimpleRequest:
+        return build_request(parts, queue.task, "fake", self._accept)
+
+
+class _Results(KeyValueStoreBackend):  # type: ignore[misc]
+    implements_incr = True
+
+    def __init__(self, app: Any) -> None:
+        super().__init__(app=app)
+        self._values: dict[Any, Any] = {}
+
+    def get(self, key: Any) -> Any:
+        return self._values.get(key)
+
+    def set(self, key: Any, value: Any) -> None:
+        self._values[key] = value
+
+    def delete(self, key: Any) -> None:
+        self._values.pop(key, None)
+
+    def incr(self, key: Any) -> int:
+        self._values[key] = count = self._values.get(key, 0) + 1
+        return int(count)
+
+    def wait_for(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        meta = self.get_task_meta(task_id)
+        if meta["status"] not in self.READY_STATES:
+            raise TimeoutError(f"{task_id} is {meta['status']}, and only advance() moves the clock")
+        return meta
+
+
+@contextlib.contextmanager
+def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
+    """Stand in for the broker, the result backend and a worker of these tasks of one app.
+
+    Calls are serialized as usual. All is as it was afterwards, though the results stay readable.
+    """
+    tasks = [unproxied(each) for each in (task, *others)]
+    if wrong := [each for each in tasks if not isinstance(each, Batches)]:
+        raise TypeError(f"{wrong[0]!r} is not a Batches task")
+    app, queues = tasks[0].app, {}
+    for each in tasks:
+        options = Options.of(each)
+        limits = limits_of(options, app.conf.worker_prefetch_multiplier)
+        queues[each.name] = _Queue(each, options, Schedule(limits, rules_of(options)))
+    worker, send_task = FakeWorker(app, queues), app.send_task
+
+    def send(*args: Any, **options: Any) -> Any:
+        producer = app.amqp.Producer(connection, auto_declare=False)
+        with collect(producer) as messages:
+            result = send_task(*args, **{**options, "producer": producer, "declare": []})
+        for message in messages[:1]:  # a second is the event that tells of it
+            worker.receive(message)
+        return result
+
+    eager = app.conf.task_always_eager
+    with contextlib.ExitStack() as stack:
+        connection = stack.enter_context(Connection("memory://"))
+        stack.enter_context(using_backend(app, _Results(app)))
+        stack.enter_context(mock.patch.multiple(app, send_task=send, now=worker.now))
+        stack.callback(setattr, app.conf, "task_always_eager", eager)
+        app.conf.task_always_eager = False
+        yield worker

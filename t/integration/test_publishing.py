@@ -1,0 +1,146 @@
+"""``delay_many`` and ``apply_many`` send what ``apply_async`` would, and say what they did not."""
+
+import pickle
+
+import pytest
+from celery import signals
+
+from celery_batches import Batches, PublishError, publishing
+from t.harness.marks import on
+from t.harness.process import wait_for
+
+CALLS = [((n, "é" * n), {"k": [n]} if n % 2 else {}) for n in range(4)] + [(("x" * 150_000,), {})]
+
+
+def define(cluster, base=Batches, **options):
+    return cluster.app.task(name="batch", base=base, lazy=False, shared=False, **options)(len)
+
+
+def read(cluster, queue, count):
+    """Return each message's fields, with its own id replaced by a word."""
+    found = []
+    with cluster.broker.connect() as connection:
+        channel = connection.default_channel
+        for _ in range(count):
+            message = channel.message_to_python(
+                wait_for(lambda: channel.basic_get(queue, no_ack=True))
+            )
+            id, properties = message.headers["id"], dict(message.properties)
+            for name in "delivery_tag", "application_headers", "delivery_info":
+                properties.pop(name, None)
+            fields = {**message.headers, **properties, "body": message.body}
+            fields["route"] = [message.delivery_info.get(k) for k in ("exchange", "routing_key")]
+            fields["content"] = message.content_type, message.content_encoding
+            found.append({key: "own id" if value == id else value for key, value in fields.items()})
+    return found
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Count the messages that are built as copies."""
+    made, add_copy = [], publishing._Publisher.add_copy
+    monkeypatch.setattr(
+        publishing._Publisher, "add_copy", lambda *args: made.append(add_copy(*args))
+    )
+    return made
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("with_options", [False, True])
+@on("redis", "rabbitmq")
+def test_the_messages_are_those_of_apply_async_field_by_field(
+    cluster, backend, copies, with_options
+):
+    queue = cluster.add_queue("routed")
+    cluster.configure(task_routes={"batch": {"queue": queue}})
+    options = {
+        "headers": {"tenant": "é"},
+        "eta": cluster.app.now(),
+        "priority": 3,
+        "compression": "zlib",
+    }
+    options = (
+        {**options, "link": cluster.app.signature("plain", task_id="next")} if with_options else {}
+    )
+    task = define(cluster, time_limit=5)
+    for args, kwargs in CALLS:
+        task.apply_async(args, kwargs, **options)
+    expected = read(cluster, queue, len(CALLS))
+    results = task.apply_many(CALLS, **options)
+    assert read(cluster, queue, len(CALLS)) == expected
+    assert (len({result.id for result in results}), len(copies)) == (len(CALLS), 3 + 1)
+
+
+@on("redis", "quorum", "sqs")
+def test_many_calls_run_in_order_and_give_their_results(cluster, backend, broker, copies):
+    count = 25 if broker == "sqs" else 600
+    results = define(cluster).apply_many(((n,), {"do": "succeed"}) for n in range(count))
+    cluster.worker(batch={"flush_every": count})
+    assert [result.get(timeout=30) for result in results[::7]] == list(range(0, 2 * count, 14))
+    assert broker == "sqs" or cluster.batches() == [list(range(count))]
+    assert len(copies) > 0.9 * count
+    cluster.assert_nothing_left()
+
+
+@on("redis", "rabbitmq")
+def test_signals_routers_and_overrides_see_every_call(cluster, copies):
+    class Tagging(Batches):
+        def apply_async(self, args=None, kwargs=None, **options):
+            return super().apply_async(args, kwargs, headers={"n": args[0]}, **options)
+
+    def stamp(headers, body, **_):
+        headers["trace"] = body[0][0]
+
+    odd = cluster.add_queue("odd")
+    task = define(cluster)
+    signals.before_task_publish.connect(stamp)
+    try:
+        task.delay_many((n,) for n in range(3))
+    finally:
+        signals.before_task_publish.disconnect(stamp)
+    assert [fields["trace"] for fields in read(cluster, cluster.queue, 3)] == [0, 1, 2]
+    cluster.app.task(name="tagging", base=Tagging, shared=False)(abs).delay_many(
+        (n,) for n in range(3)
+    )
+    assert [fields["n"] for fields in read(cluster, cluster.queue, 3)] == [0, 1, 2]
+    cluster.app.amqp.router.routes = [
+        lambda name, args, *_, **__: {"queue": odd} if args[0] % 2 else None
+    ]
+    task.delay_many((n,) for n in range(5))
+    assert (cluster.broker.depth(odd), cluster.broker.depth(cluster.queue), copies) == (2, 3, [])
+
+
+@on("redis", "rabbitmq")
+def test_the_error_says_which_calls_were_sent_when_the_broker_goes(cluster, proxy):
+    cluster.configure({"max_retries": 0}, task_publish_retry=False, **cluster.behind(proxy))
+
+    def calls():
+        for number in range(1000):
+            if number == 600:
+                proxy.close()
+            yield (number,)
+
+    with pytest.raises(PublishError, match="500 calls of batch were sent") as caught:
+        define(cluster).delay_many(calls())
+    assert list(caught.value.sent) == list(range(500))
+    assert set(caught.value.uncertain) <= set(range(500, 750))
+    assert cluster.broker.depth(cluster.queue) == 500
+    assert pickle.loads(pickle.dumps(PublishError("text"))).args == ("text",)
+
+
+@on("redis", "rabbitmq")
+def test_a_pooled_connection_that_has_died_is_replaced(cluster, proxy):
+    cluster.configure(**cluster.behind(proxy))
+    task = define(cluster)
+    task.delay(0)
+    proxy.cut()
+    task.delay_many([(1,), (2,)])
+    assert cluster.broker.depth(cluster.queue) == 3
+
+
+@on("rabbitmq")
+def test_calls_that_the_broker_refuses_are_not_among_the_sent(cluster):
+    cluster.queues[cluster.queue] |= {"x-max-length": 5, "x-overflow": "reject-publish"}
+    with pytest.raises(PublishError) as caught:
+        define(cluster).apply_many([(n,) for n in range(8)], retry=False)
+    assert (list(caught.value.sent), caught.value.uncertain) == (list(range(5)), {})

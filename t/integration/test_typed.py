@@ -1,0 +1,80 @@
+"""Typed payloads on a worker, and the test kit beside one."""
+
+import pytest
+from celery import Celery
+
+from celery_batches import Batches
+from celery_batches.testing import fake_worker
+from t.harness.options import NEVER
+from t.harness.process import wait_for
+
+
+@pytest.mark.parametrize("keyed", [{}, {"keyed": {}}], ids=["in the pool", "for its key"])
+def test_an_invalid_payload_fails_alone_before_the_body_and_names_its_fields(
+    cluster, backend, keyed
+):
+    dead = f"dead-{cluster.queue}"
+    good = {"tenant": "a", "qty": 1, "at": "2030-01-02T03:04:05"}
+    first, bad, last = cluster.send("typed", [good, {**good, "qty": "secret"}, {**good, "qty": 3}])
+    (empty,) = cluster.send("typed", [good], extra=1)
+    options = {"flush_interval": 0.5, "dead_letter_queue": dead}
+    worker = cluster.worker(module="t.integration.apps.typed", typed=options, **keyed)
+    assert (first.get(timeout=30), last.get(timeout=30)["qty"]) == (good, 3)
+    with pytest.raises(ValueError, match="Invalid Event: qty: Input should be a valid integer"):
+        bad.get(timeout=30)
+    with pytest.raises(ValueError, match="one positional argument"):
+        empty.get(timeout=30)
+    cluster.assert_nothing_left()
+    assert (cluster.batches("start"), cluster.broker.depth(dead)) == ([[1, 3]], 2)
+    assert "secret" not in worker.logs()
+
+
+SEQUENCES = {
+    "size and interval": ({"flush_every": 3, "flush_interval": 2}, [{}] * 7),
+    "keys and weights": (
+        {
+            "flush_every": 3,
+            "flush_interval": 2,
+            "flush_key": True,
+            "weigh": True,
+            "flush_weight": 10,
+        },
+        [{"key": n % 2, "weight": n} for n in range(8)],
+    ),
+    "coalescing and debounce": (
+        {"flush_every": 4, "flush_interval": NEVER, "coalesce": True, "debounce": 2},
+        [{"doc": n % 3} for n in range(9)],
+    ),
+    "isolation and retries": (
+        {"flush_every": 4, "flush_interval": 2, "isolate_failures": True, "max_retries": 1},
+        [{}, {"do": "retry"}, {"do": "raise"}, {}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_the_fake_worker_makes_the_batches_that_a_real_one_does(cluster, backend, name):
+    options, calls = SEQUENCES[name]
+    calls = [{"do": "succeed", **kwargs} for kwargs in calls]
+    real = [cluster.send("batch", [n], **kwargs)[0] for n, kwargs in enumerate(calls)]
+    cluster.worker(batch=options)
+
+    def body(requests):
+        for request in requests:
+            number, do = request.args[0], request.kwargs["do"]
+            if do == "raise":
+                raise ValueError(number)
+            request.retry(ValueError(number), countdown=0) if do == "retry" else request.succeed()
+
+    fields = {"flush_key": "key", "weigh": "weight", "coalesce": "doc"}
+    functions = {k: lambda r, f=f: r.kwargs[f] for k, f in fields.items() if k in options}
+    task = Celery(set_as_current=False).task(base=Batches, shared=False, **options | functions)(
+        body
+    )
+    with fake_worker(task) as worker:
+        fake = [task.delay(n, **kwargs) for n, kwargs in enumerate(calls)]
+        worker.advance(10)
+    wait_for(lambda: all(result.ready() for result in real), "the real worker")
+    batches = [[request.args[0] for request in batch] for batch in worker.batches]
+    assert sorted(batches) == sorted(cluster.batches("start"))
+    assert [result.state for result in fake] == [result.state for result in real]
