@@ -79,8 +79,10 @@ class Broker:
     tells_reject_from_ack = True
     #: Whether a requeue is known to return a message once. If not, that is left to kombu.
     hands_back = True
-    #: Whether ``redeliveries`` leaves out hand-backs and requeues.
-    counts_only_crashes = False
+    #: How many ``redeliveries`` one hand-back may cause. With 0, only crashes are counted.
+    harmless_redeliveries = 1
+    #: Whether only a copy can carry an exact count.
+    counts_by_copies = False
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
     #: After how many seconds the broker delivers a message again, unless it has a lease.
@@ -171,10 +173,6 @@ class Broker:
     def redeliveries(self, parts: Parts) -> int:
         """Return how often the broker has delivered this copy before, as far as it tells."""
         return 0
-
-    def keeps_count(self, parts: Parts) -> bool:
-        """Say whether the next redelivery will show in ``redeliveries`` too."""
-        return True
 
     def counts_requeues(self, delivery: Delivery) -> bool:
         """Say whether the broker has begun to count this message's requeues toward a limit."""

@@ -27,11 +27,11 @@ class Crashes(NamedTuple):
     on_trial: int = 0
 
     @classmethod
-    def read(cls, header: Any, redeliveries: int, exact: bool) -> "Crashes | None":
-        """Unless the count is ``exact``, it has hand-backs too, so the first does not count."""
+    def read(cls, header: Any, redeliveries: int, free: int) -> "Crashes | None":
+        """So many redeliveries are ``free``, until a copy says that it is a suspect."""
         numbers = header if isinstance(header, (list, tuple)) else ()
         if len(numbers) != 3 or not all(isinstance(n, int) and n >= 0 for n in numbers):
-            held = redeliveries if exact else redeliveries - 1
+            held = redeliveries - free
             return cls(held) if held > 0 else None
         known = cls(*numbers)
         if redeliveries > 0:
@@ -55,30 +55,31 @@ class Suspect(Generic[T]):
     value: Any = DISTINCT
 
 
-def narrow(suspects: Sequence[Suspect[T]], limits: Limits, keep_order: bool) -> list[Flush[T]]:
-    """Divide suspects into batches, those that are least suspected first.
+def narrow(
+    suspects: Sequence[Suspect[T]], limits: Limits, keep_order: bool, reverse: bool | None = None
+) -> list[tuple[float, Flush[T]]]:
+    """Divide suspects into batches, each with the seconds that it is to wait.
 
     Each crash turns the order round, so what came after a fatal request comes before it next time.
+    Where the count of crashes is not exact, the caller tosses a coin for ``reverse``.
     """
-    if not suspects:
-        return []
-    alike: dict[Crashes, list[Suspect[T]]] = {}
-    worst = Crashes(max(s.crashes.held for s in suspects), max(s.crashes.alone for s in suspects))
-    for suspect in suspects:
-        alike.setdefault(worst if keep_order else suspect.crashes, []).append(suspect)
+    alike: dict[tuple[bool, int], list[Suspect[T]]] = {}
+    for each in suspects:
+        rank = (True, 0) if keep_order else (not each.crashes.on_trial, each.crashes.alone)
+        alike.setdefault(rank, []).append(each)
     batches = []
-    for crashes in sorted(alike, key=lambda c: (not c.on_trial, c.alone, c.held)):
-        members, size = alike[crashes], limits.size
-        if crashes.alone or crashes.on_trial:
+    for _, members in sorted(alike.items()):
+        worst = Crashes(*map(max, zip(*(each.crashes for each in members), strict=True)))
+        size = limits.size
+        if worst.alone or worst.on_trial:
             size = 1
-        elif crashes.held:
-            size = max(min(size >> min(2 * crashes.held - 1, 64), (len(members) + 1) // 2), 1)
-        members.sort(
-            key=lambda s: repr(s.key) if keep_order else s.id, reverse=crashes.held % 2 == 0
-        )
+        elif worst.held:
+            size = max(min(size >> min(2 * worst.held - 1, 64), (len(members) + 1) // 2), 1)
+        backwards = worst.held % 2 == 0 if reverse is None else reverse
+        members.sort(key=lambda each: repr(each.key) if keep_order else each.id, reverse=backwards)
         buffer: Buffer[T] = Buffer(Limits(size, 0, limits.weight))
         for each in members:
             buffer.add(each.item, 0, each.key, each.weight, each.value)
         while flush := buffer.take(0):
-            batches.append(replace(flush, reason=Reason.ISOLATION))
+            batches.append((worst.backoff * (size == 1), replace(flush, reason=Reason.ISOLATION)))
     return batches

@@ -44,6 +44,7 @@ class Schedule:
         #: Batches of suspects, each with the time that it waits for.
         self._narrowed: list[tuple[float, Flush[Delivery]]] = []
         self._trial_until = -math.inf
+        self.reverse: bool | None = None
 
     def add_suspect(self, suspect: Suspect[Delivery], now: float) -> None:
         self._gathered.append(suspect)
@@ -58,10 +59,8 @@ class Schedule:
         if now >= self._gathered_until:
             waiting = [each for each in self._gathered if each.item.state is not State.DONE]
             self._gathered, self._gathered_until = [], math.inf
-            for flush in narrow(waiting, self.buffer.limits, self.rules.keep_order):
-                first, *others = flush.items
-                wait = first.crashes.backoff if first.crashes and not others else 0
-                self._narrowed.append((now + wait, flush))
+            batches = narrow(waiting, self.buffer.limits, self.rules.keep_order, self.reverse)
+            self._narrowed += [(now + wait, flush) for wait, flush in batches]
             self._narrowed.sort(key=lambda pair: not is_on_trial(pair[1].items[0]))
         if self._narrowed:
             self._narrowed = [pair for pair in self._narrowed if any(map(_waits, members(pair[1])))]

@@ -1,6 +1,7 @@
 """From a batch task's message to its place in the buffer, whichever way it came."""
 
 import math
+import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -169,19 +170,20 @@ class Receiver:
         broker, options = self._connector.latest, queue.options
         if not (broker and queue.task.acks_late):
             return None
-        exact, (requeues, alone) = (
-            broker.counts_only_crashes,
-            queue.requeued.get(delivery.id, (0, 0)),
-        )
-        count = broker.redeliveries(parts) - (0 if exact else requeues)
-        crashes = Crashes.read(parts.headers.get(HEADER), count, exact)
+        asked = bool(options.isolate_failures or options.max_crashes)
+        # A copy goes to the back of its queue, so this is only for a task that has asked for it.
+        copied = asked and broker.counts_by_copies and not options.max_batches_per_key
+        count, free = broker.redeliveries(parts), max(broker.harmless_redeliveries, not asked)
+        requeues, alone = queue.requeued.get(delivery.id, (0, 0))
+        count -= requeues if broker.harmless_redeliveries else 0
+        if copied:
+            count, free = min(count, 1), 1
+        elif count > 0 and broker.harmless_redeliveries:
+            queue.schedule.reverse = random.random() < 0.5
+        crashes = Crashes.read(parts.headers.get(HEADER), count, free)
         if alone > (crashes.alone if crashes else 0):
             crashes = Crashes(crashes.held if crashes else alone, alone)
-        # A copy goes to the back of its queue, so this is only for a task that has asked for it.
-        asked = (
-            options.isolate_failures or options.max_crashes
-        ) and not options.max_batches_per_key
-        if count > 0 and asked and not broker.keeps_count(parts):
+        if copied and count > 0:
             queue.uncounted.add(delivery)
             crashes = crashes or Crashes()
         elif crashes == Crashes():

@@ -69,7 +69,7 @@ class TaskQueue:
         self.buffer = self.schedule.buffer
         #: The requests that failed or expired before they could run.
         self.failed: dict[Delivery, Outcome] = {}
-        #: The suspects that must be published again, for their broker keeps no count.
+        #: The suspects that must be published again, for their broker keeps no exact count.
         self.uncounted: set[Delivery] = set()
         #: For batches and for failures, while outcomes cannot be recorded. The work would spin.
         self.backoff, self.failed_backoff = Backoff(), Backoff()

@@ -11,7 +11,7 @@ from .publisher import CHUNK
 from .settings import LEASE
 from .workload import fails, number_of, result_of, task_id, workload
 
-QUIET = 45  # seconds, which outlast a back-off, without a new result, after which what is left is stranded
+QUIET = 45  # seconds without a new result, after which the rest is stranded. A back-off is 30.
 LIMIT = 180  # seconds in all, however the work goes
 
 

@@ -88,9 +88,9 @@ def disturbs(history, fault, run, number, before=math.inf):
 
 def _explains(history, fault, number, first, second):
     """Either the first run was disturbed, or the second used a copy that was already stale."""
-    if fault.kind in PARTINGS and fault.begin <= first.start and second.start <= fault.end + NOTICE:
-        if disturbs(history, fault, second, number):
-            return True
+    spans_both = fault.begin <= first.start and second.start <= fault.end + NOTICE
+    if fault.kind in PARTINGS and spans_both and disturbs(history, fault, second, number):
+        return True
     return disturbs(history, fault, first, number, second.start)
 
 

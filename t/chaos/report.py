@@ -47,7 +47,8 @@ def _summary(history, verdict):
     done = len(history.stored & history.sent.keys())
     yield f"sent {len(history.sent)}, done {done}, uncertain publishes {len(history.uncertain)}"
     yield ", ".join(f"{category} {verdict.count(category)}" for category in CATEGORIES)
-    yield f"duplicates {verdict.duplicates}; {verdict.excusable:.1%} of all runs were open or unacked at a fault"
+    exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
+    yield f"duplicates {verdict.duplicates}; {exposed}"
     injected = [fault for fault in history.faults if fault.note != FATAL]
     kinds = Counter(f.kind + " unanswered" * (f.note == "unanswered") for f in injected)
     counts = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))

@@ -221,7 +221,15 @@ class Sqs(Broker):
             aws_access_key_id="testing",
             aws_secret_access_key="testing",
         )
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", self.port]
+        command = [
+            sys.executable,
+            "-m",
+            "t.harness.moto_server",
+            "-H",
+            "127.0.0.1",
+            "-p",
+            self.port,
+        ]
         super().__init__(LocalProcess("moto", command, folder, ready=lambda: listening(self.port)))
 
     def _count(self, queue, attribute):

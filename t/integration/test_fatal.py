@@ -92,7 +92,7 @@ def test_with_no_option_the_brokers_count_narrows_a_batch_that_kills_the_worker(
     cluster.send("batch", [FATAL], do="kill-worker")
     cluster.send("batch", range(4, 29))
     options = {"flush_interval": 0.5, "acks_late": True, "lease": 1}
-    restart_until(cluster, lambda: len(set(cluster.numbers())) == 29, 6, batch=options)
+    restart_until(cluster, lambda: [FATAL] in cluster.batches("start"), 6, batch=options)
 
 
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])

@@ -64,10 +64,6 @@ def test_order_holds_across_workers_through_a_deploy_and_a_kill(cluster, broker,
         gate = {"gate": "gate"} if n >= 20 else {}
         cluster.send("batch", [n], {"MessageGroupId": str(n % 2)}, key=n % 2, **gate)
     wait_for(lambda: any(n >= 20 for n in cluster.numbers("start")), "the gate")
-    if (broker, signal) == ("sqs", "SIGKILL"):
-        # SQS gives nothing of a group until all of it is visible again. moto does not wait.
-        first.kill()
-        wait_for(lambda: not cluster.broker.held(cluster.queue), "its leases to run out")
     cluster.worker(concurrency=2, batch=options)
     cluster.ledger.open_gate("gate-w2")
     first.kill(signal)

@@ -136,12 +136,11 @@ def test_the_worker_goes_on_however_batches_end(cluster, backend, pool):
 
 
 @on("redis", "rabbitmq")
-def test_reject_on_worker_lost_requeues_all_but_what_the_body_stored(cluster, backend):
+def test_reject_on_worker_lost_runs_again_all_but_what_the_body_stored(cluster, backend):
     cluster.worker(batch={"flush_every": 3, "acks_late": True, "reject_on_worker_lost": True})
     results = cluster.send("batch", [0], do="store") + cluster.send("batch", [1, 2], do="kill-once")
-    results += cluster.send("batch", [3], do="succeed")  # it fills the next batch
-    assert [result.get(timeout=30) for result in results] == [0, 2, 4, 6]
-    assert cluster.numbers("start") == [0, 1, 1, 2, 2, 3]
+    assert [result.get(timeout=30) for result in results] == [0, 2, 4]
+    assert cluster.batches("start") == [[0, 1, 2], [1], [2]]
     cluster.assert_nothing_left()
 
 

@@ -53,7 +53,7 @@ def test_a_few_crashes_leave_the_fatal_request_alone(size, count, data):
     fatal, left = data.draw(st.integers(0, count - 1)), set(range(count))
     for crashes in itertools.count(1):
         suspects = [Suspect(n, str(n), Crashes(crashes)) for n in left]
-        batches = [flush.items for flush in narrow(suspects, Limits(size, 0), keep_order=False)]
+        batches = [flush.items for _, flush in narrow(suspects, Limits(size, 0), keep_order=False)]
         assert sorted(itertools.chain(*batches)) == sorted(left)
         assert max(map(len, batches)) <= size // 2
         for batch in itertools.takewhile(lambda batch: fatal not in batch, batches):
@@ -65,14 +65,14 @@ def test_a_few_crashes_leave_the_fatal_request_alone(size, count, data):
 
 def test_suspects_that_must_keep_their_order_do():
     suspects = [Suspect(n, str(-n), Crashes(n % 3 + 1), key=n % 2) for n in range(20)]
-    order = [n for flush in narrow(suspects, Limits(8, 0), True) for n in members(flush)]
+    order = [n for _, flush in narrow(suspects, Limits(8, 0), True) for n in members(flush)]
     assert sorted(order, key=lambda n: n % 2) == [*range(0, 20, 2), *range(1, 20, 2)]
 
 
 def test_only_a_redelivered_trial_proves_a_crash_and_a_first_hand_back_counts_for_nothing():
-    assert Crashes.read(None, 1, exact=False) is None
-    assert Crashes.read(None, 1, exact=True) == Crashes.read(None, 2, exact=False) == Crashes(1)
-    assert Crashes.read([2, 1, 0], 30, exact=False) == Crashes(32, 1)
-    assert Crashes.read([2, 1, 1], 0, exact=False) == Crashes(2, 1, on_trial=1)
-    assert Crashes.read([2, 1, 1], 1, exact=False) == Crashes(3, 2)
-    assert Crashes.read("junk", 0, exact=True) is None
+    assert Crashes.read(None, 1, free=1) is None
+    assert Crashes.read(None, 1, free=0) == Crashes.read(None, 2, free=1) == Crashes(1)
+    assert Crashes.read([2, 1, 0], 30, free=1) == Crashes(32, 1)
+    assert Crashes.read([2, 1, 1], 0, free=1) == Crashes(2, 1, on_trial=1)
+    assert Crashes.read([2, 1, 1], 1, free=1) == Crashes(3, 2)
+    assert Crashes.read("junk", 0, free=0) is None

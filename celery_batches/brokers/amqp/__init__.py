@@ -30,6 +30,9 @@ _LARGE = 1 << 16
 
 class AmqpBroker(Broker):
     steers_queues = True
+    # A classic queue has only a flag. A quorum queue also counts a message that was on its way to
+    # a subscription that ended.
+    counts_by_copies, harmless_redeliveries = True, 2
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -124,9 +127,6 @@ class AmqpBroker(Broker):
         count = parts.headers.get("x-delivery-count")  # from a quorum queue
         flagged = bool(parts.delivery_info.get("redelivered"))
         return count if flagged and isinstance(count, int) and count > 0 else flagged
-
-    def keeps_count(self, parts: Parts) -> bool:
-        return "x-delivery-count" in parts.headers
 
     def counts_requeues(self, delivery: Delivery) -> bool:
         return bool(delivery.message.parts().headers.get("x-delivery-count"))

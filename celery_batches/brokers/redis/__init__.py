@@ -42,7 +42,8 @@ _NEEDS = (
 
 
 class RedisBroker(Broker):
-    keeps_claims = steers_queues = counts_only_crashes = True
+    keeps_claims = steers_queues = True
+    harmless_redeliveries = 0
     tells_reject_from_ack = False
 
     def __init__(self, host: Host) -> None:
