@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .lab import BASELINE, CONTENDERS, OURS
+from .django_results import django_results
+from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
 from .publishing import publish
 from .recovery import many_etas, renewal, takeover
-from .throughput import backlog, idle, trickle
+from .serving import serve
+from .throughput import backlog, idle, spread, trickle
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ def beside(measure, counts, **arguments):
 
 def pair(measure, **arguments):
     return [Trial(c, c, partial(measure, **arguments)) for c in (OURS, BASELINE)]
+
+
+def serving(callers, batched, ordinary):
+    return [
+        Trial(contender, contender, partial(serve, count=count, callers=callers))
+        for contender, count in [(OURS, batched), (ORDINARY, ordinary)]
+    ]
 
 
 REDIS = (20_000, 2_500, 1_000)
@@ -138,13 +147,22 @@ QUIET = Table(
     ],
 )
 
+CAPPED = {"size": 1000, "padding": 10_000_000, "interval": 3, "cap": 3 << 29}
+
 MEMORY = Table(
     "Memory",
-    "On Redis: messages of 1 MB in batches of 10; and requests that wait for their ETA, with the "
-    "time from SIGTERM until all are back in their queue.",
+    "On Redis: messages of 1 MB in batches of 10; messages of 10 MB with ``flush_every=1000``, "
+    "where each process's data is capped at 1.5 GiB; and requests that wait for their ETA, with "
+    "the time from SIGTERM until all are back in their queue.",
     ("count", "main", "each", "all"),
     cases=[
         Case("huge", "1 MB", pair(backlog, count=600, size=10, padding=1_000_000), once=True),
+        Case(
+            "buffer-bytes",
+            "10 MB",
+            [ours(f"{n}x backlog", backlog, count=30 * n, **CAPPED) for n in (1, 10)],
+            once=True,
+        ),
         Case("many-etas", "ETA", [ours(OURS, many_etas, count=100_000)], once=True),
     ],
 )
@@ -162,10 +180,27 @@ GROWTH = Table(
             [ours(f"{n:,}", backlog, count=10_000, waiting=n) for n in (1_000, 100_000)],
         ),
         Case(
+            "many-keys",
+            "Keys held",
+            [
+                ours("4", backlog, count=10_000, keys=4),
+                ours("10,000", backlog, count=10_000, keys=4, waiting=10_000),
+            ],
+        ),
+        Case(
             "batch-size",
             "Batch size",
             [ours(f"{n:,}", backlog, count=20_000, size=n) for n in (500, 10_000)],
         ),
+    ],
+)
+
+SPREAD = Table(
+    "Sharing a backlog",
+    "Three workers on Redis, with ``flush_every=10`` and a body of 0.5 s.",
+    ("count", "busiest", "all"),
+    cases=[
+        Case("spread", "3 workers", [ours("no key", spread), ours("3 keys", spread, keys=3)], True)
     ],
 )
 
@@ -188,16 +223,47 @@ SCRIPTS = Table(
 
 PUBLISHING = Table(
     "Publishing",
-    "One producer, with no result backend. The ratio is to the loop.",
+    'One producer with default settings. "Results" adds a Redis result backend. The ratio is to '
+    "the loop.",
     ("count", "producer", "broker", "rate"),
     growth=("producer",),
     cases=[
         Case(
-            "delay-many",
-            "Redis",
+            f"delay-many-{broker}{'-results' * results}",
+            title + ", results" * results,
             [
-                ours("delay() loop", publish, count=2_000, many=False),
-                ours("delay_many()", publish, count=2_000, many=True),
+                ours(label, publish, count=count, broker=broker, many=many, results=results)
+                for label, count, many in [("delay() loop", 1_500, 0), ("delay_many()", 10_000, 1)]
+            ],
+        )
+        for broker, title in [("redis", "Redis"), ("classic", "RabbitMQ")]
+        for results in (False, True)
+    ],
+)
+
+SERVING = Table(
+    "Serving",
+    "``examples/serving.py`` without HTTP, on ``-P threads -c 1``. The model takes 10 ms and 0.2 "
+    "ms a text. Each caller sends its next call when it has the last one's result.",
+    ("count", "p50", "p99", "rate"),
+    cases=[
+        Case("serving-1", "1 caller", serving(1, 100, 100)),
+        Case("serving-64", "64 callers", serving(64, 3_200, 192)),
+    ],
+)
+
+DJANGO = Table(
+    "Results in PostgreSQL",
+    "Batches of 500 with django-celery-results, on a server that does not wait for its disk.",
+    ("count", "cpu", "rate"),
+    growth=("cpu",),
+    cases=[
+        Case(
+            "django",
+            "django-db",
+            [
+                ours("fast path off", django_results, count=1_500, fast_path=False),
+                ours("default", django_results, count=5_000, fast_path=True),
             ],
         )
     ],
@@ -228,5 +294,8 @@ RENEWAL = Table(
     ],
 )
 
-TABLES = (BACKLOG, OPTIONS, TRICKLE, QUIET, MEMORY, GROWTH, SCRIPTS, PUBLISHING, TAKEOVER, RENEWAL)
+TABLES = (
+    *(BACKLOG, OPTIONS, TRICKLE, QUIET, SERVING, DJANGO, PUBLISHING),
+    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL),
+)
 CASES = {case.name: case for table in TABLES for case in table.cases}

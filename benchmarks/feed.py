@@ -42,7 +42,7 @@ class RedisFeed(Feed):
 
     def fill(self, count):
         copies = map(self.copy, range(count))
-        while chunk := list(islice(copies, 200)):
+        while chunk := list(islice(copies, min(200, 1 + 2**25 // len(self.body)))):
             self.client.lpush(self.queue, *chunk)
 
 

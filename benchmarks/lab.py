@@ -81,7 +81,7 @@ class Run:
             return RedisFeed(self.cluster, **message)
         return AmqpFeed(self.cluster, self.channel, **message)
 
-    def worker(self, conf=None, blocks=False, **options):
+    def worker(self, conf=None, sleep=0, **options):
         """Start a prefork worker with one pool process, and return it once it is idle."""
         conf = dict(conf or {})
         env = {"BENCHMARK_CONTENDER": self.contender, **BYTECODE}
@@ -98,7 +98,7 @@ class Run:
             env=env,
             wait=False,
             work=options,
-            body={"blocks": blocks},
+            body={"sleep": sleep},
         )
         node.container.is_ready = lambda: self.cluster.ledger.read("ready", worker=node.name())
         node.container.ready()

@@ -12,22 +12,24 @@ def work(requests):
     """No worker runs it."""
 
 
-def publish(lab, contender, count, *, many):
+def publish(lab, contender, count, broker="redis", *, many, results=False):
     """Publish from this process, by ``delay_many`` or by a loop of ``delay``."""
     # Imported late, so that the other contenders can run without the package.
     from celery_batches import Batches
 
     arguments = [(number, "") for number in range(lab.scaled(count))]
     count = len(arguments)
-    with lab.run(contender) as run:
-        client, queue = run.broker.client, run.cluster.queue
+    with lab.run(contender, broker) as run:
+        # Celery's default. delay_many waits for confirms all the same.
+        run.cluster.conf["broker_transport_options"].pop("confirm_publish", None)
+        if results:
+            run.cluster.configure(result_backend=lab.broker("Redis").url.removesuffix("0") + "1")
         task = run.cluster.app.task(name="work", base=Batches, shared=False)(work)
-        task.delay()  # Connects, and declares the queue.
-        client.delete(queue)
+        task.delay(-1)  # Connects, and declares the queue.
 
         server = Usage(run.broker)
         start, zero = time.monotonic(), time.process_time()
-        results = list(task.delay_many(arguments)) if many else [task.delay(*a) for a in arguments]
+        sent = task.delay_many(arguments) if many else [task.delay(*a) for a in arguments]
         figures = {
             "count": count,
             "producer": 1e6 * (time.process_time() - zero) / count,
@@ -35,7 +37,18 @@ def publish(lab, contender, count, *, many):
             "rate": count / (time.monotonic() - start),
         }
 
-        bodies = [base64.b64decode(json.loads(raw)["body"]) for raw in client.lrange(queue, 0, -1)]
-        assert len(bodies) == len(results) == count, f"{len(bodies)} were published, of {count}"
+        _, *bodies = _take(run, count + 1)
+        assert len(bodies) == len(sent) == count, f"{len(bodies)} were published, of {count}"
         assert checksum(json.loads(b)[0] for b in bodies) == checksum(arguments), "wrong checksum"
         return figures
+
+
+def _take(run, count):
+    if run.channel is None:
+        envelopes = run.broker.client.lrange(run.cluster.queue, 0, -1)
+        return [base64.b64decode(json.loads(raw)["body"]) for raw in reversed(envelopes)]
+    messages = []
+    run.channel.basic_consume(run.cluster.queue, no_ack=True, callback=messages.append)
+    while len(messages) < count:
+        run.channel.connection.drain_events(timeout=30)
+    return [message.body for message in messages]

@@ -17,7 +17,7 @@ def takeover(lab, contender, signal, deadline, **options):
     with lab.run(contender) as run:
         run.cluster.configure(transport={"visibility_timeout": 3600})
         run.feed().fill(HELD)
-        first = run.worker(conf, blocks=True, flush_interval=60, **options)
+        first = run.worker(conf, sleep=3600, flush_interval=60, **options)
         first.wait_until_run(HELD // 2)
         run.wait_until_held(HELD)
         second = run.worker(conf, flush_interval=0.1, **options)

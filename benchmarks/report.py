@@ -30,6 +30,7 @@ HEADINGS = {
     "p50": "Median ms",
     "p99": "99th ms",
     "script": "Longest script ms",
+    "busiest": "Run by the busiest",
     "returned": "Returned",
     "first": "First, s",
     "all": "All, s",

@@ -12,14 +12,14 @@ from .tally import Tally
 app, ledger, options = from_environment()
 tally = Tally(ledger.folder, os.environ["T_WORKER"])
 contender = os.environ["BENCHMARK_CONTENDER"]
-blocks = options["body"]["blocks"]
+sleep = options["body"]["sleep"]
 stores = bool(app.conf.result_backend)
 
 
 def record(arguments):
     tally.add(arguments)
-    if blocks:
-        time.sleep(3600)
+    if sleep:
+        time.sleep(sleep)
 
 
 def run_one(number, padding):
@@ -47,7 +47,7 @@ else:
     assert is_ours == (contender == "ours"), f"{celery_batches} is not {contender}"
     given = {"acks_late": True, **options["work"]}
     if keys := given.pop("keys", None):
-        given["flush_key"] = lambda request: request.args[0] % keys
+        given["flush_key"] = lambda r: ~r.args[0] if r.args[1] else r.args[0] % keys
     app.task(name="work", base=celery_batches.Batches, **given)(run_batch)
 
 

@@ -1,9 +1,12 @@
 """What a message costs to consume. Each function makes one run and returns its figures."""
 
+import resource
 import statistics
 import time
 
 import redis
+
+from t.harness.process import wait_for
 
 from .lab import ORDINARY
 from .usage import Usage
@@ -11,24 +14,28 @@ from .usage import Usage
 
 def backlog(
     lab, contender, count, broker="redis", *, size=500, padding=0, task="work", results=False,
-    waiting=0, conf=(), **options,
+    waiting=0, conf=(), interval=60, cap=None, **options,
 ):  # fmt: skip
-    """Drain a full queue, beside ``waiting`` requests whose ETA is far off."""
+    """Drain a full queue, beside ``waiting`` requests that have a far ETA, or a key each."""
     # Whole batches only, so that the last does not wait for its interval.
-    batched = contender != ORDINARY and task == "work"
+    batched = contender != ORDINARY and task == "work" and not cap
     count = lab.scaled(count, size * options.get("keys", 1) if batched else 1)
     with lab.run(contender, broker) as run:
         feed = run.feed(task=task, padding="x" * padding)
         if waiting:
             waiting = lab.scaled(waiting, size)
-            run.feed(countdown=1800).fill(waiting)
+            run.feed(**{"padding": "own key"} if "keys" in options else {"countdown": 1800}).fill(
+                waiting
+            )
         backend = run.broker.url.removesuffix("/0") + "/1" if results else None
         worker = run.worker(
             {"result_backend": backend, **dict(conf)},
             flush_every=size,
-            flush_interval=60,
+            flush_interval=interval,
             **options,
         )
+        for pid in worker.usage.pids if cap else ():
+            resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
         if waiting:
             run.wait_until_held(waiting)
             worker.usage.wait_until_idle(timeout=30)
@@ -69,6 +76,19 @@ def trickle(lab, contender, count, broker="redis", *, rate=200, interval=0.1, co
         waits = [1000 * (b - a) for a, b in zip(sent, worker.tally.times(count), strict=True)]
         percentiles = statistics.quantiles(waits, n=100, method="inclusive")
         return {**figures, "p50": percentiles[49], "p99": percentiles[98]}
+
+
+def spread(lab, contender, count=300, **options):
+    """Give a backlog to three idle workers."""
+    with lab.run(contender) as run:
+        feed = run.feed()
+        workers = [run.worker(sleep=0.5, flush_every=10, **options) for _ in range(3)]
+        start = time.monotonic()
+        feed.fill(count)
+        wait_for(lambda: sum(worker.tally.count for worker in workers) == count, "all to run")
+        run.wait_until_held(0)
+        busiest = max(worker.tally.count for worker in workers)
+        return {"count": count, "busiest": busiest, "all": time.monotonic() - start}
 
 
 def idle(lab, contender, seconds=5, **options):

@@ -8,11 +8,15 @@ import amqp
 from kombu.serialization import prepare_accept_content
 from kombu.utils.encoding import safe_repr
 
+from .brokers.sending import Outgoing, Route, send
 from .brokers.stored import stored_messages
+from .core.chunks import CHUNK, chunks
 from .core.crashes import HEADER
-from .message import Item, Parts, copy_for, read_call
+from .message import Item, Parts, copy_of, read_call
 
 ERROR, FAILED_AT, SOURCE = "x-batches-error", "x-batches-failed-at", "x-batches-queue"
+#: Seconds to wait for a confirm.
+_PATIENCE = 15
 
 
 class Letter(NamedTuple):
@@ -22,22 +26,29 @@ class Letter(NamedTuple):
     error: BaseException
 
 
-def publish(app: Any, name: str, letters: list[Letter]) -> None:
-    """Publish with confirms. After an error, the list has those that were not sent."""
+def publish(app: Any, name: str, letters: dict[Any, Letter]) -> None:
+    """Publish with confirms, and take those that the broker has out of ``letters``."""
+    now, queue = app.now().isoformat(), _queue(app, name)
     with _channel(app) as channel:
-        _queue(app, name)(channel).declare()
-        sent, now = 0, app.now().isoformat()
-        try:
-            for queue, (decode, data), error in letters:
-                parts = _without(decode(data), "expiration")  # or it would expire there
-                source = queue or parts.delivery_info.get("routing_key")
-                notes = {ERROR: safe_repr(error)[:1000], FAILED_AT: now, SOURCE: source}
-                channel.basic_publish(
-                    copy_for(channel, parts, notes), exchange="", routing_key=name
-                )
-                sent += 1
-        finally:
-            del letters[:sent]
+        producer = app.amqp.Producer(channel, auto_declare=False)
+        for keys in chunks(list(letters), CHUNK):
+            messages = {key: _addressed(letters[key], queue, now) for key in keys}
+            left = list(messages.values())
+            try:
+                send(producer, left)
+            finally:
+                for key in (key for key, message in messages.items() if message not in left):
+                    del letters[key]
+
+
+def _addressed(letter: Letter, queue: Any, now: str) -> Outgoing:
+    source, (decode, data), error = letter
+    parts = _without(decode(data), "expiration")  # or it would expire there
+    source = source or parts.delivery_info.get("routing_key")
+    notes = {ERROR: safe_repr(error)[:1000], FAILED_AT: now, SOURCE: source}
+    body, priority, content_type, encoding, headers, properties = copy_of(parts, notes)
+    route = Route("", queue.name, priority, content_type, encoding, [queue], timeout=_PATIENCE)
+    return Outgoing(body, headers, properties, route)
 
 
 def replay(task: Any, name: str, limit: int | None) -> int:
@@ -60,9 +71,8 @@ def replay(task: Any, name: str, limit: int | None) -> int:
                 _require(app, channel, source)
                 declared.add(source)
             fresh = _without(parts, ERROR, FAILED_AT, SOURCE)
-            channel.basic_publish(
-                copy_for(channel, fresh, {"retries": 0}), exchange="", routing_key=source
-            )
+            copy = channel.prepare_message(*copy_of(fresh, {"retries": 0, "expires": None}))
+            channel.basic_publish(copy, exchange="", routing_key=source)
             remove()
             ids.add(headers["id"])
     return len(ids)
@@ -72,7 +82,11 @@ def replay(task: Any, name: str, limit: int | None) -> int:
 def _channel(app: Any) -> Iterator[Any]:
     options = {**app.conf.broker_transport_options, "confirm_publish": True}
     with app.connection_for_write(transport_options=options) as connection:
-        yield connection.ensure_connection(max_retries=0).default_channel
+        try:
+            yield connection.ensure_connection(max_retries=0).default_channel
+        except TimeoutError:  # RabbitMQ has an alarm, and would not answer a close either
+            connection.collect()
+            raise
 
 
 def _queue(app: Any, name: str) -> Any:

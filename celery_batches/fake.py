@@ -30,7 +30,7 @@ from .run import aio
 from .run.batch import body_failed, record_unfinished, run_in_pool
 from .run.protocol import Batch
 from .task import Batches
-from .worker.task_queue import classify, limits_of, rules_of
+from .worker.task_queue import classify, limits_of, reads_requests, rules_of
 
 #: Sums of seconds are not exact.
 _SLACK = 1e-6
@@ -59,6 +59,8 @@ class FakeWorker:
     other_calls: list[tuple[str, Any, Any]] = field(default_factory=list)
     _now: float = 0
     _inbox: list[Parts] = field(default_factory=list)
+    #: They wait for ``advance``, or a body that always requeues would never let a call return.
+    _requeued: list[Parts] = field(default_factory=list)
     _working: bool = False
 
     def __post_init__(self) -> None:
@@ -68,9 +70,9 @@ class FakeWorker:
     def advance(self, seconds: float | timedelta = 0) -> None:
         """Move the clock, and run what becomes due on the way, each at its time."""
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if seconds < 0:
-            raise ValueError("The clock cannot go back")
-        end = self._now + seconds
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"The clock cannot move by {seconds} seconds")
+        end, self._inbox, self._requeued = self._now + seconds, self._inbox + self._requeued, []
         self._work()
         while (when := self._next_event()) <= end + _SLACK:
             self._now = max(self._now, when)
@@ -89,7 +91,7 @@ class FakeWorker:
         return float((moment - self._began).total_seconds()) if moment else math.inf
 
     def receive(self, message: Outgoing) -> None:
-        exchange, key, priority, content_type, encoding, _, _ = message.route
+        exchange, key, priority, content_type, encoding = message.route[:5]
         body = message.body.encode() if isinstance(message.body, str) else message.body
         if compression := message.headers.get("compression"):
             body = decompress(body, compression)
@@ -119,8 +121,12 @@ class FakeWorker:
             return
         delivery = Delivery(headers["task"], headers["id"], parts, self._now)
         delivery.expires = self._seconds(time_in(headers, "expires"))
+        if delivery.expires < self._now:
+            self._record(queue, [delivery], Outcome(Status.EXPIRED))
+            return
         try:
-            place = classify(queue.options, self._request(queue, parts), length_hint(parts.body))
+            request = self._request(queue, parts) if reads_requests(queue.options) else None
+            place = classify(queue.options, request, length_hint(parts.body))
         except Exception as exc:
             self._record(queue, [delivery], Outcome(Status.FAILED, exc))
             return
@@ -144,8 +150,10 @@ class FakeWorker:
         deliveries = members(flush)
         batch = self._batch(queue, deliveries)
         batch.plan(flush, queue.options.isolate_failures and (search is None or search.may_split))
-        self.batches.append([self._request(queue, delivery.message) for delivery in flush.items])
-        self.reasons.append(batch.reason)
+        requests = (self._request(queue, delivery.message) for delivery in flush.items)
+        if valid := [request for request in requests if not request._invalid]:
+            self.batches.append(valid)
+            self.reasons.append(batch.reason)
         report = aio.clear_of_loop(queue.task, lambda: self._run(queue.task, batch))
         ended = {d: outcome.status for d, outcome in zip(deliveries, report.outcomes, strict=True)}
         suspects = only(flush, lambda delivery: ended[delivery] is Status.SUSPECTED)
@@ -153,7 +161,7 @@ class FakeWorker:
         for delivery, status in ended.items():
             if status in (Status.REQUEUED, Status.UNRECORDED) and queue.task.acks_late:
                 route = {**delivery.message.delivery_info, "redelivered": True}
-                self._inbox.append(delivery.message._replace(delivery_info=route))
+                self._requeued.append(delivery.message._replace(delivery_info=route))
         return True
 
     def _run(self, task: Any, batch: Batch) -> Any:
@@ -165,9 +173,9 @@ class FakeWorker:
         record_unfinished(queue.task, batch, [outcome] * len(deliveries), contextlib.nullcontext())
 
     def _batch(self, queue: _Queue, deliveries: list[Delivery]) -> Batch:
-        def keep(app: Any, name: str, letters: list[Letter]) -> None:
+        def keep(app: Any, name: str, letters: dict[Any, Letter]) -> None:
             self.dead_letters += [
-                (self._request(queue, each.item[1]), each.error) for each in letters
+                (self._request(queue, each.item[1]), each.error) for each in letters.values()
             ]
 
         batch = Batch(uuid(), "fake", [(as_parts, delivery.message) for delivery in deliveries])
@@ -230,11 +238,18 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
             worker.receive(message)
         return result
 
-    eager = app.conf.task_always_eager
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("fake_worker has no remote control, and replays no dead letters")
+
+    not_eager = {"task_always_eager": False}
+    if app.namespace:
+        not_eager[f"{app.namespace}_TASK_ALWAYS_EAGER"] = False
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(Connection("memory://"))
         stack.enter_context(using_backend(app, _Results(app)))
         stack.enter_context(mock.patch.multiple(app, send_task=send, now=worker.now))
-        stack.callback(setattr, app.conf, "task_always_eager", eager)
-        app.conf.task_always_eager = False
+        stack.enter_context(mock.patch.dict(app.conf.changes, not_eager))
+        stack.enter_context(mock.patch.object(app.control, "broadcast", refuse))
+        for each in tasks:
+            stack.enter_context(mock.patch.object(each, "replay_dead_letters", refuse))
         yield worker

@@ -144,8 +144,8 @@ def published_at(parts: Parts) -> float | None:
     return max(times, default=None)
 
 
-def copy_for(channel: Any, parts: Parts, changes: dict[str, Any]) -> Any:
-    """Return the message ready to be published again, with some headers added or changed."""
+def copy_of(parts: Parts, changes: dict[str, Any]) -> tuple[Any, ...]:
+    """Return the arguments for ``prepare_message``, with some headers added or changed."""
     headers = {key: value for key, value in parts.headers.items() if key not in _NOT_COPIED}
     properties = {key: value for key, value in parts.properties.items() if key not in _SET_ANEW}
     body = (
@@ -154,7 +154,7 @@ def copy_for(channel: Any, parts: Parts, changes: dict[str, Any]) -> Any:
         else parts.body
     )
     content = parts.properties.get("priority"), parts.content_type, parts.content_encoding
-    return channel.prepare_message(body, *content, {**headers, **changes}, properties)
+    return body, *content, {**headers, **changes}, properties
 
 
 def to_protocol_2(message: Any, body: dict[str, Any]) -> Any:

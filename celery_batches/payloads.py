@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
+from kombu.exceptions import EncodeError
 
 from .compat.tasks import raise_soft_limit_in
 from .request import Outcome, SimpleRequest, Status
@@ -55,9 +56,7 @@ def load(task: Any, request: SimpleRequest) -> SimpleRequest:
         if adapter is None:
             request.payload = request.args[0]
         else:  # as JSON, for that is how it came, and so a strict model takes its dates
-            request.payload = adapter.validate_json(
-                sys.modules["pydantic_core"].to_json(request.args[0])
-            )
+            request.payload = _validate(adapter, _to_json(request.args[0]))
     except Exception as exc:
         raise_soft_limit_in(exc)
         request._invalid = error = storable(exc)
@@ -69,7 +68,22 @@ def dump(adapter: Any, payload: Any) -> Any:
     """What is plain JSON already, such as a dict or a retry's argument, is sent as it is."""
     if adapter is None or _is_plain(payload):
         return dump_models(payload)
-    return adapter.dump_python(payload, mode="json", by_alias=True, round_trip=True, warnings=False)
+    # By name, for a field's two aliases may differ.
+    plain = adapter.dump_python(
+        payload, mode="json", by_alias=False, round_trip=True, warnings=False
+    )
+    text = _to_json(plain)
+    if b'"**********"' in text and _validate(adapter, text) != payload:
+        raise EncodeError("pydantic masks a secret as it dumps it. Give the field a serializer")
+    return plain
+
+
+def _to_json(value: Any) -> Any:
+    return sys.modules["pydantic_core"].to_json(value)
+
+
+def _validate(adapter: Any, text: bytes) -> Any:
+    return adapter.validate_json(text, by_alias=True, by_name=True)
 
 
 def dump_models(value: Any) -> Any:

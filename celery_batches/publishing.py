@@ -2,14 +2,18 @@
 
 Celery builds the first message of each chunk. If nothing of the user's could tell the difference,
 the others are copies of it with their own id and arguments. If something could, such as a signal's
-receiver, a router or an override, Celery builds each. Either way the broker gets a chunk at once.
+receiver or a router, Celery builds each. Either way the broker gets a chunk at once. Only where
+the user's code would take a call for sent, in an override or ``after_task_publish``, does each
+go by itself.
 """
 
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
-from celery import uuid
+from amqp.exceptions import MessageNacked
+from celery import signals, uuid
 from celery.utils.saferepr import saferepr
 from kombu.compression import compress
 from kombu.exceptions import OperationalError
@@ -27,7 +31,7 @@ class PublishError(OperationalError):  # type: ignore[misc]
         super().__init__(text)
         #: The results of the calls that the broker has, by their position among the calls.
         self.sent: dict[int, Any] = sent or {}
-        #: The same for those that it may have.
+        #: The same for those that it may have. A call whose ``apply_async`` raised has ``None``.
         self.uncertain: dict[int, Any] = uncertain or {}
 
 
@@ -42,7 +46,8 @@ def publish_many(
     if app.conf.task_always_eager:
         return [task.apply_async(args, kwargs, **options) for args, kwargs in calls]
     with app.producer_or_acquire(options.pop("producer", None)) as producer:
-        publisher = _Publisher(task, producer, options)
+        singly = dumped is None or bool(signals.after_task_publish.receivers)
+        publisher = _Publisher(task, producer, options, singly)
         copies = dumped is not None and is_plain_call(task, options)
         try:
             for args, kwargs in calls:
@@ -58,7 +63,8 @@ def publish_many(
 
 
 class _Publisher:
-    def __init__(self, task: Any, producer: Any, options: dict[str, Any]) -> None:
+    def __init__(self, task: Any, producer: Any, options: dict[str, Any], singly: bool) -> None:
+        self._singly = singly
         self._task, self._producer, self._options = task, producer, options
         self.results: list[Any] = []
         #: The messages that have yet to be sent, each with its call's position.
@@ -71,14 +77,18 @@ class _Publisher:
         self._kwargs_repr = functools.partial(saferepr, maxlen=kwargs, **levels)
 
     def add(self, args: Any, kwargs: Any) -> None:
+        nothing: list[Outgoing] = []
         try:
-            with collect(self._producer) as collected:
+            with nullcontext(nothing) if self._singly else collect(self._producer) as collected:
                 result = self._task.apply_async(
                     args, kwargs, producer=self._producer, **self._options
                 )
-        except OperationalError as exc:  # in declaring a queue
+        except (OperationalError, MessageNacked) as exc:
             self.flush()
-            raise self._error(exc, set(), set()) from exc
+            self.results.append(None)
+            last = {len(self.results) - 1}
+            unanswered = self._singly and isinstance(exc, OperationalError)
+            raise self._error(exc, last, last if unanswered else set()) from exc
         for message in collected:
             self.waiting.append((len(self.results), message))
             self.size += len(message.body)

@@ -106,7 +106,8 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     def replay_dead_letters(self, limit: int | None = None) -> int:
         """Send this task's dead letters back to their queues, oldest first, and count them.
 
-        Their retry counts begin anew. An interruption loses none, but may send one twice.
+        Their retry counts begin anew, and they no longer expire. An interruption loses none, but
+        may send one twice.
         """
         if not (name := Options.of(self).dead_letter_queue):
             raise ImproperlyConfigured(f"Task {self.name!r} has no dead_letter_queue")

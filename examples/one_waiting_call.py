@@ -21,6 +21,10 @@ app.conf.ONCE = {"backend": "celery_once.backends.Redis", "settings": {"url": UR
 class SingletonBatches(Singleton, Batches):
     lock_expiry = 600
 
+    def apply_async(self, *args, **options):
+        base = Batches if options.get("retries") else Singleton
+        return base.apply_async(self, *args, **options)
+
     def before_start(self, task_id, args, kwargs):
         for request in args[0]:
             self.release_lock(request.args, request.kwargs)

@@ -14,6 +14,7 @@ import time
 from contextlib import asynccontextmanager
 
 from celery import Celery, states, uuid
+from celery.result import denied_join_result
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel
 from redis.asyncio import Redis
@@ -58,9 +59,13 @@ class Results:
         async with Redis.from_url(URL) as client, client.pubsub() as pubsub:
             await pubsub.psubscribe(**{f"celery-task-meta-{self.prefix}*": self.on_result})
             await pubsub.get_message(timeout=10)  # Redis has taken the subscription
-            reader = asyncio.create_task(pubsub.run())
+            reader = asyncio.create_task(pubsub.run(exception_handler=self.on_error))
             yield
             reader.cancel()
+
+    async def on_error(self, error, pubsub):
+        print(f"reconnecting to Redis after {error!r}")
+        await asyncio.sleep(1)
 
     def on_result(self, message):
         meta = app.backend.decode_result(message["data"])
@@ -73,7 +78,8 @@ class Results:
         self.waiting[id] = asyncio.get_running_loop().create_future()
         try:
             # This blocks for one round trip to Redis. Nobody wants the result after the timeout.
-            task.apply_async((payload,), task_id=id, expires=timeout)
+            with denied_join_result():  # or Celery subscribes to it too, and never reads that
+                task.apply_async((payload,), task_id=id, expires=timeout)
             return await asyncio.wait_for(self.waiting[id], timeout)
         finally:
             del self.waiting[id]
@@ -85,7 +91,10 @@ api = FastAPI(lifespan=results.listen)
 
 @api.post("/score")
 async def post_score(query: Query) -> int:
-    meta = await results.call(score, query)
+    try:
+        meta = await results.call(score, query)
+    except asyncio.TimeoutError:
+        raise HTTPException(504) from None
     if meta["status"] != states.SUCCESS:
         raise HTTPException(502, repr(meta["result"]))
     return meta["result"]

@@ -18,7 +18,7 @@ from ..compat import hooks
 from ..core.crashes import HEADER
 from ..core.inflight import BrokerAction, Delivery
 from ..core.prefetch import PrefetchBudget
-from ..message import Parts, RawMessage, copy_for
+from ..message import Parts, RawMessage, copy_of
 from ..options import Settings
 
 #: Seconds to wait for a broker that has stopped answering.
@@ -257,7 +257,8 @@ def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
         exchange, key = "", delivery.queue
     else:
         exchange, key = parts.delivery_info["exchange"], parts.delivery_info["routing_key"]
-    channel.basic_publish(copy_for(channel, parts, changes), exchange=exchange, routing_key=key)
+    message = channel.prepare_message(*copy_of(parts, changes))
+    channel.basic_publish(message, exchange=exchange, routing_key=key)
 
 
 def shut_down(sock: Any) -> None:

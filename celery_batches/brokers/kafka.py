@@ -1,8 +1,8 @@
-"""Kafka, where kombu's ack commits the consumer's whole position.
+"""Kafka, where kombu's ack commits the consumer's whole position in a topic.
 
-So acks are kept back until all that has been fetched is finished, and a message is returned by
-publishing a copy. As for an ordinary task, a message that waits for its ETA is committed with the
-others, and a crash loses it.
+So acks are kept back until all that has been fetched from it is finished, and a message is returned
+by publishing a copy. As for an ordinary task, a message that waits for its ETA is committed with
+the others, and a crash loses it.
 """
 
 import time
@@ -65,11 +65,11 @@ class KafkaBroker(Broker):
 
     def _commit(self) -> None:
         unacked = self.channel.qos._not_yet_acked
-        open_tags = (tag for tag in unacked if tag not in self._finished)
-        if self._finished and all(self._waits_for_eta(unacked[tag]) for tag in open_tags):
-            while self._finished:
-                message = self._finished.popitem()[1]
-                type(message).ack(message)
+        waiting = (message for tag, message in unacked.items() if tag not in self._finished)
+        busy = {m.topic for m in (waiting if self._finished else ()) if not self._waits_for_eta(m)}
+        for tag in [tag for tag, message in self._finished.items() if message.topic not in busy]:
+            message = self._finished.pop(tag)
+            type(message).ack(message)
 
     def _waits_for_eta(self, message: Any) -> bool:
         try:

@@ -12,48 +12,58 @@ from amqp.serialization import dumps as amqp_dumps
 from kombu.utils.json import dumps
 
 from ..compat import hooks
-from ..compat.producer import Outgoing
+from ..compat.producer import OWN_HEADERS, Outgoing, Route
 
-__all__ = ["Outgoing", "send"]
+__all__ = ["Outgoing", "Route", "send"]
 
 #: What one call to SQS may have: entries, and bytes with some room for their attributes.
 _SQS_ENTRIES, _SQS_BYTES = 10, 200_000
 _FRAME, _SIZE = struct.Struct(">BHI").pack, struct.Struct(">I").pack
-#: The headers in which a copy differs from its like.
-_OWN = "id", "root_id", "argsrepr", "kwargsrepr"
 
 
 def send(producer: Any, messages: list[Outgoing]) -> None:
     """After an error, the list has those that the broker is not known to have."""
 
     def attempt() -> None:
-        channel = producer.channel
-        modules = {cls.__module__ for cls in type(channel).__mro__}
-        direct = not any(message.route.exchange for message in messages)
-        if any(message.route.flags for message in messages):
-            _one_by_one(channel, messages)
-        elif isinstance(channel, amqp.Channel):
-            _to_amqp(channel.connection, messages)
-        elif "kombu.transport.redis" in modules and direct and not getattr(channel, "_expires", ()):
-            _to_redis(channel, messages)
-        elif "kombu.transport.SQS" in modules:
-            _to_sqs(channel, messages)
-        else:
-            _one_by_one(channel, messages)
+        try:
+            _send_once(producer, messages)
+        except Exception as exc:
+            if sum(message.uncertain for message in messages) > 1:  # a retry might repeat them all
+                raise RuntimeError(f"The broker did not answer: {exc!r}") from exc
+            raise
 
-    policy = messages[0].route.retry_policy
-    (attempt if policy is None else producer.connection.ensure(producer, attempt, **policy))()
+    if (policy := messages[0].route.retry_policy) is None:
+        _send_once(producer, messages)
+    else:
+        producer.connection.ensure(producer, attempt, **policy)()
+
+
+def _send_once(producer: Any, messages: list[Outgoing]) -> None:
+    for entity in {entity for m in messages if not m.like for entity in m.route.declare}:
+        producer.maybe_declare(entity)  # again after a reconnect
+    channel = producer.channel
+    modules = {cls.__module__ for cls in type(channel).__mro__}
+    direct = not any(message.route.exchange for message in messages)
+    if any(message.route.flags for message in messages):
+        _one_by_one(channel, messages)
+    elif isinstance(channel, amqp.Channel):
+        _to_amqp(channel.connection, messages)
+    elif "kombu.transport.redis" in modules and direct and not getattr(channel, "_expires", ()):
+        _to_redis(channel, messages)
+    elif "kombu.transport.SQS" in modules:
+        _to_sqs(channel, messages)
+    else:
+        _one_by_one(channel, messages)
 
 
 def _prepared(channel: Any, message: Outgoing) -> Any:
-    _, _, priority, content_type, encoding, _, _ = message.route
-    content = priority, content_type, encoding, message.headers, dict(message.properties)
+    content = *message.route[2:5], message.headers, dict(message.properties)
     return channel.prepare_message(message.body, *content)
 
 
 def _publish(channel: Any, message: Outgoing) -> None:
-    route = {"exchange": message.route.exchange, "routing_key": message.route.routing_key}
-    channel.basic_publish(_prepared(channel, message), **route, **message.route.flags)
+    route, flags = message.route, dict.fromkeys(message.route.flags, True)
+    channel.basic_publish(_prepared(channel, message), route.exchange, route.routing_key, **flags)
 
 
 def _one_by_one(channel: Any, messages: list[Outgoing]) -> None:
@@ -145,10 +155,15 @@ def _to_amqp(connection: Any, messages: list[Outgoing]) -> None:
     channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
     channel.confirm_select()
     data = b"".join(_frames(channel, messages, connection.frame_max - 8))
+    timeout = messages[0].route.timeout
     try:
-        connection.transport.write(data)
+        with connection.transport.having_timeout(timeout):
+            connection.transport.write(data)
         while unanswered:
-            connection.drain_events()
+            connection.drain_events(timeout=timeout)
+    except amqp.ChannelError:  # py-amqp has opened it again
+        channel.close()
+        raise
     finally:
         for message in unanswered.values():
             message.uncertain = True
@@ -186,7 +201,7 @@ def _frames(channel: Any, messages: list[Outgoing], most: int) -> Iterator[bytes
 
 def _filler(channel: Any, like: Outgoing) -> Callable[[Outgoing], bytes]:
     """Return what serializes a copy's properties, in a sixth of the time that py-amqp takes."""
-    shared = {key: value for key, value in like.headers.items() if key not in _OWN}
+    shared = {key: value for key, value in like.headers.items() if key not in OWN_HEADERS}
     data = _prepared(
         channel, Outgoing(b"", shared, like.properties, like.route)
     )._serialize_properties()
@@ -194,7 +209,7 @@ def _filler(channel: Any, like: Outgoing) -> Callable[[Outgoing], bytes]:
     at += 1 + data[at]
     end = at + 4 + int.from_bytes(data[at : at + 4], "big")
     before, table, after = data[:at], data[at + 4 : end], data[end:]
-    keys = [(key, bytes([len(key)]) + key.encode() + b"S") for key in _OWN]
+    keys = [(key, bytes([len(key)]) + key.encode() + b"S") for key in OWN_HEADERS]
     old_id = like.headers["id"].encode()
 
     def fill(message: Outgoing) -> bytes:

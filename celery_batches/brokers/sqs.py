@@ -109,12 +109,17 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
-        self.visibility_timeout = float(self.channel.visibility_timeout)
+        timeouts = (self._visibility_of(queue.name) for queue in self.consumer.queues)
+        self.visibility_timeout = min(timeouts, default=float(self.channel.visibility_timeout))
+        #: The queue that kombu is about to ask for messages.
+        self._asking = ""
         self._stopped = False
         self._polls = 0
         self._polls_end = 0.0
         #: When each task last got a message, if that was from a FIFO queue.
         self._last_fifo: dict[str, float] = {}
+        hooks.SQS_GET.wrap(self.channel, self._get)
+        hooks.SQS_GET_ASYNC.wrap(self.channel, self._get)
         hooks.SQS_ESTIMATE.wrap(self.channel, self._estimate)
         hooks.SQS_POLL.wrap(self.channel, self._poll)
         hooks.SQS_REPLY.wrap(self.channel, self._on_reply)
@@ -213,9 +218,25 @@ class SqsBroker(Broker):
         # Only the consumer's channel knows the bindings.
         return self._client.channel if delivery.queue else self.channel
 
+    def _visibility_of(self, queue: str) -> float:
+        """kombu's option applies only to the queues that it creates."""
+        try:
+            client = self.channel.sqs(queue=self.channel.canonical_queue_name(queue))
+            reply = client.get_queue_attributes(
+                QueueUrl=self.channel._new_queue(queue), AttributeNames=["VisibilityTimeout"]
+            )
+            return float(reply["Attributes"]["VisibilityTimeout"])
+        except Exception as exc:
+            logger.debug("Could not read the visibility timeout of %s: %r", queue, exc)
+            return float(self.channel.visibility_timeout)
+
+    def _get(self, get: Callable[..., Any], queue: str, *args: Any, **kwargs: Any) -> Any:
+        self._asking = queue
+        return get(queue, *args, **kwargs)
+
     def _estimate(self, estimate: Callable[..., int], *args: Any) -> int:
         """What one call takes of a FIFO group is all that a batch can have of it."""
-        fifo = self.host.budget.tasks and any(_is_fifo(q.name) for q in self.consumer.queues)
+        fifo = self.host.budget.tasks and _is_fifo(self._asking)
         return _BATCH if fifo and self.host.budget.automatic else estimate(*args)
 
     def _poll(self, poll: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

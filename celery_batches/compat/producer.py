@@ -1,7 +1,7 @@
 """What Celery and kombu do on the way from ``apply_async`` to the broker."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ _SHARED = {
     *("serializer", "compression", "ignore_result", "time_limit", "soft_time_limit", "shadow"),
     *("link", "link_error", "retry", "retry_policy", "delivery_mode", "MessageGroupId"),
 }
+#: The headers in which one call's message differs from the next.
+OWN_HEADERS = "id", "root_id", "argsrepr", "kwargsrepr"
 
 
 class Route(NamedTuple):
@@ -24,9 +26,12 @@ class Route(NamedTuple):
     priority: int | None
     content_type: str
     content_encoding: str
-    #: ``mandatory`` and ``immediate``, where one is set.
-    flags: dict[str, bool]
-    retry_policy: dict[str, Any] | None
+    #: The queues and exchanges that must exist.
+    declare: Sequence[Any] = ()
+    #: Whichever of ``mandatory`` and ``immediate`` is set.
+    flags: Sequence[str] = ()
+    retry_policy: dict[str, Any] | None = None
+    timeout: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +51,7 @@ class Outgoing:
 
 @contextlib.contextmanager
 def collect(producer: Any) -> Iterator[list[Outgoing]]:
-    """Have a producer declare its queues as usual, but list its messages and not send them."""
+    """Have a producer list its messages, and not send them."""
     messages: list[Outgoing] = []
     call: dict[str, Any] = {}
 
@@ -56,11 +61,10 @@ def collect(producer: Any) -> Iterator[list[Outgoing]]:
 
     def keep(body: Any, priority: Any, content_type: str, encoding: str, *rest: Any) -> None:
         headers, properties, routing_key, mandatory, immediate, exchange, declare = rest[:7]
-        for entity in declare or ():
-            producer.maybe_declare(entity)
-        flags = {"mandatory": mandatory, "immediate": immediate} if mandatory or immediate else {}
+        flags = ["mandatory"] * bool(mandatory) + ["immediate"] * bool(immediate)
         policy = (call.get("retry_policy") or {}) if call.get("retry") else None
-        route = Route(exchange, routing_key, priority, content_type, encoding, flags, policy)
+        how = declare or (), flags, policy, call.get("confirm_timeout") or call.get("timeout")
+        route = Route(exchange, routing_key, priority, content_type, encoding, *how)
         if hasattr(properties.get("reply_to"), "name"):
             properties["reply_to"] = properties["reply_to"].name
         messages.append(
@@ -95,6 +99,7 @@ def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
     )
     return (
         options.keys() <= _SHARED
+        and not any(name in (options.get("headers") or ()) for name in OWN_HEADERS)
         and all(map(_is_celerys_own, functions))
         and not any(signal.receivers for signal in publish_signals)
         and all(type(route) is MapRoute for route in app.amqp.router.routes)

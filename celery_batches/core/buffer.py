@@ -3,6 +3,7 @@
 Requests wait in a group for each key. A key is *due* when it is full, when its oldest request has
 waited for the interval, when it has been quiet for the debounce, or when it is flushed by hand.
 Keys that are due take turns. The caller names the keys that are *blocked*, which keep their place.
+A request that replaces another takes its place too, or a value that keeps coming would never go.
 """
 
 import heapq
@@ -12,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -61,11 +63,13 @@ class _Entry(Generic[T]):
 
     item: T
     weight: float
+    #: Its place in the order of arrival.
+    number: int
     since: float
     key: Hashable
     token: Hashable
-    #: The others, with their weights.
-    older: dict[T, float] | None = None
+    #: The others, with their weights and numbers.
+    older: dict[T, tuple[float, int]] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -74,7 +78,6 @@ class _Group(Generic[T]):
     last_arrival: float
     entries: OrderedDict[Hashable, _Entry[T]] = field(default_factory=OrderedDict)
     weight: float = 0
-    coalesced: bool = False
     #: How many entries are to go without waiting, and why.
     forced: int = 0
     reason: Reason = Reason.CONTROL
@@ -82,8 +85,7 @@ class _Group(Generic[T]):
     timer: int | None = None
 
     def since(self) -> float:
-        times = (entry.since for entry in self.entries.values())
-        return min(times) if self.coalesced else next(times)
+        return next(iter(self.entries.values())).since
 
 
 class Buffer(Generic[T]):
@@ -133,21 +135,22 @@ class Buffer(Generic[T]):
         if group is None:
             group = self._groups[key] = _Group(key, now)
         token, entries = item if value is DISTINCT else (value,), group.entries
-        if value is not DISTINCT and (entry := entries.pop(token, None)):
+        if value is not DISTINCT and (entry := entries.get(token)):
             entry.older = entry.older or {}
-            entry.older[entry.item] = entry.weight
-            group.weight, group.coalesced = group.weight - entry.weight, True
-            entry.item, entry.weight = item, weight
+            entry.older[entry.item] = entry.weight, entry.number
+            group.weight -= entry.weight
+            entry.item, entry.weight, entry.number = item, weight, next(self._numbers)
         else:
-            entry = _Entry(item, weight, now, key, token)
-        entries[token] = self._ready[item] = entry
+            entry = entries[token] = _Entry(item, weight, next(self._numbers), now, key, token)
+        self._ready[item] = entry
         group.weight += weight
         group.last_arrival = now
         limits = self.limits
         full = len(entries) >= limits.size or group.weight >= limits.weight
         if full != (key in self._full) or (group.timer is None and key not in self._due):
             self._review(group)
-            return full or self._timers[0][2] is group or len(self._ready) >= limits.room
+            due = key in self._due
+            return due or self._timers[0][2] is group or len(self._ready) >= limits.room
         return len(self._ready) == limits.room
 
     def schedule(
@@ -183,7 +186,7 @@ class Buffer(Generic[T]):
                 return
             group.weight -= entry.weight
             if entry.older:
-                entry.item, entry.weight = entry.older.popitem()
+                entry.item, (entry.weight, entry.number) = entry.older.popitem()
                 group.weight += entry.weight
             else:
                 del group.entries[entry.token]
@@ -221,6 +224,7 @@ class Buffer(Generic[T]):
             if taken and total > self.limits.weight:
                 break
             taken.append(entry)
+        taken.sort(key=attrgetter("number"))
         reason = self._reason(group, len(taken), now >= since + self.limits.interval)
         flush = Flush([entry.item for entry in taken], reason, now - since)
         for entry in taken:

@@ -42,6 +42,9 @@ class Search(Generic[T]):
             return self._parts.pop()
         return self._parts.popleft()
 
+    def put_back(self, part: list[T]) -> None:
+        self._parts.appendleft(part)
+
     def record(self, failed: bool, suspects: list[T]) -> None:
         """Count a run, and queue the halves of what a failed one left without an outcome."""
         if not failed:

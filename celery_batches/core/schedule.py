@@ -35,8 +35,8 @@ class Schedule:
     def __init__(self, limits: Limits, rules: Rules) -> None:
         self.buffer: Buffer[Delivery] = Buffer(limits)
         self.rules = rules
-        #: The key of each batch that is in the pool, and whether it has suspects, by any token.
-        self.running: dict[object, tuple[Hashable, bool]] = {}
+        #: The batches that are in the pool, by any token.
+        self.running: dict[object, Flush[Delivery]] = {}
         #: The searches for bad requests that have a part ready to run.
         self.searches: deque[Search[Delivery]] = deque()
         self._gathered: list[Suspect[Delivery]] = []
@@ -81,6 +81,15 @@ class Schedule:
             search.record(failed or bool(suspects.items), suspects.items)
             self.resume(search)
 
+    def repeat(self, flush: Flush[Delivery], search: Search[Delivery] | None) -> None:
+        """Have part of a run that has ended go again, before the rest of its key."""
+        if search is None:
+            search = Search(len(flush.items), flush.items[0].key)
+        search.replaced.update(flush.replaced)
+        search.put_back(flush.items)
+        if search not in self.searches:
+            self.resume(search)
+
     def waiting_trials(self) -> list[Delivery]:
         waiting = [each.item for each in self._gathered]
         waiting += [delivery for _, flush in self._narrowed for delivery in members(flush)]
@@ -100,12 +109,15 @@ class Schedule:
 
     def share(self, slots: int) -> Share:
         """The budget is a batch for every slot and one more. Requests that no free slot could run
-        yet, because their key is part-filled or blocked, have room beside that."""
+        yet, because their key is part-filled or blocked, have room beside that, as have those that
+        were replaced."""
         size, room = self.buffer.limits.size, int(self.buffer.limits.room)
         slots = int(min(slots, self.rules.max_batches))
         full = self.buffer.count_full(self.blocked() if len(self.running) < slots else ())
         window, most = size * (slots + 1), size * slots + room
-        return Share(min(window + len(self.buffer) - full, most), window, most, backlog=full > 0)
+        replaced = sum(len(old) for each in self.running.values() for old in each.replaced.values())
+        limit = min(window + len(self.buffer) - full + replaced, most)
+        return Share(limit, window, most, backlog=full > 0)
 
     def next_flush(self) -> float:
         if len(self.running) >= self.rules.max_batches:
@@ -139,7 +151,7 @@ class Schedule:
         return (flush, None) if flush else None
 
     def _busy_keys(self) -> set[Hashable]:
-        keys = [key for key, _ in self.running.values()] + [s.key for s in self.searches]
+        keys = [f.items[0].key for f in self.running.values()] + [s.key for s in self.searches]
         return {key for key, n in Counter(keys).items() if n >= self.rules.max_batches_per_key}
 
     def _open_batches(self) -> Iterable[tuple[float, Flush[Delivery]]]:
@@ -152,7 +164,7 @@ class Schedule:
                 blocked.add(key)
             if not self.needs_trial(flush):
                 yield when, flush
-            elif not any(suspects for _, suspects in self.running.values()):
+            elif not any(each.reason is Reason.ISOLATION for each in self.running.values()):
                 yield max(when, self._trial_until), flush
 
 

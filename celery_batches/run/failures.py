@@ -16,20 +16,24 @@ logger = logging.getLogger(__name__)
 
 #: Equal failures get lines with this many ids, and this many lines. At DEBUG all are listed.
 _IDS, _LINES = 40, 5
+_REJECTED = Status.REJECTED
 
 
 def conclude(task: Any, batch: Batch, outcomes: dict[SimpleRequest, Outcome], error: Any) -> None:
     """A request whose dead letter the broker does not take is unrecorded, and runs again."""
     failures = failures_in(outcomes) if batch.final else {}
     if failures and batch.dead_letter_queue:
-        letters = [dead_letters.Letter(*request._source, exc) for request, exc in failures.items()]
+        letters = {r: dead_letters.Letter(*r._source, exc) for r, exc in failures.items()}
         try:
             (batch.send_letters or dead_letters.publish)(task.app, batch.dead_letter_queue, letters)
         except Exception as exc:
             logger.exception("Could not publish to %s", batch.dead_letter_queue)
-            for request in list(failures)[-len(letters) :] if task.acks_late else ():
+            for request in letters if task.acks_late else ():
                 outcomes[request] = Outcome(Status.UNRECORDED, exc)
                 del failures[request]
+    rejected = [request.id for request, each in outcomes.items() if each.status is _REJECTED]
+    if rejected and error is None:
+        logger.warning("%s rejected %d requests: %s", task.name, len(rejected), abridged(rejected))
     if failures:
         _log(task, failures, error)
     for request, cause in failures.items():
@@ -41,7 +45,8 @@ def _log(task: Any, failures: dict[SimpleRequest, BaseException], error: Any) ->
     """The body's own ``error`` gets its traceback from the batch's line."""
     equal: dict[str, list[SimpleRequest]] = {}
     for request, exc in failures.items():
-        equal.setdefault(safe_repr(exc), []).append(request)
+        # Celery names the request in MaxRetriesExceededError.
+        equal.setdefault(safe_repr(exc).replace(f"[{request.id}]", ""), []).append(request)
     shown = {type(error)}
     for text, requests in equal.items():
         exc = failures[requests[0]]

@@ -227,23 +227,26 @@ class Recorder:
         # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
         # But a request that is acked already has only its retry to bring it back.
         if self._outage and (self.task.acks_late or outcome.status is not Status.RETRIED):
-            return self._outage
+            return self._unrecorded(outcome, self._outage)
         try:
             return step(request, outcome)
         except Exception as exc:
             if self._is_outage(exc, request):
                 logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
                 self._outage = Outcome(Status.UNRECORDED, exc)
-                return self._outage
-            if step not in (
-                self._fail,
-                self._reject,
-                self._expire,
-            ):  # a bad value or id, or a broken link
+                return self._unrecorded(outcome, self._outage)
+            # It is a bad value or id, or a broken link.
+            if step not in (self._fail, self._reject, self._expire):
                 self._stored.discard(request)
                 return self._attempt(self._fail, request, self._failure(exc))
             logger.exception("Error while failing %s[%s]", request.name, request.id)
             return outcome
+
+    def _unrecorded(self, outcome: Outcome, outage: Outcome) -> Outcome:
+        """What is acked already will not run again, so its failure is final, stored or not."""
+        if self.task.acks_late or outcome.status not in (Status.FAILED, Status.RETRIED):
+            return outage
+        return self._failure(outage.value) if outcome.status is Status.RETRIED else outcome
 
     def _is_outage(self, error: Exception, request: SimpleRequest) -> bool:
         if error is self.watch.outage or isinstance(error, OperationalError):

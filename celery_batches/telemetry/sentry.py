@@ -1,9 +1,9 @@
 """Sentry: a scope and span for a batch, an event for each final failure, and Crons check-ins."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..request import Outcome, SimpleRequest, Status, failures_in
@@ -79,20 +79,21 @@ def _report(
     if error and (shared or not any(o.status in _RUN_AGAIN for o in outcomes.values())):
         events.insert(0, (shared, error))
     wanted = [(ids, exc) for ids, exc in events if not isinstance(exc, tuple(task.throws))]
-    previous = None
     for ids, exc in wanted[:_MOST_EVENTS]:
-        shown = exc
-        if exc is previous:  # which Sentry would take for a duplicate
-            with contextlib.suppress(Exception):
-                shown = copy.copy(exc).with_traceback(exc.__traceback__)
-        previous, mechanism = exc, {"type": "celery-batches", "handled": False}
-        info = type(shown), shown, shown.__traceback__
-        event, hint = sentry.utils.event_from_exception(info, mechanism=mechanism)
+        info, mechanism = (type(exc), exc, exc.__traceback__), {"type": "batch", "handled": False}
+        event, _ = sentry.utils.event_from_exception(info, mechanism=mechanism)
         with sentry.new_scope() as scope:
             if ids:
                 scope.set_tag("celery_task_id", ids[0])
                 scope.set_context("celery-requests", {"count": len(ids), "ids": ids[:_MOST_IDS]})
-            sentry.capture_event(event, hint=hint)
+            # Sentry drops an exception that it has seen, so it gets the real one after that check.
+            scope.add_event_processor(partial(_with_exception, info))
+            sentry.capture_event(event, hint={"exc_info": (type(exc), Exception(), None)})
+
+
+def _with_exception(info: Any, event: Any, hint: Any) -> Any:
+    hint["exc_info"] = info
+    return event
 
 
 def _check_in(sentry: Any, outcomes: Mapping[SimpleRequest, Outcome]) -> None:

@@ -108,6 +108,7 @@ def _add_step(sender: Any, **_: Any) -> None:
     sender.app.steps["consumer"].add(BatchesStep)
 
 
+signals.celeryd_init.connect(startup.note_chosen_queues, weak=False)
 signals.worker_init.connect(_add_step, weak=False)
 inspect_command()(control.inflight)
 inspect_command()(control.batches)

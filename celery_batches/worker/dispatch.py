@@ -182,7 +182,7 @@ class Dispatcher:
         job = BatchJob(task, id, deliveries, grace, queue, batch, flush, search)
         if schedule.running:
             self._warn_of_overlap(queue)
-        schedule.running[job] = deliveries[0].key, flush.reason is Reason.ISOLATION
+        schedule.running[job] = flush
         hard, soft = _time_limits(task, self._requests.consumer.controller, flush.items)
         returned = partial(self._loop.post, self._reporter.returned, job)
         pool.add(job)

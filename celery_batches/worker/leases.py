@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # Shares of RabbitMQ's consumer timeout: a batch is flushed, a message that still waits is
 # replaced by a copy, a run is warned about.
 FLUSH_SHARE, _REPLACE, _WARN = 0.4, 0.5, 0.8
-_REPLACED_AT_ONCE = 2000
+_REPLACED_AT_ONCE, _MOST_REQUEUES = 2000, 10
 
 
 class Leases:
@@ -88,12 +88,28 @@ class Leases:
             )
         self._late = {delivery.serial for delivery in late}
         waiting = [d for d in old if d.state in (State.READY, State.SCHEDULED)]
+        waiting = self._requeue_ordered(broker, waiting)
         if len(waiting) > _REPLACED_AT_ONCE:
             self._next_check = now
         if waiting := waiting[:_REPLACED_AT_ONCE]:
             if not self._settler.replace_by_copies(waiting, redelivered=False):
                 self._next_check = now + shortest / 20
             self._cancel_etas()
+
+    def _requeue_ordered(self, broker: Broker, old: list[Delivery]) -> list[Delivery]:
+        """A copy would lose its place, so where order matters, all that is ready is requeued.
+
+        Returns the others, among them any that has come near a quorum queue's delivery limit.
+        """
+        for name in {delivery.task for delivery in old if delivery.state is State.READY}:
+            if (queue := self._tasks.queues.get(name)) and queue.keeps_order:
+                held = self._settler.registry.snapshot()
+                ready = [d for d in held if d.task == name and d.state is State.READY and d.claimed]
+                if all(broker.redeliveries(d.message.parts()) < _MOST_REQUEUES for d in ready):
+                    for delivery in ready:
+                        queue.note_requeue(delivery)
+                    self._settler.hand_back(ready)
+        return [delivery for delivery in old if delivery.state is not State.DONE]
 
     def _not_renewed(self, deliveries: list[Delivery]) -> None:
         # The renewer also reports those that were acked while it was renewing them.

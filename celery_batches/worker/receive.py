@@ -21,7 +21,7 @@ from . import events, startup
 from .loop import TICK
 from .requests import Requests
 from .settle import Settler
-from .task_queue import TaskQueue, TaskTable, classify
+from .task_queue import TaskQueue, TaskTable, classify, reads_requests
 
 
 class Needs(NamedTuple):
@@ -124,7 +124,7 @@ class Receiver:
                 eta = _take_headers(delivery, headers)
             if needs.request:
                 delivery.request = requests.celery_request(delivery)
-            if options.flush_key or options.coalesce or (options.flush_weight and options.weigh):
+            if reads_requests(options):
                 simple = requests.simple(delivery, parts)
             elif needs.body and not delivery.request:
                 read_call(parts, requests.accept)
@@ -172,7 +172,7 @@ class Receiver:
             return None
         asked = bool(options.isolate_failures or options.max_crashes)
         # A copy goes to the back of its queue, so this is only for a task that has asked for it.
-        copied = asked and broker.counts_by_copies and not options.max_batches_per_key
+        copied = asked and broker.counts_by_copies and not queue.keeps_order
         count, free = broker.redeliveries(parts), max(broker.harmless_redeliveries, not asked)
         requeues, alone = queue.requeued.get(delivery.id, (0, 0))
         count -= requeues if broker.harmless_redeliveries else 0

@@ -192,6 +192,11 @@ class Reporter:
 
         self._background.call(record)
 
+    def _repeats(self, job: BatchJob) -> bool:
+        """Say whether what is not recorded runs again here. In its queue it would be overtaken."""
+        ordered = job.ran and job.queue.keeps_order and job.task.acks_late
+        return bool(ordered) and not self._settler.loop.stopping
+
     def _is_spent(self, job: BatchJob) -> bool:
         """Say whether the run was of one request, which has shown that it would do the same again.
 
@@ -213,7 +218,7 @@ class Reporter:
         for delivery in deliveries:
             before = delivery.crashes or Crashes()
             delivery.crashes = Crashes(before.held + 1, before.alone + (len(job.flush.items) == 1))
-            if (options.max_crashes or not before.alone) and not options.max_batches_per_key:
+            if (options.max_crashes or not before.alone) and not job.queue.keeps_order:
                 unmarked.append(delivery)
         self._settler.replace_by_copies(unmarked, redelivered=True)
 
@@ -238,6 +243,10 @@ class Reporter:
         if suspects or job.search is not None:
             failed = body_failed(by_status.keys() - {Status.INVALID}) or job.killed
             queue.schedule.split(only(job.flush, suspects.__contains__), job.search, failed)
+        if self._repeats(job) and Status.UNRECORDED in by_status:
+            again = set(self._pool.registry.move(by_status[Status.UNRECORDED], Event.SPLIT))
+            if again:
+                queue.schedule.repeat(only(job.flush, again.__contains__), job.search)
 
         queue.reasons[batch.reason] += 1
         queue.flushed += len(job.flush.items)
@@ -271,9 +280,11 @@ class Reporter:
 
         if reporting := events.enabled(consumer, job.task):
             events.ended(consumer, pairs, report.runtime, job.id if job.ran else None)
+        if job.batch.dead_letter_queue and job.batch.final:  # or the broker might keep it too
+            on_failure = BrokerAction.ACK
         actions = {**_ACTIONS, Status.FAILED: on_failure, Status.UNRECORDED: BrokerAction.REQUEUE}
         for status, group in by_status.items():
-            if status is Status.INVALID:
+            if status is Status.INVALID or (status is Status.UNRECORDED and self._repeats(job)):
                 continue
             action = actions.get(status, BrokerAction.ACK)
             if reporting and action is not BrokerAction.ACK:

@@ -15,6 +15,7 @@ from ..compat import hooks
 from ..core.inflight import BrokerAction, Delivery, Event, State
 from ..message import Parts, RawMessage, build_request, parts_of_request, read_call, to_protocol_2
 from ..request import Outcome, SimpleRequest, Status
+from ..telemetry.metrics import count_requests
 from .settle import Settler, describe
 from .task_queue import TaskTable
 
@@ -133,6 +134,9 @@ class Requests:
         text = cause if isinstance(cause, str) else repr(cause)
         logger.error("Rejecting malformed message %s[%s]: %s", delivery.task, delivery.id, text)
         self._settler.settle([delivery], BrokerAction.REJECT)
+        if text is not cause and (queue := self._tasks.queues.get(delivery.task)):
+            queue.outcomes[Status.INVALID] += 1  # the pool's are counted with their batch
+            count_requests(queue.name, {Status.INVALID: 1})
         if signals.task_rejected.receivers:
             with contextlib.suppress(Exception):  # kombu too may be unable to read it
                 message, exc = self._kombu_message(delivery), None if text is cause else cause

@@ -152,7 +152,7 @@ class Runtime:
         self._dispatcher.update_budget()
         self.loop.wake()
 
-    def _follow_options(self, queue: TaskQueue) -> None:
+    def _follow_options(self, broker: Broker, queue: TaskQueue) -> None:
         """Take up a size, interval or limit that was changed on a live task."""
         if queue.is_outdated:
             try:
@@ -160,6 +160,8 @@ class Runtime:
             except ImproperlyConfigured as exc:
                 logger.error("%s; the old value stays", exc)
             self._configure(queue)
+            interval = queue.options.flush_interval
+            startup.warn_of_wait(broker, queue.name, queue.options, interval, "flush_interval")
 
     def _check_copies(self, broker: Broker) -> None:
         names = list(filter(self.tasks.needs_copies, self.tasks))
@@ -197,7 +199,7 @@ class Runtime:
         self._ordinary.requeue_unrecorded()
         settler.send(fatal=broker.connection_errors)
         for queue in queues:
-            self._follow_options(queue)
+            self._follow_options(broker, queue)
         self._dispatcher.update_budget()
         if queues and not self._budget.automatic:
             self._prefetch_owed.append(None)

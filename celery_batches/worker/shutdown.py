@@ -140,7 +140,8 @@ class Shutdown:
         return any(name not in self._tasks or self._tasks.grace(name) != 0 for name in names)
 
     def _drain(self, cold: bool) -> None:
-        pool, settler, drain = self._pool, self._settler, Drain(time.monotonic())
+        pool, settler, began = self._pool, self._settler, time.monotonic()
+        drain = Drain(began)
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
         pool.clear_claims()
         for queue in self._tasks.queues.values():
@@ -156,11 +157,8 @@ class Shutdown:
             # What has finished is acked, and so is not among what is returned.
             self._loop.run_posted()
             self.flushing = [q for q in self._tasks.queues.values() if self._flushes(q, drain, now)]
-            names = {queue.name for queue in self.flushing}
             waiting = [d for d in pool.registry.snapshot() if d.state not in IN_POOL]
-            kept = {
-                d for d in waiting if d.task in names and d.state is State.READY and not d.crashes
-            }
+            kept = self._to_flush(waiting, began)
             returned = [delivery for delivery in waiting if delivery not in kept]
             for job in pool.jobs:
                 returned += self._end(job, drain.action(now, job.grace))
@@ -180,6 +178,18 @@ class Shutdown:
         in_time = drain.action(now, self._tasks.grace(queue.name)) is JobAction.WAIT
         warm = self._connector.live is not None and not drain.is_cold
         return queue.options.flush_on_shutdown and warm and in_time
+
+    def _to_flush(self, waiting: list[Delivery], began: float) -> set[Delivery]:
+        """Choose what is still to run here. Nothing overtakes a request that is handed back."""
+        queues, kept, passed = {queue.name: queue for queue in self.flushing}, set(), set()
+        for d in waiting:
+            if d.task not in queues or d.state is State.SCHEDULED or (d.task, d.key) in passed:
+                continue
+            if d.state is State.READY and not d.crashes and d.received <= began:
+                kept.add(d)
+            elif queues[d.task].keeps_order:
+                passed.add((d.task, d.key))
+        return kept
 
     def _stop_fetching(self) -> None:
         hub = self._consumer.hub

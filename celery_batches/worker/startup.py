@@ -41,6 +41,10 @@ def check_app(app: Any) -> None:
             warn_once(f"{task.name}: {mistake}")
 
 
+def note_chosen_queues(instance: Any, options: dict[str, Any], **_: Any) -> None:
+    instance.batches_chosen = options.get("queues")
+
+
 def spare_dead_letters(consumer: Any) -> None:
     """A worker consumes all of ``task_queues``, unless it is given others with ``-Q``."""
     app = consumer.app
@@ -52,7 +56,7 @@ def spare_dead_letters(consumer: Any) -> None:
                 raise ImproperlyConfigured(
                     f"Task {task.name!r}: dead_letter_queue is one that workers consume"
                 )
-            if name in app.amqp.queues and not consumer.controller.options.get("queues"):
+            if name in app.amqp.queues and not getattr(consumer.controller, "batches_chosen", None):
                 app.amqp.queues.deselect([name])
 
 
@@ -106,7 +110,7 @@ def _mistakes(task: Any) -> Iterator[str]:
         if option := _OPTIONS.get(name):
             if not takes(task, option) and value and is_valid(option, value):
                 yield f"{name} does nothing without the base class {option.metadata['on']}"
-        elif hasattr(task, "batches_tracked") and not hasattr(Task, name):
+        elif hasattr(task, "batches_tracked") and name not in dir(Task):  # hasattr would bind it
             meant = _near_miss(name, _OPTIONS, value)
             if meant and meant not in given:
                 yield f"{name} is not an option. Did you mean {meant}?"
@@ -114,6 +118,8 @@ def _mistakes(task: Any) -> Iterator[str]:
         if takes(task, _OPTIONS[name]) and given.get(name) and not getattr(task, other):
             yield f"{name} does nothing by itself. Set {other} too"
     options = Options.of(task)
+    if options.max_crashes and options.max_batches_per_key:
+        yield "with max_batches_per_key, max_crashes does not count the death of a whole worker"
     if options.flush_on_shutdown and options.reschedule_on_shutdown and not options.shutdown_grace:
         yield "with reschedule_on_shutdown, flush_on_shutdown has no time. Set shutdown_grace"
 

@@ -47,6 +47,11 @@ def rules_of(options: Options) -> Rules:
     )
 
 
+def reads_requests(options: Options) -> bool:
+    """Say whether ``classify`` needs the request."""
+    return bool(options.flush_key or options.coalesce or (options.flush_weight and options.weigh))
+
+
 def classify(options: Options, request: Any, size: int) -> tuple[Hashable, float, Any]:
     """Call the user's functions, and return the request's key, weight and value."""
     if request and request._invalid:
@@ -96,6 +101,10 @@ class TaskQueue:
     @property
     def is_outdated(self) -> bool:
         return self._given != [getattr(self.task, name) for name in LIVE]
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.schedule.rules.keep_order
 
     @property
     def shows_requests(self) -> bool:

@@ -26,7 +26,7 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
         broker = _serve(stack, BROKERS[broker_name], folder / "broker")
         backend = _serve(stack, Redis, folder / "backend")
         cluster = Cluster(broker, folder, quorum=broker_name == "quorum")
-        dead = f"dead-{cluster.queue}"
+        dead = f"dead-{cluster.queue[1:]}"
         stack.callback(cluster.close)
         publisher = Publisher(cluster, history)
         stack.callback(publisher.close)

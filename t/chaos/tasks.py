@@ -93,7 +93,9 @@ def key_of(request):
 def keyed(self, requests):
     notes = {}
     if not BASELINE:
-        in_order = [r.args[0] for r in requests if not (r.redelivered or r.eta)]
+        # A request has the place of the oldest that it replaced.
+        oldest = [(*request._replaced, request)[0] for request in requests]
+        in_order = sorted(r.args[0] for r in oldest if not (r.redelivered or r.eta))
         notes = {"key": key_of(requests[0]), "in_order": in_order}
     work([request.args[0] for request in requests], requests[0].args[1], **notes)
     finish(self, requests)

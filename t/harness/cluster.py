@@ -185,8 +185,8 @@ class Cluster:
                 queue = self.app.amqp.queues[name](channel)
                 queue.declare()
                 wait_for(lambda q=queue: not q.queue_declare(passive=True).consumer_count)
-                channel.basic_publish_confirm(channel.prepare_message("last"), routing_key=name)
-                assert wait_for(lambda q=queue: q.get(no_ack=True)).body in ("last", b"last")
+                channel.basic_publish_confirm(channel.prepare_message(b"last"), routing_key=name)
+                assert wait_for(lambda q=queue: q.get(no_ack=True)).body == b"last"
 
     def _is_drained(self):
         counts = self.broker.held, self.broker.depth, self.broker.held  # it can move either way

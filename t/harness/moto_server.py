@@ -6,7 +6,15 @@ moto also holds it back for a message that is visible again, and so gives the la
 from moto.server import main
 from moto.sqs.models import Queue
 
-Queue.pending_message_groups = property(
-    lambda queue: {m.group_id for m in queue._pending_messages if m.group_id and not m.visible}
-)
+visible = Queue.messages.fget
+
+
+def receivable(queue):
+    held = {m.group_id for m in queue._messages if queue.fifo_queue and not m.visible}
+    return [message for message in visible(queue) if message.group_id not in held]
+
+
+Queue.messages = property(receivable)
+Queue.pending_message_groups = property(lambda queue: set())
+Queue.approximate_number_of_messages = property(lambda queue: len(visible(queue)))
 main()

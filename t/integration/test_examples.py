@@ -122,7 +122,10 @@ def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cl
 
 
 def test_each_tenants_events_reach_one_worker_in_order(cluster, example):
-    deliver, tenants = example("partitions").deliver, ("acme", "globex", "initech", "umbrella")
+    deliver, tenants = (
+        example("partitions").deliver,
+        ("acme", "globex", "initech", "umbrella", "hooli"),
+    )
     deliver.apply_many({"tenant": tenant, "event": n} for n in range(25) for tenant in tenants)
     workers = [
         cluster.worker("-Q", f"webhooks.{n}", module="examples.partitions", concurrency=2)
@@ -138,7 +141,7 @@ def test_each_tenants_events_reach_one_worker_in_order(cluster, example):
 
     for tenant in tenants:
         wait_for(lambda t=tenant: sorted(events(w, t) for w in workers) == [[], list(range(25))])
-    assert all("flushed by" in worker.logs() for worker in workers)
+    wait_for(lambda: all("flushed by" in worker.logs() for worker in workers), "both to have work")
 
 
 @pytest.mark.parametrize("name", ["with_singleton", "with_once"])

@@ -6,6 +6,7 @@ from celery import Celery
 from celery_batches import Batches
 from t.harness.events import Events
 from t.harness.marks import across, on
+from t.harness.options import never_run
 from t.harness.process import wait_for
 
 ON_CALL = "t.integration.apps.on_call"
@@ -14,12 +15,12 @@ ON_CALL = "t.integration.apps.on_call"
 def sender(cluster, name="batch", **options):
     """Return the task as a producer has it."""
     app = cluster.app
-    return app.task(name=name, base=Batches, lazy=False, shared=False, **options)(lambda r: None)
+    return app.task(name=name, base=Batches, lazy=False, shared=False, **options)(never_run)
 
 
 @across("*redis/prefork", "rabbitmq/prefork", "redis/gevent")
 def test_each_cause_of_failure_is_logged_hooked_and_dead_lettered_once(cluster, backend, pool):
-    dead = f"dead-{cluster.queue}"
+    dead = f"dead-{cluster.queue[1:]}"
     options = {"flush_every": 1, "flush_key": True, "acks_late": True, "time_limit": 2}
     options |= {"max_retries": 1, "dead_letter_queue": dead}
     conf = {"worker_lost_wait": 0.1}
@@ -84,7 +85,7 @@ def test_expired_requests_are_one_line_and_are_revoked(cluster, backend):
 @pytest.mark.parametrize("listed", [True, False], ids=["in task_queues", "not listed"])
 @on("redis", "quorum", "sqs")
 def test_dead_letters_keep_their_message_and_are_replayed_afresh(cluster, backend, listed):
-    dead = cluster.add_queue("dead") if listed else f"dead-{cluster.queue}"
+    dead = cluster.add_queue("dead") if listed else f"dead-{cluster.queue[1:]}"
     options = {
         "flush_interval": 0.2,
         "acks_late": True,
@@ -117,9 +118,8 @@ def test_dead_letters_keep_their_message_and_are_replayed_afresh(cluster, backen
     cluster.worker(batch={**options, "max_retries": 0, "dead_letter_queue": None})
     assert cluster.wait(3, worker="w2") == [0, 1, 2]
     seen = [each for run in cluster.ledger.read("start", worker="w2") for each in run["seen"]]
-    assert {(each["retries"], each["tenant"], "x-batches-error" in each) for each in seen} == {
-        (0, "é", False)
-    }
+    assert {(each["retries"], each["tenant"], each["expires"]) for each in seen} == {(0, "é", None)}
+    assert not any("x-batches-error" in each for each in seen)
 
 
 @on("rabbitmq")
@@ -138,7 +138,7 @@ def test_a_request_is_not_acked_until_its_dead_letter_is_confirmed(cluster):
 
 @on("redis", "rabbitmq")
 def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch):
-    dead = f"dead-{cluster.queue}"
+    dead = f"dead-{cluster.queue[1:]}"
     worker = cluster.worker(batch={"flush_every": 5, "dead_letter_queue": dead})
     cluster.send("batch", range(5), do="fail")
     worker.wait_for_log("5 failed")
@@ -146,17 +146,17 @@ def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch)
     worker.wait()
     from celery_batches import dead_letters
 
-    copy_for, copies = dead_letters.copy_for, []
+    copy_of, copies = dead_letters.copy_of, []
 
     def cut_at_the_third(*args):
         if len(copies) == 2:
             proxy.close()
         copies.append(args)
-        return copy_for(*args)
+        return copy_of(*args)
 
-    monkeypatch.setattr(dead_letters, "copy_for", cut_at_the_third)
+    monkeypatch.setattr(dead_letters, "copy_of", cut_at_the_third)
     with Celery(set_as_current=False, changes=cluster.conf | cluster.behind(proxy)) as app:
-        task = app.task(name="batch", base=Batches, shared=False, dead_letter_queue=dead)(len)
+        task = app.task(name="batch", base=Batches, shared=False, dead_letter_queue=dead)(never_run)
         with pytest.raises(Exception, match=r"(?i)connect|closed|pipe"):
             task.replay_dead_letters()
     wait_for(lambda: (cluster.broker.depth(dead), cluster.broker.depth(cluster.queue)) == (3, 2))
@@ -167,3 +167,22 @@ def test_the_batchs_retry_count_is_the_highest_of_its_requests(cluster):
     cluster.send("counting", [1])
     cluster.worker(module=ON_CALL)
     assert cluster.wait(1, "retries") == [2]
+
+
+def test_with_early_acks_a_failure_is_seen_though_the_backend_is_down(cluster, proxy):
+    dead = f"dead-{cluster.queue[1:]}"
+    conf = {"result_backend": proxy.reroute(cluster.broker.url)}
+    worker = cluster.worker(
+        module=ON_CALL, conf=conf, batch={"flush_every": 3, "dead_letter_queue": dead}
+    )
+    proxy.close()
+    cluster.send("batch", range(3), do="fail")
+    worker.wait_for_log("3 failed")
+    assert (cluster.numbers("hook"), cluster.broker.depth(dead)) == ([0, 1, 2], 3)
+
+
+def test_a_worker_that_is_given_the_dead_letter_queue_consumes_it(cluster):
+    dead = cluster.add_queue("dead")
+    cluster.send("batch", [0], {"queue": dead})
+    cluster.worker("-Q", dead, batch={"flush_every": 1, "dead_letter_queue": dead})
+    assert cluster.wait(1) == [0]

@@ -192,3 +192,40 @@ def test_a_bad_value_to_coalesce_by_fails_alone(cluster, backend):
     errors = [result.get(timeout=30, propagate=False) for result in (missing, unhashable)]
     assert list(map(type, errors)) == [KeyError, TypeError]
     cluster.assert_nothing_left()
+
+
+def test_a_batch_whose_results_were_not_stored_runs_again_before_the_next(cluster, backend):
+    cluster.send("batch", range(60), key="a", do="succeed")
+    backend.client.config_set("maxmemory", 1)
+    try:
+        cluster.worker(concurrency=2, batch=ORDERED).wait_for_log("10 unrecorded", 2)
+    finally:
+        backend.client.config_set("maxmemory", 0)
+    wait_for(lambda: 59 in cluster.numbers(), "the last")
+    cluster.assert_nothing_left()
+    firsts = [batch[0] for batch in cluster.batches()]
+    assert firsts == sorted(firsts)
+
+
+@on("rabbitmq", "quorum")
+def test_order_holds_through_a_wait_near_the_consumer_timeout(cluster):
+    cluster.send("batch", range(10), key="a", gate="gate")
+    cluster.send("batch", range(10, 600), key="a")
+    worker = cluster.worker(conf={"batches_consumer_timeout": 3}, batch=ORDERED)
+    worker.wait_for_log("Still running near")
+    cluster.ledger.open_gate()
+    cluster.wait(600)
+    assert in_order(cluster) == list(range(600))
+
+
+@on("rabbitmq")
+def test_a_request_that_was_handed_back_does_not_replace_a_newer_one(cluster):
+    options = {**COALESCED, "isolate_failures": True}
+    first = cluster.worker(batch=options)
+    cluster.send("batch", [1], doc="a")
+    first.holds(1)
+    first.kill("SIGTERM")
+    first.wait()
+    cluster.send("batch", [2], doc="a")
+    cluster.worker(batch={**options, "debounce": 2})
+    assert cluster.wait(1) == [2]

@@ -7,13 +7,14 @@ from celery import signals
 
 from celery_batches import Batches, PublishError, publishing
 from t.harness.marks import on
+from t.harness.options import never_run
 from t.harness.process import wait_for
 
 CALLS = [((n, "é" * n), {"k": [n]} if n % 2 else {}) for n in range(4)] + [(("x" * 150_000,), {})]
 
 
 def define(cluster, base=Batches, **options):
-    return cluster.app.task(name="batch", base=base, lazy=False, shared=False, **options)(len)
+    return cluster.app.task(name="batch", base=base, lazy=False, shared=False, **options)(never_run)
 
 
 def read(cluster, queue, count):
@@ -99,7 +100,7 @@ def test_signals_routers_and_overrides_see_every_call(cluster, copies):
     finally:
         signals.before_task_publish.disconnect(stamp)
     assert [fields["trace"] for fields in read(cluster, cluster.queue, 3)] == [0, 1, 2]
-    cluster.app.task(name="tagging", base=Tagging, shared=False)(abs).delay_many(
+    cluster.app.task(name="tagging", base=Tagging, shared=False)(never_run).delay_many(
         (n,) for n in range(3)
     )
     assert [fields["n"] for fields in read(cluster, cluster.queue, 3)] == [0, 1, 2]
@@ -144,3 +145,37 @@ def test_calls_that_the_broker_refuses_are_not_among_the_sent(cluster):
     with pytest.raises(PublishError) as caught:
         define(cluster).apply_many([(n,) for n in range(8)], retry=False)
     assert (list(caught.value.sent), caught.value.uncertain) == (list(range(5)), {})
+
+
+@on("rabbitmq")
+def test_a_queue_that_went_with_the_connection_is_declared_again(cluster, proxy):
+    cluster.configure(**cluster.behind(proxy))
+    task = define(cluster)
+    task.delay(0)
+    proxy.cut()
+    with cluster.broker.connect() as connection:
+        connection.default_channel.queue_delete(cluster.queue)
+    task.delay_many([(1,), (2,)])
+    assert cluster.broker.depth(cluster.queue) == 2
+
+
+def test_an_override_sees_that_its_call_was_not_sent(cluster, proxy):
+    cluster.configure({"max_retries": 0}, task_publish_retry=False, **cluster.behind(proxy))
+    sent = []
+
+    class Outbox(Batches):
+        def apply_async(self, args=None, kwargs=None, **options):
+            if args == (2,):
+                proxy.close()
+            result = super().apply_async(args, kwargs, **options)
+            sent.append(args[0])
+            return result
+
+    with pytest.raises(PublishError) as caught:
+        define(cluster, Outbox).delay_many((n,) for n in range(5))
+    assert (sent, list(caught.value.sent), caught.value.uncertain) == ([0, 1], [0, 1], {2: None})
+
+
+def test_a_header_that_hides_the_arguments_does_so_in_every_message(cluster):
+    define(cluster).apply_many([(1,), (2,)], headers={"argsrepr": "***"})
+    assert [fields["argsrepr"] for fields in read(cluster, cluster.queue, 2)] == ["***"] * 2

@@ -11,6 +11,7 @@ import pytest
 
 from celery_batches import Batches
 from t.harness.marks import on
+from t.harness.options import never_run
 from t.harness.process import wait_for
 
 pytestmark = on("sqs")
@@ -213,7 +214,7 @@ def test_a_throttled_renewal_does_not_list_the_queues_again(cluster, front):
 
 def test_delay_many_sends_ten_in_a_call(cluster, front):
     cluster.configure(broker_url=front.url)
-    task = cluster.app.task(name="batch", base=Batches, shared=False)(len)
+    task = cluster.app.task(name="batch", base=Batches, shared=False)(never_run)
     task.delay_many((n,) for n in range(25))
     sends = [len(call["Entries"]) for action, call in front.calls if action.startswith("Send")]
     assert (sends, cluster.broker.depth(cluster.queue)) == ([10, 10, 5], 25)

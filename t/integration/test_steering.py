@@ -133,3 +133,12 @@ def test_the_worker_warns_of_rabbitmqs_timeouts(cluster, pool):
     assert "flush_interval is near or beyond RabbitMQ's consumer_timeout" in worker.logs()
     assert ("no heartbeats while a task runs" in worker.logs()) == (pool == "solo")
     assert "this broker has no leases" in worker.logs()
+
+
+@on("sqs")
+def test_the_visibility_timeout_is_that_of_a_queue_which_exists_already(cluster):
+    cluster.configure({"visibility_timeout": 20})
+    cluster.send("batch", [0])
+    options = {**cluster.conf["broker_transport_options"], "visibility_timeout": 1800}
+    worker = cluster.worker(conf={"broker_transport_options": options})
+    assert "flush_interval is beyond the visibility timeout (20s)" in worker.logs()

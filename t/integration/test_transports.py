@@ -154,3 +154,19 @@ def test_a_worker_polls_more_lists_than_lua_can_unpack(cluster):
     cluster.send("batch", range(20), {"queue": last, "priority": 9})
     cluster.worker(batch={"lease": 30, **LATE})
     assert cluster.wait(20) == list(range(20))
+
+
+@on("rabbitmq")
+def test_a_single_active_consumer_is_not_stopped_by_etas_and_takes_no_more_at_a_shutdown(cluster):
+    cluster.queues[cluster.queue]["x-single-active-consumer"] = True
+    cluster.configure(transport={"confirm_publish": False})
+    worker = cluster.worker(batch={"flush_on_shutdown": True, **LATE})
+    cluster.send("batch", range(100, 300), {"countdown": NEVER})
+    cluster.send("batch", range(10), gate="gate")
+    cluster.wait(10, "start")
+    worker.kill("SIGTERM")
+    worker.wait_for_log("Handing back")
+    cluster.send("batch", range(10, 40))
+    cluster.ledger.open_gate()
+    assert (worker.wait(), cluster.numbers()) == (0, list(range(10)))
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 230, "the others to return")

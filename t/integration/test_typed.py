@@ -13,7 +13,7 @@ from t.harness.process import wait_for
 def test_an_invalid_payload_fails_alone_before_the_body_and_names_its_fields(
     cluster, backend, keyed
 ):
-    dead = f"dead-{cluster.queue}"
+    dead = f"dead-{cluster.queue[1:]}"
     good = {"tenant": "a", "qty": 1, "at": "2030-01-02T03:04:05"}
     first, bad, last = cluster.send("typed", [good, {**good, "qty": "secret"}, {**good, "qty": 3}])
     (empty,) = cluster.send("typed", [good], extra=1)
@@ -25,6 +25,7 @@ def test_an_invalid_payload_fails_alone_before_the_body_and_names_its_fields(
     with pytest.raises(ValueError, match="one positional argument"):
         empty.get(timeout=30)
     cluster.assert_nothing_left()
+    worker.holds(0)
     assert (cluster.batches("start"), cluster.broker.depth(dead)) == ([[1, 3]], 2)
     assert "secret" not in worker.logs()
 
@@ -66,11 +67,13 @@ def test_the_fake_worker_makes_the_batches_that_a_real_one_does(cluster, backend
                 raise ValueError(number)
             request.retry(ValueError(number), countdown=0) if do == "retry" else request.succeed()
 
-    fields = {"flush_key": "key", "weigh": "weight", "coalesce": "doc"}
-    functions = {k: lambda r, f=f: r.kwargs[f] for k, f in fields.items() if k in options}
-    task = Celery(set_as_current=False).task(base=Batches, shared=False, **options | functions)(
-        body
-    )
+    functions = {
+        "flush_key": lambda request: request.kwargs["key"],
+        "weigh": lambda request: request.kwargs["weight"],
+        "coalesce": lambda request: request.kwargs["doc"],
+    }
+    options = {name: functions.get(name, value) for name, value in options.items()}
+    task = Celery(set_as_current=False).task(base=Batches, shared=False, **options)(body)
     with fake_worker(task) as worker:
         fake = [task.delay(n, **kwargs) for n, kwargs in enumerate(calls)]
         worker.advance(10)

@@ -25,7 +25,7 @@ class BufferMachine(RuleBasedStateMachine):
     @initialize(limits=LIMITS)
     def begin(self, limits):
         self.buffer, self.now, self.numbers = Buffer(limits), 0, itertools.count()
-        self.etas, self.about = {}, {}
+        self.etas, self.about, self.arrivals = {}, {}, []
         #: For each key, a list for each value: when it began to wait, then its items.
         self.groups, self.last = {key: [] for key in KEYS}, {}
         #: The keys that have had a turn since each key became due.
@@ -51,11 +51,13 @@ class BufferMachine(RuleBasedStateMachine):
 
     def arrive(self, item):
         key, _, value = self.about[item]
-        group, alike = self.groups[key], [self.now]
-        for each in group:
-            if value is not DISTINCT and self.about[each[-1]][2] == value:
-                group.remove(alike := each)
-        group.append([*alike, item])
+        for alike in self.groups[key]:
+            if value is not DISTINCT and self.about[alike[-1]][2] == value:
+                alike.append(item)
+                break
+        else:
+            self.groups[key].append([self.now, item])
+        self.arrivals.append(item)
         self.last[key] = self.now
 
     @rule(place=PLACES)
@@ -110,11 +112,15 @@ class BufferMachine(RuleBasedStateMachine):
         # A key that has been quiet for long enough stays due when more comes.
         assert key in due or (key in open_keys and (crowded or flush.reason is Reason.DEBOUNCE))
         waiting = self.newest(key)
-        assert items == waiting[: len(items)]
+        assert items == sorted(waiting[: len(items)], key=self.arrivals.index)
         assert len(items) <= limits.size
         assert len(items) == 1 or self.weight(items) <= limits.weight
         more = waiting[: len(items) + 1]
-        assert more == items or len(items) == limits.size or self.weight(more) > limits.weight
+        assert (
+            len(more) == len(items)
+            or len(items) == limits.size
+            or self.weight(more) > limits.weight
+        )
         assert (flush.reason is Reason.SIZE) == (len(items) == limits.size)
         assert flush.wait == self.now - min(alike[0] for alike in self.groups[key])
         taken, self.groups[key] = self.groups[key][: len(items)], self.groups[key][len(items) :]
@@ -152,3 +158,18 @@ def test_a_flush_by_hand_takes_only_what_was_there():
     flush = buffer.take(0)
     buffer.add(3, 0, "a")
     assert (flush.items, flush.reason, buffer.take(0)) == ([1], Reason.CONTROL, None)
+
+
+def test_a_value_that_keeps_coming_is_not_pushed_behind_a_backlog():
+    buffer = Buffer(Limits(size=3, interval=1))
+    for n in range(30):
+        buffer.add(n, 0, value="hot" if n % 10 == 0 else n)
+    assert buffer.take(0).items == [1, 2, 20]
+
+
+def test_a_lighter_replacement_leaves_a_flush_by_hand_due():
+    buffer = Buffer(Limits(10, 5, weight=100))
+    buffer.add("a", 0, weight=100, value=1)
+    buffer.force([None], Reason.CONTROL)
+    buffer.add("b", 0, weight=1, value=1)
+    assert buffer.take(0).items == ["b"]

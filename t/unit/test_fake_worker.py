@@ -2,12 +2,14 @@
 
 import dataclasses
 from datetime import date
+from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
 from celery import Celery, chord
 from celery.exceptions import ImproperlyConfigured, TimeoutError
-from pydantic import BaseModel, Field, ValidationError
+from kombu.exceptions import EncodeError
+from pydantic import BaseModel, Field, SecretStr, ValidationError
 from typing_extensions import TypedDict
 
 from celery_batches import Batches, InvalidPayload, SimpleRequest, batch_task
@@ -17,6 +19,11 @@ from celery_batches.testing import fake_worker, make_request, run_batch
 class Event(BaseModel):
     day: date
     qty: int = Field(alias="Quantity")
+
+
+class Renamed(BaseModel):
+    a: int = Field(0, validation_alias="A")
+    b: int = Field(0, serialization_alias="B")
 
 
 @dataclasses.dataclass
@@ -116,7 +123,8 @@ def test_nothing_is_left_for_the_next_test(app):
 @pytest.mark.parametrize(
     ("kind", "value", "sent"),
     [
-        (Event, Event(day=date(2030, 1, 2), Quantity=3), {"day": "2030-01-02", "Quantity": 3}),
+        (Event, Event(day=date(2030, 1, 2), Quantity=3), {"day": "2030-01-02", "qty": 3}),
+        (Renamed, Renamed(A=1, b=2), {"a": 1, "b": 2}),
         (Point, Point(1), {"x": 1}),
         (Row, {"day": date(2030, 1, 2)}, {"day": "2030-01-02"}),
         (Annotated[set[int], Field(min_length=1)], {1}, [1]),
@@ -186,3 +194,45 @@ def test_a_lock_that_would_never_be_released_is_refused(app):
                 app.task(base=type("Both", bases, {}), name=repr(bases), lazy=False, shared=False)(
                     double
                 )
+
+
+def test_a_secret_is_not_sent_masked(app):
+    @batch_task(app=app, shared=False)
+    def login(requests: list[SimpleRequest[dict[str, SecretStr]]]) -> None: ...
+
+    with fake_worker(login), pytest.raises(EncodeError, match="masks a secret"):
+        login.delay({"password": SecretStr("hunter2")})
+
+
+def test_an_invalid_payload_counts_toward_its_batch_and_an_expired_call_does_not(app):
+    @batch_task(app=app, shared=False, flush_every=3)
+    def ingest(requests: list[SimpleRequest[int]]) -> None: ...
+
+    with fake_worker(ingest) as worker:
+        ingest.apply_async((0,), expires=-1)
+        ingest.delay_many([(1,), ("x",), (2,)])
+    assert numbers(worker) == [[1, 2]]
+
+
+def test_a_requeued_request_returns_at_the_next_advance(app):
+    def requeue(requests):
+        requests[0].reject(requeue=True)
+
+    task = define(app, requeue, flush_every=1, acks_late=True)
+    with fake_worker(task) as worker:
+        result = task.delay(1)
+        worker.advance()
+        with pytest.raises(NotImplementedError):
+            result.revoke()
+    assert [batch[0].redelivered for batch in worker.batches] == [False, True]
+
+
+def test_djangos_eager_setting_is_set_aside_and_left_as_it_was(app):
+    settings = SimpleNamespace(CELERY_TASK_ALWAYS_EAGER=True)
+    app.config_from_object(settings, namespace="CELERY")
+    task = define(app, flush_every=2)
+    with fake_worker(task) as worker:
+        task.delay(1), task.delay(2)
+    assert (numbers(worker), app.conf.task_always_eager) == ([[1, 2]], True)
+    settings.CELERY_TASK_ALWAYS_EAGER = False
+    assert not app.conf.task_always_eager

@@ -30,7 +30,7 @@ def test_a_keys_requests_finish_in_order_and_never_overlap_through_isolation(cal
             schedule.buffer.add(waiting[0], 0, waiting.pop(0).key)
         elif taken := schedule.take(0):
             jobs.append(taken)
-            schedule.running[id(taken[0])] = taken[0].items[0].key, False
+            schedule.running[id(taken[0])] = taken[0]
             assert len(jobs) <= most
             assert max(Counter(flush.items[0].key for flush, _ in jobs).values()) == 1
         elif jobs:

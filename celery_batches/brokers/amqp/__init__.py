@@ -23,7 +23,14 @@ logger = logging.getLogger(__name__)
 # A method frame with a delivery tag and one flag. ``multiple=True`` would be no faster, and
 # would ack other tasks' messages.
 _FRAME = struct.Struct(">BHIHHQBB")
-_BASIC, _ACK, _REJECT = 60, 80, 90
+_BASIC, _ACK, _REJECT, _NACK = 60, 80, 90, 120
+#: The method and its flag, which for a requeue is a different bit in a reject and in a nack.
+_METHODS = {
+    BrokerAction.ACK: (_ACK, 0),
+    BrokerAction.REJECT: (_REJECT, 0),
+    BrokerAction.REQUEUE: (_REJECT, 1),
+    BrokerAction.HAND_BACK: (_NACK, 2),  # from RabbitMQ 4.3 that is no failed delivery
+}
 #: A message of more bytes than this is soon counted against ``batches_buffer_bytes``.
 _LARGE = 1 << 16
 
@@ -104,10 +111,9 @@ class AmqpBroker(Broker):
         elif not self._amqp.connected:
             raise ConnectionResetError("The connection is closed")
         elif messages:
-            method = _ACK if action is BrokerAction.ACK else _REJECT
-            requeue, pack = action in (BrokerAction.REQUEUE, BrokerAction.HAND_BACK), _FRAME.pack
+            (method, flag), pack = _METHODS[action], _FRAME.pack
             frames = [
-                pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, requeue, 206)
+                pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, flag, 206)
                 for m in messages
             ]
             self._amqp.transport.write(b"".join(frames))

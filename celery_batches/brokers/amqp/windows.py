@@ -4,7 +4,8 @@ RabbitMQ fixes a consumer's prefetch when it subscribes, so the way to change it
 again. That happens on a second channel, where Celery's channel-wide limit does not apply.
 
 Cancelling would promote the standby of a single-active-consumer queue, and lose the place in a
-stream. Those get one subscription, from the start, that is large enough for every batch task.
+stream. Those get one subscription, from the start, that is large enough for every batch task
+and for some ETAs.
 """
 
 import functools
@@ -80,13 +81,15 @@ class Windows:
         if fixed and budget.tasks and budget.automatic and prefetch:
             most = sum(share.most for share in budget.tasks.values())
             if queue.name not in self._consumer._active_tags:
-                self._subscribe(queue, None, Window(most, prefetch))
+                self._subscribe(queue, None, Window(most, prefetch + Window.MOST_FOR_ETAS))
         return consume(queue, *args, **kwargs)
 
     def _subscribe(self, queue: Any, old_tag: str | None, window: Window) -> None:
         celery = self._consumer
 
         def on_message(message: Any) -> None:
+            if queue.name in self.kept:  # it returns when the connection closes
+                return
             if message.headers.get("eta"):
                 window.etas += 1
                 if window.etas >= window.slack:
