@@ -7,13 +7,13 @@ from pathlib import Path
 from docutils import nodes
 
 DOCS = Path(__file__).parent
-sys.path[:0] = [str(DOCS / "_ext"), str(DOCS.parent)]
+sys.path.insert(0, str(DOCS.parent))
 
 project = "celery-batches"
 # tomllib needs Python 3.11.
 release = re.search(r'^version = "(.+)"', (DOCS.parent / "pyproject.toml").read_text(), re.M)[1]
 
-extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel", "option_table"]
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel"]
 autosectionlabel_prefix_document = True
 # Every release has the same headings.
 suppress_warnings = ["autosectionlabel.changelog"]

@@ -10,7 +10,7 @@ __all__ = ["app"]
 
 
 def insert_all(rows):
-    return [type("Row", (), {"id": row["value"]}) for row in rows]
+    return [type("Row", (), {"id": row.value}) for row in rows]
 
 
 def example():
