@@ -246,6 +246,7 @@ class SqsBroker(Broker):
 
     def _on_reply(self, on_reply: Any, url: str, queue: str, reply: dict[str, Any]) -> Any:
         self._polls -= 1
+        reply = reply or {}  # after a broken connection kombu has a list here, and would exit
         if not self._stopped:
             return on_reply(url, queue, reply)
         # A long poll cannot be called off, and may catch what we have just handed back.

@@ -18,7 +18,9 @@ from .prefetch import Share
 #: Seconds for which suspects are gathered before they are divided.
 GATHER = 0.2
 #: Seconds for which a copy that is on trial is waited for, before the next is sent.
-_TRIAL_WAIT = 2
+_TRIAL_WAIT = 1
+#: Trials are slow, so while more suspects than this wait, they run without one and most pass.
+_MOST_TRIALS = 20
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ class Schedule:
 
     def needs_trial(self, flush: Flush[Delivery]) -> bool:
         first, *others = flush.items
-        suspected = first.crashes and (first.crashes.held or first.crashes.alone)
+        few = len(self._narrowed) <= _MOST_TRIALS
+        suspected = first.crashes and ((first.crashes.held and few) or first.crashes.alone)
         return bool(self.rules.trials and suspected and not others and not is_on_trial(first))
 
     def blocked(self) -> Collection[Hashable]:

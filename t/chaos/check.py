@@ -18,7 +18,7 @@ PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "broker-restart"}
 HARMLESS = {"pool-restart", "latency", "large", "etas"}
 
 LONG_LIVED = 30  # samples
-GROWTH = Sample(threads=3, descriptors=6, megabytes=15)
+GROWTH = Sample(threads=3, descriptors=6, megabytes=40)  # large messages alone take about 15
 
 
 @dataclass
@@ -104,13 +104,15 @@ def _unexplained(history, runs):
 
 def _out_of_order(history):
     """On one worker a key's runs do not overlap, and on a queue that keeps order, keep to it."""
-    latest, highest = {}, {}
+    latest, highest, seen = {}, {}, set()
     for run in sorted((run for run in history.runs if run.key is not None), key=lambda r: r.start):
         place = run.worker, run.key
         if place in latest and latest[place].finished and run.start < latest[place].end:
             yield "out of order", run.numbers[0]
         latest[place] = run
-        for number in run.in_order if history.broker != "sqs" else ():
+        new = [number for number in run.in_order if number not in seen]
+        seen.update(new)
+        for number in new if history.broker != "sqs" else ():
             if number < highest.get(place, 0):
                 yield "out of order", number
             highest[place] = max(number, highest.get(place, 0))

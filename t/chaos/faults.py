@@ -61,6 +61,8 @@ class Injector:
             fault.note = f"status {worker.wait(PATIENCE)}"
         except subprocess.TimeoutExpired:
             self.fleet.blame("wedged", worker, f"still ran {PATIENCE} s after SIGTERM")
+            worker.container.kill("SIGUSR1")  # Celery logs each thread's stack
+            time.sleep(1)
             worker.container.kill()
 
     def sigkill(self, step, seat, fault):

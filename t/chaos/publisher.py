@@ -54,7 +54,7 @@ class Publisher:
         self._pipelines = self.history.broker == "redis" and hasattr(kombu.Producer, "batch")
         self.connection = kombu.Connection(self.cluster.broker.url, transport_options=options)
         self._errors = (
-            kombu.exceptions.OperationalError,
+            kombu.exceptions.KombuError,
             *self.connection.connection_errors,
             *self.connection.channel_errors,
         )

@@ -30,15 +30,21 @@ else:
         pass
 
     def connect_and_note_acks(connector, connect=Connector.connect):
-        broker = connect(connector)
+        broker, copied = connect(connector), set()
+
+        def requeue_copies(deliveries, redelivered, stock=broker.requeue_copies):
+            copied.update(delivery.serial for delivery in deliveries)
+            stock(deliveries, redelivered)
 
         def settle(action, deliveries, stock=broker.settle):
-            numbers = [workload.number_of(d.id) for d in deliveries if d.started]
+            # An ack after a copy is a requeue.
+            done = (d for d in deliveries if d.started and d.serial not in copied)
+            numbers = [workload.number_of(delivery.id) for delivery in done]
             stock(action, deliveries)
             if action == "ack":
                 ledger.write("ack", numbers=numbers)
 
-        broker.settle = settle
+        broker.settle, broker.requeue_copies = settle, requeue_copies
         return broker
 
     Connector.connect = connect_and_note_acks

@@ -182,11 +182,16 @@ class Cluster:
         with self.app.connection_for_write() as connection:
             channel = connection.default_channel
             for name in self.queues:
-                queue = self.app.amqp.queues[name](channel)
+                queue, first = self.app.amqp.queues[name](channel), []
                 queue.declare()
                 wait_for(lambda q=queue: not q.queue_declare(passive=True).consumer_count)
                 channel.basic_publish_confirm(channel.prepare_message(b"last"), routing_key=name)
-                assert wait_for(lambda q=queue: q.get(no_ack=True)).body == b"last"
+                tag = channel.basic_consume(name, no_ack=True, callback=first.append)
+                while not any(message.body == b"last" for message in first):
+                    connection.drain_events(timeout=PATIENCE)
+                channel.basic_cancel(tag)
+                assert len(first) == 1, f"{len(first) - 1} messages were left in {name}"
+                wait_for(lambda n=name: not self.broker.depth(n), "the count to follow")
 
     def _is_drained(self):
         counts = self.broker.held, self.broker.depth, self.broker.held  # it can move either way

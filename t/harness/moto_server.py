@@ -1,12 +1,16 @@
-"""moto's server, with a FIFO group held back only while some of it is hidden, as on SQS.
+"""moto's server, mended where it gives out messages as SQS would not.
 
-moto also holds it back for a message that is visible again, and so gives the last of them first.
+It holds a FIFO group back for a message that is visible again, and so gives the last of them first.
+And it gives one message to two polls that wake at the same time.
 """
 
-from moto.server import main
-from moto.sqs.models import Queue
+import threading
+import time
 
-visible = Queue.messages.fget
+from moto.server import main
+from moto.sqs.models import Queue, SQSBackend
+
+visible, receive, lock = Queue.messages.fget, SQSBackend.receive_message, threading.Lock()
 
 
 def receivable(queue):
@@ -14,6 +18,17 @@ def receivable(queue):
     return [message for message in visible(queue) if message.group_id not in held]
 
 
+def receive_in_turn(backend, name, count, wait, *more):
+    deadline = time.monotonic() + wait
+    while True:
+        with lock:
+            messages = receive(backend, name, count, 0, *more)
+        if messages or time.monotonic() >= deadline:
+            return messages
+        time.sleep(0.02)
+
+
+SQSBackend.receive_message = receive_in_turn
 Queue.messages = property(receivable)
 Queue.pending_message_groups = property(lambda queue: set())
 Queue.approximate_number_of_messages = property(lambda queue: len(visible(queue)))

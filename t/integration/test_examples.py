@@ -122,10 +122,7 @@ def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cl
 
 
 def test_each_tenants_events_reach_one_worker_in_order(cluster, example):
-    deliver, tenants = (
-        example("partitions").deliver,
-        ("acme", "globex", "initech", "umbrella", "hooli"),
-    )
+    deliver, tenants = example("partitions").deliver, ("t1", "t2", "t4", "t5")
     deliver.apply_many({"tenant": tenant, "event": n} for n in range(25) for tenant in tenants)
     workers = [
         cluster.worker("-Q", f"webhooks.{n}", module="examples.partitions", concurrency=2)

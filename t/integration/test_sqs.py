@@ -218,3 +218,13 @@ def test_delay_many_sends_ten_in_a_call(cluster, front):
     task.delay_many((n,) for n in range(25))
     sends = [len(call["Entries"]) for action, call in front.calls if action.startswith("Send")]
     assert (sends, cluster.broker.depth(cluster.queue)) == ([10, 10, 5], 25)
+
+
+def test_a_long_poll_whose_connection_breaks_does_not_end_the_worker(cluster, front):
+    worker = cluster.worker(conf={"broker_url": front.url}, batch={"flush_every": 1})
+    front.answer = lambda action, call: HANG_UP if action == "ReceiveMessage" else None
+    before = len(front.calls)
+    wait_for(lambda: len(front.calls) > before + 2 or worker.container.status != "running")
+    front.answer = lambda action, call: None
+    cluster.send("batch", [0])
+    assert cluster.wait(1) == [0]

@@ -57,8 +57,17 @@ def test_a_layer_knows_none_above_it(layer, above):
 def test_the_core_has_no_io_no_clock_and_no_celery():
     core = {module for module in MODULES if module.startswith("celery_batches.core")}
     outside = {name.split(".")[0] for module in core for name in set(imports_of(module)) - core}
-    pure = {"__future__", "collections", "dataclasses", "enum", "heapq", "itertools", "math"}
-    assert outside <= {*pure, "typing"}
+    pure = {
+        "__future__",
+        "collections",
+        "dataclasses",
+        "enum",
+        "heapq",
+        "itertools",
+        "operator",
+        "math",
+    }
+    assert outside <= {*pure, "operator", "typing"}
 
 
 def nodes_of(module):

@@ -76,3 +76,14 @@ def test_only_a_redelivered_trial_proves_a_crash_and_a_first_hand_back_counts_fo
     assert Crashes.read([2, 1, 1], 0, free=1) == Crashes(2, 1, on_trial=1)
     assert Crashes.read([2, 1, 1], 1, free=1) == Crashes(3, 2)
     assert Crashes.read("junk", 0, free=0) is None
+
+
+def test_many_suspects_run_alone_without_waiting_for_trials():
+    schedule, waits = Schedule(Limits(10, 1), Rules(trials=True)), []
+    for n in range(100):
+        delivery = Delivery("task", str(n), None, 0, crashes=Crashes(2))
+        schedule.add_suspect(Suspect(delivery, delivery.id, delivery.crashes), 0)
+    schedule.advance(1)
+    while taken := schedule.take(1):
+        waits.append(schedule.needs_trial(taken[0]))
+    assert waits == [False] * 79 + [True]
