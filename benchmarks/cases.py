@@ -197,7 +197,7 @@ GROWTH = Table(
 
 SPREAD = Table(
     "Sharing a backlog",
-    "Three workers on Redis, with ``flush_every=10`` and a body of 0.5 s.",
+    "Three workers on Redis, with ``flush_every=10``, ``flush_interval=0.5`` and a body of 0.5 s.",
     ("count", "busiest", "all"),
     cases=[
         Case("spread", "3 workers", [ours("no key", spread), ours("3 keys", spread, keys=3)], True)

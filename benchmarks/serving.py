@@ -16,7 +16,7 @@ def serve(lab, contender, count, callers):
     each = max(1, lab.scaled(count) // callers)
     with lab.run(contender) as run:
         os.environ["REDIS_URL"] = run.broker.url
-        for name in MODULE, "examples.serving":
+        for name in MODULE, "examples", "examples.serving":  # the last run has closed its pool
             sys.modules.pop(name, None)
         tasks = importlib.import_module(MODULE)
         worker = run.cluster.worker("--loglevel=WARNING", module=MODULE, pool="threads", wait=False)

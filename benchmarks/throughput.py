@@ -11,6 +11,8 @@ from t.harness.process import wait_for
 from .lab import ORDINARY
 from .usage import Usage
 
+SLOW = {"sleep": 0.5, "flush_every": 10, "flush_interval": 0.5}
+
 
 def backlog(
     lab, contender, count, broker="redis", *, size=500, padding=0, task="work", results=False,
@@ -82,7 +84,7 @@ def spread(lab, contender, count=300, **options):
     """Give a backlog to three idle workers."""
     with lab.run(contender) as run:
         feed = run.feed()
-        workers = [run.worker(sleep=0.5, flush_every=10, **options) for _ in range(3)]
+        workers = [run.worker(**SLOW, **options) for _ in range(3)]
         start = time.monotonic()
         feed.fill(count)
         wait_for(lambda: sum(worker.tally.count for worker in workers) == count, "all to run")

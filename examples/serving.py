@@ -60,8 +60,10 @@ class Results:
             await pubsub.psubscribe(**{f"celery-task-meta-{self.prefix}*": self.on_result})
             await pubsub.get_message(timeout=10)  # Redis has taken the subscription
             reader = asyncio.create_task(pubsub.run(exception_handler=self.on_error))
-            yield
-            reader.cancel()
+            try:
+                yield
+            finally:
+                reader.cancel()
 
     async def on_error(self, error, pubsub):
         print(f"reconnecting to Redis after {error!r}")

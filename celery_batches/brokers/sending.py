@@ -1,14 +1,17 @@
 """Give the broker a chunk of messages at once."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator
+from json.encoder import encode_basestring_ascii as json_string
 from types import SimpleNamespace
 from typing import Any
 
 import amqp
 from amqp.exceptions import MessageNacked
 from amqp.serialization import dumps as amqp_dumps
+from celery import uuid
 from kombu.utils.json import dumps
 
 from ..compat import hooks
@@ -77,11 +80,14 @@ def _to_redis(channel: Any, messages: list[Outgoing]) -> None:
     import redis
 
     lists: dict[str, list[str]] = {}
+    prepare = functools.cache(functools.partial(_redis_filler, channel))
     for message in messages:
-        envelope, queue = _prepared(channel, message), message.route.routing_key
-        channel._inplace_augment_message(envelope, "", queue)
-        key = channel._q_for_pri(queue, channel._get_message_priority(envelope, reverse=False))
-        lists.setdefault(key, []).append(dumps(envelope))
+        if message.like:
+            key, fill = prepare(message.like)
+            lists.setdefault(key, []).append(fill(message))
+        else:
+            key, envelope = _envelope(channel, message)
+            lists.setdefault(key, []).append(dumps(envelope))
     with channel.conn_or_acquire() as client, client.pipeline(transaction=len(lists) > 1) as pipe:
         for key, envelopes in lists.items():
             pipe.lpush(key, *envelopes)
@@ -92,6 +98,34 @@ def _to_redis(channel: Any, messages: list[Outgoing]) -> None:
                 message.uncertain = True
             raise
     messages.clear()
+
+
+def _envelope(channel: Any, message: Outgoing) -> tuple[str, dict[str, Any]]:
+    """Return the list that a message goes to, and what kombu would push there."""
+    envelope, queue = _prepared(channel, message), message.route.routing_key
+    channel._inplace_augment_message(envelope, "", queue)
+    priority = channel._get_message_priority(envelope, reverse=False)
+    return channel._q_for_pri(queue, priority), envelope
+
+
+def _redis_filler(channel: Any, like: Outgoing) -> tuple[str, Callable[[Outgoing], str]]:
+    """Return the list of a message's copies, and what fills in its envelope for each."""
+    marks = {name: uuid() for name in (*OWN_HEADERS, "body", "tag")}
+    headers = {**like.headers, **{name: marks[name] for name in OWN_HEADERS}}
+    key, envelope = _envelope(channel, Outgoing(b"", headers, like.properties, like.route))
+    envelope["body"] = marks["body"]
+    envelope["properties"].update(correlation_id=marks["id"], delivery_tag=marks["tag"])
+    template = dumps(envelope).replace("%", "%%")
+    for name, mark in marks.items():
+        template = template.replace(f'"{mark}"', f"%({name})s")
+
+    def fill(message: Outgoing) -> str:
+        texts = {name: json_string(message.headers[name]) for name in OWN_HEADERS}
+        texts["body"] = json_string(channel.encode_body(message.body, channel.body_encoding)[0])
+        texts["tag"] = texts["id"]  # which is as new as any other random id
+        return str(template % texts)
+
+    return key, fill
 
 
 def _to_sqs(channel: Any, messages: list[Outgoing]) -> None:
@@ -175,15 +209,13 @@ def _to_amqp(connection: Any, messages: list[Outgoing]) -> None:
 
 def _frames(channel: Any, messages: list[Outgoing], most: int) -> Iterator[bytes]:
     number, methods = channel.channel_id, {}
-    fillers: dict[Outgoing, Callable[[Outgoing], bytes]] = {}
+    filler = functools.cache(functools.partial(_amqp_filler, channel))
     for message in messages:
         where = message.route[:2]
         if where not in methods:
             methods[where] = b"\0\x3c\0\x28" + amqp_dumps("Bssbb", (0, *where, False, False))
-        if like := message.like:
-            if like not in fillers:
-                fillers[like] = _filler(channel, like)
-            properties = fillers[like](message)
+        if message.like:
+            properties = filler(message.like)(message)
         else:
             properties = _prepared(channel, message)._serialize_properties()
         body = message.body
@@ -199,7 +231,7 @@ def _frames(channel: Any, messages: list[Outgoing], most: int) -> Iterator[bytes
             yield _FRAME(kind, number, len(payload)) + payload + b"\xce"
 
 
-def _filler(channel: Any, like: Outgoing) -> Callable[[Outgoing], bytes]:
+def _amqp_filler(channel: Any, like: Outgoing) -> Callable[[Outgoing], bytes]:
     """Return what serializes a copy's properties, in a sixth of the time that py-amqp takes."""
     shared = {key: value for key, value in like.headers.items() if key not in OWN_HEADERS}
     data = _prepared(

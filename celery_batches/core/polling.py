@@ -7,7 +7,8 @@ Invariants:
 
 * No poll is due while a command is open that could pop a message, which the poll would overtake.
 * A worker that must always poll, or has stopped, starts no such command.
-* Polls that find nothing come at least ``SHORTEST_PAUSE`` apart.
+* Polls that find nothing come at least ``SHORTEST_PAUSE`` apart, and so do those that a peek
+  calls for.
 """
 
 import math
@@ -48,7 +49,7 @@ class PollPolicy:
         self._listening: Collection[str] = ()
         self._polled: Collection[str] = ()
         self._backlog = self._drained = False
-        self._last_message = self._last_poll = -math.inf
+        self._last_message = self._last_woken = -math.inf
         self._last_taken = now
 
     def mode(self, now: float) -> Mode:
@@ -76,10 +77,10 @@ class PollPolicy:
     def on_peek(self, now: float) -> None:
         """Note that a list has a message. Every worker hears that, and only one will get it."""
         self._drained = False
-        self.next_poll = max(now, self._last_poll + SHORTEST_PAUSE)
+        self.next_poll = self._last_woken = max(now, self._last_woken + SHORTEST_PAUSE)
 
     def on_poll(self, now: float, queues: Collection[str], taken: bool, more: bool) -> None:
-        self._polled, self._last_poll = queues, now
+        self._polled = queues
         self._backlog, self._drained = more, not (taken or more)
         if taken:
             self._last_taken = now
