@@ -11,9 +11,9 @@ from celery.exceptions import InvalidTaskError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
 from kombu.compression import compress
-from kombu.serialization import loads
 
 from . import payloads
+from .compat.serialization import loads
 from .compat.tasks import payload_of
 from .request import SimpleRequest, assemble
 
@@ -93,7 +93,7 @@ def read_call(parts: Parts, accept: Any) -> tuple[dict[str, Any], Any]:
     """Return the headers, and the args, kwargs and canvas, as protocol 2 has them."""
     headers, _, _, content_type, content_encoding, payload = parts
     if content_type:
-        payload = loads(payload, content_type, content_encoding, accept=accept)
+        payload = loads(payload, content_type, content_encoding, accept)
     if isinstance(payload, dict):
         payload, headers, _, _ = to_protocol_2(SimpleNamespace(headers=headers), payload)
     if not isinstance(payload, (list, tuple)) or len(payload) != 3:

@@ -28,6 +28,7 @@ class _Tracked:
     acks_late: bool
     #: By this the worker knows that it has a task of ours.
     batches_tracked = True
+    has_payload = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

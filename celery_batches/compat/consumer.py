@@ -95,7 +95,7 @@ def guard_event_connection(dispatcher: Any) -> None:
 
 def send_events(dispatcher: Any, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
     """Do ``dispatcher.send`` for each, at a third of the cost, and with more in each message."""
-    stock = type(dispatcher) is EventDispatcher and hasattr(dispatcher, "_group_buffer")
+    stock = type(dispatcher).send is EventDispatcher.send and hasattr(dispatcher, "_group_buffer")
     if not (stock and "task" in dispatcher.buffer_group):
         for kind, fields in events:
             dispatcher.send(kind, **fields)

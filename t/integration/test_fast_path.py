@@ -215,3 +215,15 @@ def test_between_polls_the_worker_waits_on_redis_for_a_message(cluster, lease):
 
     wait_for(waits_in_blmove)
     cluster.assert_nothing_left()
+
+
+def test_a_batchs_events_are_sent_together_by_default(cluster):
+    events = Events(cluster)
+    try:
+        results = cluster.send("batch", range(20))
+        cluster.worker(batch={"flush_every": 20})
+        wait_for(lambda: "succeeded" in events.of(results[-1].id), "the last event")
+    finally:
+        events.close()
+    # Celery's own ``send`` would give each a time of its own.
+    assert len({e["timestamp"] for e in events.seen if e["type"] == "task-succeeded"}) == 1

@@ -1,6 +1,7 @@
 """The shortcuts read a message exactly as kombu and py-amqp would, or not at all."""
 
 import uuid
+from datetime import datetime
 
 import amqp
 import kombu
@@ -9,10 +10,13 @@ from amqp.serialization import decode_properties_basic, dumps
 from celery import Celery
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kombu import serialization
+from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils import json
 
 from celery_batches.brokers.amqp import frames
 from celery_batches.brokers.redis import envelope
+from celery_batches.compat.serialization import loads
 from celery_batches.message import RawMessage
 
 TEXT = st.text(max_size=20)
@@ -84,3 +88,15 @@ def test_frames_open_as_py_amqp_opens_them(headers, exchange, key, redelivered):
     _, properties, delivery_info, *_ = frames.decode((method, header, b""))
     assert properties == decode_properties_basic(header, 12)[0]
     assert list(delivery_info.values()) == ["tag", 7, redelivered, exchange, key]
+
+
+def test_a_json_body_is_read_as_kombu_reads_it_without_calling_kombu(monkeypatch):
+    value = [[uuid.uuid4(), datetime(2030, 1, 2), "é"], {"a": None}, {}]
+    kind, encoding, text = serialization.dumps(value, "json")
+    expected = serialization.loads(text, kind, encoding)
+    with pytest.raises(DecodeError):
+        loads(b"[", kind, encoding, {kind})
+    with pytest.raises(ContentDisallowed):
+        loads(text.encode(), kind, encoding, {"application/x-yaml"})
+    monkeypatch.setattr(serialization, "loads", None)
+    assert loads(text.encode(), kind, encoding, {kind}) == expected

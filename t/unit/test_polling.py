@@ -6,6 +6,8 @@ from celery_batches.core.polling import LINGER, SHORTEST_PAUSE, Command, Mode, P
 
 
 class PollingMachine(RuleBasedStateMachine):
+    last_woken = -1
+
     """Drives the policy as the Redis adapter does."""
 
     @initialize(can=st.booleans(), must=st.booleans(), peek=st.booleans())
@@ -46,6 +48,8 @@ class PollingMachine(RuleBasedStateMachine):
     def reply(self, found):
         if found and self.policy.command is Command.PEEK:
             self.policy.on_peek(self.now)
+            assert self.policy.next_poll >= self.last_woken + SHORTEST_PAUSE
+            self.last_woken, self.last_empty = self.policy.next_poll, None
         self.policy.on_connection(waiting=False)
 
     @rule()

@@ -1,0 +1,21 @@
+"""kombu's ``loads``, which for a small JSON body spends two thirds of its time in setting up."""
+
+import json
+from typing import Any
+
+from kombu import serialization
+from kombu.utils import json as kombu_json
+
+_JSON = "application/json"
+_decode = json.JSONDecoder(object_hook=getattr(kombu_json, "object_hook", None)).decode
+_decoders = getattr(serialization.registry, "_decoders", {})
+
+
+def loads(body: Any, content_type: str, encoding: str | None, accept: Any) -> Any:
+    stock = content_type == _JSON and _decoders.get(_JSON) is kombu_json.loads
+    if stock and _JSON in (accept or ()):
+        try:
+            return _decode(body.decode())
+        except (AttributeError, ValueError, RecursionError):
+            pass  # kombu says what is wrong with it
+    return serialization.loads(body, content_type, encoding, accept=accept)
