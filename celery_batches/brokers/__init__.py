@@ -24,7 +24,8 @@ class Connector:
         consumer = self.host.consumer
         adapter, transport = _adapter(consumer.connection), type(consumer.connection.transport)
         missing = adapter.missing(consumer)
-        self.latest = self.live = broker = (Broker if missing else adapter)(self.host)
+        chosen = (adapter.fallback or Broker) if missing else adapter
+        self.latest = self.live = broker = chosen(self.host)
         if missing:
             broker.caveats.append(
                 f"This transport lacks {', '.join(missing)}, so batches use only kombu's public "

@@ -71,6 +71,8 @@ class LeaseClient(Protocol):
 class Broker:
     """Settles messages and steers prefetch, for one connection of the consumer."""
 
+    #: What is used if something is ``missing``, where that is not this class.
+    fallback: "type[Broker] | None" = None
     #: Whether a message stays ours when the connection is lost, to be settled over the next.
     keeps_claims = False
     #: Whether each queue has a prefetch of its own.

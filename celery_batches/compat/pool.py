@@ -47,6 +47,15 @@ def retrack_processes(pool: Any) -> None:
             del process._sentinel_poll
 
 
+def let_idle_processes_exit(pool: Any) -> None:
+    """A prefork process waits 30 s for its results to be read, also those of a dropped job."""
+    with contextlib.suppress(AttributeError):
+        busy = {job._worker_pid or job._write_to.pid for job in list(pool._pool._cache.values())}
+        for pid, counter in pool._pool._on_ready_counters.items():
+            if pid not in busy:
+                counter.get_obj().value = 1 << 30  # a process that was killed may have the lock
+
+
 def mend(consumer: Any) -> None:
     """Keep a reconnect from taking a running job's time limits, or its process."""
     pool, timer = consumer.pool, consumer.timer

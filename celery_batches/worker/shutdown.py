@@ -21,6 +21,7 @@ from celery.worker import state
 from ..brokers import PATIENCE
 from ..compat import HAS_SOFT_SHUTDOWN, hooks
 from ..compat.consumer import clear_hub, is_cold_handler, terminating, was_reset
+from ..compat.pool import let_idle_processes_exit
 from ..core.drain import Drain, JobAction, Phase
 from ..core.inflight import IN_POOL, Delivery, State
 from ..run import stop_signals
@@ -77,6 +78,7 @@ class Shutdown:
             self._on_stop()
             if self._enabled and self._connector.latest:
                 self._drain(cold)
+                let_idle_processes_exit(self._consumer.pool)
         finally:
             self.flushing = []
             signals.worker_shutting_down.disconnect(self._on_stop)

@@ -302,3 +302,12 @@ def test_a_heartbeat_gets_its_confirm_while_the_worker_holds_requests(cluster, p
     wait_for(lambda: len(cluster.ledger.read("heartbeat")) > beats + 4, "more heartbeats")
     worker.kill("SIGTERM")
     assert worker.wait() == 0
+
+
+@pytest.mark.core
+def test_a_worker_is_not_left_deaf_by_kombu_nor_kept_by_an_unread_result(cluster):
+    worker = cluster.worker(module="t.integration.apps.races", batch={"flush_every": 1})
+    cluster.send("batch", [0])
+    assert cluster.wait(1) == [0]
+    worker.kill("SIGTERM")
+    assert worker.wait(timeout=25) == 0

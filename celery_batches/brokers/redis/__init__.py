@@ -41,7 +41,16 @@ _NEEDS = (
 )
 
 
+class StockRedisBroker(Broker):
+    def stop_fetching(self) -> None:
+        super().stop_fetching()
+        with contextlib.suppress(AttributeError):  # kombu 5.2 would let it pop what we hand back
+            if self.channel._in_poll:
+                _finish_brpop(self.channel)
+
+
 class RedisBroker(Broker):
+    fallback = StockRedisBroker
     keeps_claims = steers_queues = True
     harmless_redeliveries = 0
     tells_reject_from_ack = False
@@ -164,7 +173,7 @@ class RedisBroker(Broker):
         # Cancelling would leave the BRPOP open, and what it then popped would be lost.
         self._fetcher.stop()
         if self.channel._in_poll and not self._fetcher.peeking:
-            self._finish_brpop(self.channel._in_poll)
+            _finish_brpop(self.channel)
         super().stop_fetching()
 
     def lost(self) -> None:
@@ -247,18 +256,11 @@ class RedisBroker(Broker):
         self.host.orphaned_tags += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
         qos._delivered.clear()
 
-    def _finish_brpop(self, connection: Any) -> None:
-        if connection.can_read(timeout=PATIENCE):
-            with contextlib.suppress(Empty):
-                self.channel._brpop_read()
-        else:
-            connection.disconnect()
-
     def _requeue_popped(self) -> None:
         if self.channel._in_poll:
             with contextlib.suppress(redis.RedisError):  # Celery would exit on some
                 self.consumer.cancel()  # with no consumer, kombu requeues what it reads
-                self._finish_brpop(self.channel._in_poll)
+                _finish_brpop(self.channel)
 
     def _on_hub_exit(self) -> None:
         self._left_hub = True
@@ -321,6 +323,14 @@ class RedisBroker(Broker):
                 restore(*args, **kwargs)
         finally:
             self._leave_for_next_connection()
+
+
+def _finish_brpop(channel: Any) -> None:
+    if channel._in_poll.can_read(timeout=PATIENCE):
+        with contextlib.suppress(Empty):
+            channel._brpop_read()
+    else:
+        channel._in_poll.disconnect()
 
 
 def _log_junk(queue: str, exc: Exception) -> None:

@@ -6,8 +6,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from queue import Empty
+from types import CellType
 from typing import Any, NoReturn
 
+import kombu
 import redis
 
 from ...compat import hooks
@@ -117,4 +119,9 @@ def notice_hub_exit(channel: Any, hub: Any, on_exit: Callable[[], None]) -> None
         if len(hub.on_tick) < before:
             on_exit()
 
-    hooks.REDIS_DISCONNECT.wrap(channel.connection.cycle, on_disconnect)
+    cycle = channel.connection.cycle
+    hooks.REDIS_DISCONNECT.wrap(cycle, on_disconnect)
+    # It may have left already, as during mingle.
+    closures = (getattr(tick, "__closure__", None) or () for tick in list(hub.on_tick))
+    if kombu.VERSION < (5, 7) and not any(CellType(cycle) in cells for cells in closures):
+        on_exit()
