@@ -15,6 +15,7 @@ T = TypeVar("T", bound=Hashable)
 
 #: The header in which a copy of a message carries its ``Crashes``, as three numbers.
 HEADER = "x-batches-crashes"
+_FEW = 4
 
 
 class Crashes(NamedTuple):
@@ -80,6 +81,8 @@ def narrow(
         buffer: Buffer[T] = Buffer(Limits(size, 0, limits.weight))
         for each in members:
             buffer.add(each.item, 0, each.key, each.weight, each.value)
+        # Among many, most are innocent. They would use up the worker's room while they waited.
+        waits = size == 1 and (worst.alone or len(members) <= _FEW)
         while flush := buffer.take(0):
-            batches.append((worst.backoff * (size == 1), replace(flush, reason=Reason.ISOLATION)))
+            batches.append((worst.backoff if waits else 0, replace(flush, reason=Reason.ISOLATION)))
     return batches

@@ -59,9 +59,9 @@ def check(history):
     for worker, samples in history.samples.items():
         if len(samples) >= LONG_LIVED:
             early, late = verdict.growth[worker] = _early_and_late(samples)
-            # Each of the pool's slots may come to have a connection to the backend.
+            # Each of the pool's slots may come to have a thread, and a connection to the backend.
             slots = POOLS.get(history.pools.get(worker), 0)
-            allowed = GROWTH._replace(descriptors=GROWTH.descriptors + slots)
+            allowed = Sample(GROWTH.threads + slots, GROWTH.descriptors + slots, GROWTH.megabytes)
             if any(b - a > most for a, b, most in zip(early, late, allowed, strict=True)):
                 verdict.leaks.append(worker)
     return verdict

@@ -33,7 +33,7 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
         fleet = Fleet(
             cluster,
             history,
-            settings.for_workers(broker_name, backend.url, baseline),
+            settings.for_workers(broker_name, broker.options, backend.url, baseline),
             env=old.environment() if baseline else {},
             **settings.for_tasks(baseline, dead),
         )

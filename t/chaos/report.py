@@ -50,6 +50,10 @@ def _summary(history, verdict):
     exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
     yield f"duplicates {verdict.duplicates}; {exposed}"
     injected = [fault for fault in history.faults if fault.note != FATAL]
+    calm = max((fault.end for fault in injected), default=0)
+    amid = {number for run in history.runs if run.start <= calm for number in run.numbers}
+    ever = {number for run in history.runs for number in run.numbers}
+    yield f"{len(amid) / max(len(ever), 1):.0%} of the requests ran before the last fault ended"
     kinds = Counter(f.kind + " unanswered" * (f.note == "unanswered") for f in injected)
     counts = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
     yield f"faults {len(injected)}: {counts}"

@@ -53,7 +53,7 @@ def weights(broker):
 
 
 def plan(seed, count, broker="redis"):
-    """Return steps about 1.3 s apart: every kind once, if there is room, and the rest by weight."""
+    """Return steps about 2 s apart: every kind once, if there is room, and the rest by weight."""
     rng, possible = random.Random(seed), weights(broker)
     kinds = rng.sample(list(possible), min(count, len(possible)))
     kinds += rng.choices(list(possible), list(possible.values()), k=count - len(kinds))
@@ -63,7 +63,7 @@ def plan(seed, count, broker="redis"):
     free_at = dict.fromkeys(POOLS, 0)
     steps, at = [], 0
     for index, kind in enumerate(kinds):
-        at += rng.uniform(1, 1.6)
+        at += rng.uniform(1.6, 2.6)  # any closer, and the workers would hardly ever be up
         seconds = rng.uniform(*SECONDS.get(kind, (0, 0)))
         if kind in SHARED:
             steps.append(Step(at, kind, None, seconds))
@@ -74,6 +74,6 @@ def plan(seed, count, broker="redis"):
         if fatal and index < 0.8 * count:
             pools.remove(spared)
         pool = rng.choice([p for p in pools if free_at[p] <= at] or [min(pools, key=free_at.get)])
-        free_at[pool] = max(at, free_at[pool]) + (3 if fatal else seconds)
+        free_at[pool] = max(at, free_at[pool]) + (6 if fatal else seconds + 2)
         steps.append(Step(at, kind, pool, seconds))
     return steps

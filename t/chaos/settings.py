@@ -1,11 +1,9 @@
 """What a careful user would configure."""
 
-from t.harness.brokers import Sqs
-
 LEASE = 3
 
 
-def for_workers(broker, backend_url, baseline):
+def for_workers(broker, options, backend_url, baseline):
     """Return the workers' Celery settings."""
     conf = {
         "broker_connection_max_retries": None,
@@ -33,7 +31,7 @@ def for_workers(broker, backend_url, baseline):
             "health_check_interval": 2,
         }
     if broker == "sqs":
-        conf["broker_transport_options"] = {**Sqs.options, "visibility_timeout": 2 * LEASE}
+        conf["broker_transport_options"] = {**options, "visibility_timeout": 2 * LEASE}
     if baseline:
         # 0.11 does not raise the prefetch to fit a batch.
         conf["worker_prefetch_multiplier"] = 50

@@ -5,7 +5,7 @@ import random
 from .settings import LEASE
 
 KEYS = 5
-FATAL_EVERY = 25_000
+FATAL_EVERY = 50_000
 
 
 def task_id(number):

@@ -87,3 +87,11 @@ def test_many_suspects_run_alone_without_waiting_for_trials():
     while taken := schedule.take(1):
         waits.append(schedule.needs_trial(taken[0]))
     assert waits == [False] * 79 + [True]
+
+
+def test_suspects_back_off_only_once_they_are_few():
+    def waits(count):
+        suspects = [Suspect(n, str(n), Crashes(held=9)) for n in range(count)]
+        return {wait for wait, _ in narrow(suspects, Limits(50, 1), keep_order=False)}
+
+    assert (waits(100), waits(2)) == ({0}, {30})
