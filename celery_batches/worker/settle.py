@@ -86,6 +86,8 @@ class Settler:
             logger.warning("Could not queue a copy of %d messages: %r", len(left), exc)
         refused = set(left)
         self.settle([delivery for delivery in claimed if delivery not in refused], BrokerAction.ACK)
+        if len(left) < len(claimed):
+            self.send()  # now, for a crash before that would leave both
         return not left
 
     def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> None:

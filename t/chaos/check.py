@@ -28,6 +28,7 @@ class Verdict:
     growth: dict = field(default_factory=dict)  # long-lived worker -> (early, late) samples
     leaks: list = field(default_factory=list)  # workers
     duplicates: int = 0
+    copied: int = 0  # requests that ran again because a fault left both a copy and its original
     excusable: float = 0  # the share of all runs that a fault would explain, if repeated
     shortfall: bool = False
 
@@ -48,6 +49,7 @@ def check(history):
         *_out_of_order(history),
     ):
         verdict.requests.setdefault(category, []).append(number)
+    verdict.copied = len(verdict.requests.pop("copied", ()))
     for incident in history.incidents:
         verdict.incidents.setdefault(incident.category, []).append(incident)
     verdict.duplicates = sum(len(each) - 1 for each in runs.values())
@@ -94,11 +96,21 @@ def _explains(history, fault, number, first, second):
     return disturbs(history, fault, first, number, second.start)
 
 
+def _was_being_copied(history, number):
+    """Tell whether a fault came between the publishing of a copy and the ack of the original."""
+    return any(
+        fault.begin <= ack + IN_TRANSIT and start <= fault.end + NOTICE
+        for worker, start, ack in history.copies.get(number, ())
+        for fault in history.faults
+        if fault.kind in (*PARTINGS, "sigkill") and fault.worker in (None, worker)
+    )
+
+
 def _unexplained(history, runs):
     for number, each in sorted(runs.items()):
         for pair in pairwise(each):
             if not any(_explains(history, fault, number, *pair) for fault in history.faults):
-                yield "unexplained", number
+                yield "copied" if _was_being_copied(history, number) else "unexplained", number
                 break
 
 

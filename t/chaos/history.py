@@ -1,5 +1,6 @@
 """All that was seen in one experiment, as plain data. Times are those of ``time.time``."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,6 +56,7 @@ class History:
     left: dict = field(default_factory=dict)  # number -> where in the broker it was at the end
     dead_letters: set | None = None  # None where there is no such queue
     acks: dict = field(default_factory=dict)  # (worker, number) -> when it had sent each
+    copies: dict = field(default_factory=dict)  # number -> each one's worker, start and ack
     runs: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     incidents: list = field(default_factory=list)
@@ -94,6 +96,14 @@ def read_ledger(ledger, history):
     for entry in ledger.read("ack"):
         for number in repeated.intersection(entry["numbers"]) | (firsts & {*entry["numbers"]}):
             history.acks.setdefault((entry["worker"], number), []).append(entry["at"])
+    for entry in ledger.read("copy"):
+        for number in repeated.intersection(entry["numbers"]):
+            history.copies.setdefault(number, []).append([entry["worker"], entry["at"], math.inf])
+    for entry in ledger.read("ack"):
+        for number in history.copies.keys() & entry["replaced"]:
+            for copy in history.copies[number]:
+                if copy[0] == entry["worker"] and copy[1] <= entry["at"]:
+                    copy[2] = min(copy[2], entry["at"])
     killed = set()
     for entry in ledger.read("fatal"):
         worker, at = entry["worker"], entry["at"]

@@ -48,7 +48,7 @@ def _summary(history, verdict):
     yield f"sent {len(history.sent)}, done {done}, uncertain publishes {len(history.uncertain)}"
     yield ", ".join(f"{category} {verdict.count(category)}" for category in CATEGORIES)
     exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
-    yield f"duplicates {verdict.duplicates}; {exposed}"
+    yield f"duplicates {verdict.duplicates}, {verdict.copied} by an interrupted copy; {exposed}"
     injected = [fault for fault in history.faults if fault.note != FATAL]
     calm = max((fault.end for fault in injected), default=0)
     amid = {number for run in history.runs if run.start <= calm for number in run.numbers}

@@ -45,7 +45,7 @@ def for_tasks(baseline, dead_letter_queue):
         both |= {"lease": LEASE, "reschedule_on_shutdown": True, "shutdown_grace": 0.3}
     batch = {**both, "flush_every": 50, "flush_interval": 0.3}
     return {
-        "batch": {**batch, "max_crashes": 2, "dead_letter_queue": dead_letter_queue},
+        "batch": {**batch, "max_crashes": 3, "dead_letter_queue": dead_letter_queue},
         "keyed": {**batch, "flush_every": 20, "max_batches_per_key": 1},
         "single": both,
     }

@@ -34,15 +34,17 @@ else:
 
         def requeue_copies(deliveries, redelivered, stock=broker.requeue_copies):
             copied.update(delivery.serial for delivery in deliveries)
+            ledger.write("copy", numbers=[workload.number_of(d.id) for d in deliveries])
             stock(deliveries, redelivered)
 
         def settle(action, deliveries, stock=broker.settle):
             # An ack after a copy is a requeue.
             done = (d for d in deliveries if d.started and d.serial not in copied)
             numbers = [workload.number_of(delivery.id) for delivery in done]
+            replaced = [workload.number_of(d.id) for d in deliveries if d.serial in copied]
             stock(action, deliveries)
             if action == "ack":
-                ledger.write("ack", numbers=numbers)
+                ledger.write("ack", numbers=numbers, replaced=replaced)
 
         broker.settle, broker.requeue_copies = settle, requeue_copies
         return broker
