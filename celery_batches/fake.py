@@ -95,10 +95,8 @@ class FakeWorker:
         body = message.body.encode() if isinstance(message.body, str) else message.body
         if compression := message.headers.get("compression"):
             body = decompress(body, compression)
-        route, properties = (
-            {"exchange": exchange, "routing_key": key},
-            {**message.properties, "priority": priority},
-        )
+        route = {"exchange": exchange, "routing_key": key}
+        properties = {**message.properties, "priority": priority}
         self._inbox.append(Parts(message.headers, properties, route, content_type, encoding, body))
         self._work()
 

@@ -42,6 +42,8 @@ def adapter_for(body: Callable[..., Any], name: str) -> Any:
     except ImportError as exc:
         text = f"Task {name!r} has a typed payload, which needs celery-batches[pydantic]"
         raise ImproperlyConfigured(text) from exc
+    if tuple(map(int, pydantic.VERSION.split(".")[:2])) < (2, 11):
+        raise ImproperlyConfigured(f"Task {name!r} needs pydantic 2.11, not {pydantic.VERSION}")
     return pydantic.TypeAdapter(typing.get_args(request)[0])
 
 

@@ -124,7 +124,7 @@ class Broker:
         """Return kombu's form of a message, which is built anew if it did not come that way."""
         return message.kombu
 
-    def first_claim(self, lease: float) -> float:
+    def first_claim(self, lease: float, queue: str | None = None) -> float:
         """Return how long a message with this lease is ours before it has been renewed."""
         return math.inf
 

@@ -89,6 +89,7 @@ def _to_redis(channel: Any, messages: list[Outgoing]) -> None:
             key, envelope = _envelope(channel, message)
             lists.setdefault(key, []).append(dumps(envelope))
     with channel.conn_or_acquire() as client, client.pipeline(transaction=len(lists) > 1) as pipe:
+        client.ping()  # if this fails, it is certain that nothing was sent
         for key, envelopes in lists.items():
             pipe.lpush(key, *envelopes)
         try:

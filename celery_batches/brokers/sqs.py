@@ -109,6 +109,7 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
+        self._visibility_of = functools.cache(self._read_visibility)
         timeouts = (self._visibility_of(queue.name) for queue in self.consumer.queues)
         self.visibility_timeout = min(timeouts, default=float(self.channel.visibility_timeout))
         #: The queue that kombu is about to ask for messages.
@@ -158,8 +159,8 @@ class SqsBroker(Broker):
         # A FIFO queue gives no more of a group while any of it is unacked.
         return time.monotonic() >= self._last_fifo.get(task, math.inf) + _FIFO_QUIET
 
-    def first_claim(self, lease: float) -> float:
-        return self.visibility_timeout
+    def first_claim(self, lease: float, queue: str | None = None) -> float:
+        return self._visibility_of(queue) if queue else self.visibility_timeout
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         if action is BrokerAction.REPUBLISH:
@@ -218,7 +219,7 @@ class SqsBroker(Broker):
         # Only the consumer's channel knows the bindings.
         return self._client.channel if delivery.queue else self.channel
 
-    def _visibility_of(self, queue: str) -> float:
+    def _read_visibility(self, queue: str) -> float:
         """kombu's option applies only to the queues that it creates."""
         try:
             client = self.channel.sqs(queue=self.channel.canonical_queue_name(queue))

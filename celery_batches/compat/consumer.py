@@ -121,6 +121,11 @@ def refuse_reconnects(connection: Any) -> None:
     hooks.ESTABLISH.replace(connection, refuse)
 
 
+def pooled_connections(app: Any) -> list[Any]:
+    """List those of the app's pool that are in use, as for a reply to a command."""
+    return list(app.pool._dirty)
+
+
 def add_started_step(consumer: Any, step: Any) -> None:
     """Put a step into a running consumer, before the last, which is its loop."""
     consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]

@@ -20,7 +20,8 @@ GATHER = 0.2
 #: Seconds for which a copy that is on trial is waited for, before the next is sent.
 _TRIAL_WAIT = 1
 #: Trials are slow, so while more suspects than this wait, they run without one and most pass.
-_MOST_TRIALS = 20
+#: Those that have been through this many crashes get one all the same, for several may be fatal.
+_MOST_TRIALS, _MOST_CRASHES = 20, 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Schedule:
         #: Batches of suspects, each with the time that it waits for.
         self._narrowed: list[tuple[float, Flush[Delivery]]] = []
         self._trial_until = -math.inf
+        self._repeated = False
         self.reverse: bool | None = None
 
     def add_suspect(self, suspect: Suspect[Delivery], now: float) -> None:
@@ -89,8 +91,8 @@ class Schedule:
             search = Search(len(flush.items), flush.items[0].key)
         search.replaced.update(flush.replaced)
         search.put_back(flush.items)
-        if search not in self.searches:
-            self.resume(search)
+        self._repeated = True
+        self.resume(search)
 
     def waiting_trials(self) -> list[Delivery]:
         waiting = [each.item for each in self._gathered]
@@ -99,8 +101,8 @@ class Schedule:
 
     def needs_trial(self, flush: Flush[Delivery]) -> bool:
         first, *others = flush.items
-        few = len(self._narrowed) <= _MOST_TRIALS
-        suspected = first.crashes and ((first.crashes.held and few) or first.crashes.alone)
+        enough = 1 if len(self._narrowed) <= _MOST_TRIALS else _MOST_CRASHES
+        suspected = first.crashes and (first.crashes.held >= enough or first.crashes.alone)
         return bool(self.rules.trials and suspected and not others and not is_on_trial(first))
 
     def blocked(self) -> Collection[Hashable]:
@@ -138,6 +140,10 @@ class Schedule:
         """Remove and return the next batch, with the search that it is a part of."""
         if len(self.running) >= self.rules.max_batches:
             return None
+        # What runs again for as long as an outage lasts takes turns with the other keys.
+        repeated, self._repeated = self._repeated, False
+        if repeated and (flush := self.buffer.take(now, self.blocked())):
+            return flush, None
         if self.searches:
             search = self.searches.popleft()
             items = search.take(self.rules.max_batches_per_key < math.inf)

@@ -356,11 +356,8 @@ class Recorder:
         """A whole batch often fails with one error, which is formatted once."""
         if id(error) not in self._tracebacks:
             text = "".join(traceback.format_exception(error))
-            self._tracebacks[id(error)] = (
-                error,
-                get_pickleable_exception(payloads.storable(error)),
-                text,
-            )
+            stored = get_pickleable_exception(payloads.storable(error))
+            self._tracebacks[id(error)] = error, stored, text
         _, stored, text = self._tracebacks[id(error)]
         return Outcome(Status.FAILED, stored, text, {"error": error})
 

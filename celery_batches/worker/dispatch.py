@@ -46,11 +46,8 @@ class Dispatcher:
     def update_budget(self) -> None:
         """Set what each task may hold, and whether it must flush early."""
         connector, held = self._settler.connector, self._registry.ready_bytes
-        queues, most, slots = (
-            self._tasks.queues,
-            connector.host.settings.buffer_bytes,
-            self._pool.most_slots,
-        )
+        queues, slots = self._tasks.queues, self._pool.most_slots
+        most = connector.host.settings.buffer_bytes
         spare = most - sum(held[name] for name in queues)
         largest = max(queues, key=held.__getitem__) if spare <= 0 else None
         for name, queue in queues.items():

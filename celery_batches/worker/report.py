@@ -73,10 +73,8 @@ class Reporter:
 
     def new_batch(self, queue: TaskQueue, id: str, items: dict[Delivery, Item]) -> Batch:
         batch = Batch(id, self._consumer.hostname, list(items.values()))
-        batch.events, batch.fast_path = (
-            events.enabled(self._consumer, queue.task),
-            self._settings.fast_path,
-        )
+        batch.events = events.enabled(self._consumer, queue.task)
+        batch.fast_path = self._settings.fast_path
         batch.measure, batch.dead_letter_queue = not has_provider(), queue.options.dead_letter_queue
         if batch.dead_letter_queue:
             # An item that is made from a Request no longer has the message as it came.
@@ -127,11 +125,8 @@ class Reporter:
         if timeout:
             returns = task.acks_late and on_failure is BrokerAction.REJECT and TIMEOUT_REQUEUES
         else:
-            returns = (
-                lost
-                and task.acks_late
-                and (task.reject_on_worker_lost or job.queue.options.max_crashes)
-            )
+            asked = task.reject_on_worker_lost or job.queue.options.max_crashes
+            returns = lost and task.acks_late and asked
         may_split = len(job.flush.items) > 1 and (job.search is None or job.search.may_split)
         returns = returns and not self._is_spent(job)
         if job.batch.split or ((returns or retries) and may_split):
@@ -155,16 +150,8 @@ class Reporter:
         deliveries = self._pool.registry.move(failed, Event.TAKE)
         items = {d: (d.message.decode, d.message.data) for d in deliveries}
         batch = self.new_batch(queue, uuid(), items)
-        job = BatchJob(
-            queue.task,
-            batch.id,
-            deliveries,
-            None,
-            queue,
-            batch,
-            Flush(deliveries, Reason.SIZE, 0),
-            ran=False,
-        )
+        flush = Flush(deliveries, Reason.SIZE, 0)
+        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, flush, ran=False)
         self._pool.add(job)
         wanted = [failed[delivery] for delivery in deliveries]
         self._record(job, wanted, _on_failure(queue.task, "failure"), None)
@@ -194,7 +181,7 @@ class Reporter:
 
     def _repeats(self, job: BatchJob) -> bool:
         """Say whether what is not recorded runs again here. In its queue it would be overtaken."""
-        ordered = job.ran and job.queue.keeps_order and job.task.acks_late
+        ordered = job.ran and job.queue.options.max_batches_per_key and job.task.acks_late
         return bool(ordered) and not self._settler.loop.stopping
 
     def _is_spent(self, job: BatchJob) -> bool:
@@ -240,13 +227,15 @@ class Reporter:
             measure_batch(queue.name, batch, len(job.flush.items), report.runtime)
 
         suspects = set(self._pool.registry.move(by_status.get(Status.SUSPECTED, ()), Event.SPLIT))
-        if suspects or job.search is not None:
+        again = set()
+        if self._repeats(job) and (unrecorded := by_status.get(Status.UNRECORDED)):
+            # As one part with the suspects, which keeps their order.
+            again = suspects | {*self._pool.registry.move(unrecorded, Event.SPLIT)}
+        if again:
+            queue.schedule.repeat(only(job.flush, again.__contains__), job.search)
+        elif suspects or job.search is not None:
             failed = body_failed(by_status.keys() - {Status.INVALID}) or job.killed
             queue.schedule.split(only(job.flush, suspects.__contains__), job.search, failed)
-        if self._repeats(job) and Status.UNRECORDED in by_status:
-            again = set(self._pool.registry.move(by_status[Status.UNRECORDED], Event.SPLIT))
-            if again:
-                queue.schedule.repeat(only(job.flush, again.__contains__), job.search)
 
         queue.reasons[batch.reason] += 1
         queue.flushed += len(job.flush.items)
@@ -290,6 +279,8 @@ class Reporter:
             if reporting and action is not BrokerAction.ACK:
                 events.rejected(consumer, group, requeue=action is BrokerAction.REQUEUE)
             if action is BrokerAction.REQUEUE:
+                if self._settler.loop.stopping and job.queue.keeps_order:
+                    job.queue.returned_keys.update(delivery.key for delivery in group)
                 if job.killed and status is not Status.UNRECORDED:
                     self._mark_killed(job, group)
                 for delivery in group:

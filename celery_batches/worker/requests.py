@@ -39,7 +39,8 @@ class Requests:
             if delivery.claimed:
                 delivery.epoch = broker.epoch
                 if delivery.lease:
-                    delivery.lease_ends = delivery.received + broker.first_claim(delivery.lease)
+                    claim = broker.first_claim(delivery.lease, delivery.queue)
+                    delivery.lease_ends = delivery.received + claim
             self._settler.registry.add(delivery)
         return delivery
 

@@ -140,9 +140,7 @@ class Runtime:
 
     def _add(self, task: Any) -> None:
         self._leases.add(task, self.tasks.add(task))
-        self.registry.counts.setdefault(
-            task.name, dict.fromkeys(State, 0)
-        )  # so that its gauge begins at 0
+        self.registry.counts.setdefault(task.name, dict.fromkeys(State, 0))  # for its gauge
         if broker := self._connector.live:
             self._leases.connected(broker)
 
@@ -171,7 +169,7 @@ class Runtime:
             logger.warning(
                 "The broker's user lacks %s, which %s need to queue a message again. Until it is "
                 "granted, a shutdown cannot hand back work that has been acked, and lets it run "
-                "to its end; and a lease does not outlast consumer_timeout.",
+                "to its end; and dead letters and copies are refused.",
                 *(missing, ", ".join(names)),
             )
 

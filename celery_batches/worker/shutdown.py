@@ -53,11 +53,8 @@ class Shutdown:
         disconnect: Callable[[bool], None],
     ) -> None:
         self._tasks, self._pool, self._settler, self._requests = tasks, pool, settler, requests
-        self._consumer, self._loop, self._connector = (
-            requests.consumer,
-            pool.loop,
-            settler.connector,
-        )
+        self._consumer, self._loop = requests.consumer, pool.loop
+        self._connector = settler.connector
         self._disconnect = partial(disconnect, False)
         self._enabled = self._connector.host.settings.hands_back
         #: Celery's handlers for the cold signals that have come.
@@ -183,14 +180,15 @@ class Shutdown:
 
     def _to_flush(self, waiting: list[Delivery], began: float) -> set[Delivery]:
         """Choose what is still to run here. Nothing overtakes a request that is handed back."""
-        queues, kept, passed = {queue.name: queue for queue in self.flushing}, set(), set()
+        queues, kept = {queue.name: queue for queue in self.flushing}, set()
         for d in waiting:
-            if d.task not in queues or d.state is State.SCHEDULED or (d.task, d.key) in passed:
+            queue = queues.get(d.task)
+            if not queue or d.state is State.SCHEDULED or d.key in queue.returned_keys:
                 continue
             if d.state is State.READY and not d.crashes and d.received <= began:
                 kept.add(d)
-            elif queues[d.task].keeps_order:
-                passed.add((d.task, d.key))
+            elif queue.keeps_order:
+                queue.returned_keys.add(d.key)
         return kept
 
     def _stop_fetching(self) -> None:

@@ -84,6 +84,8 @@ class TaskQueue:
         #: By id, for the latest that this worker requeued: how often, and how often they had
         #: killed their run alone. A broker does not tell a requeue from a crash.
         self.requeued: OrderedDict[str, tuple[int, int]] = OrderedDict()
+        #: At a shutdown: the keys of which something has gone back, and must not be overtaken.
+        self.returned_keys: set[Hashable] = set()
         self.reasons: Counter[str] = Counter()
         self.outcomes: Counter[Status] = Counter()
         self.flushed = 0
@@ -185,7 +187,6 @@ class TaskTable(dict[str, Any]):
 
     def needs_copies(self, name: str) -> bool:
         options = self.options[name]
-        runs_again = options.reschedule_on_shutdown or options.isolate_failures
-        return bool(
-            options.lease or options.max_crashes or (runs_again and not self[name].acks_late)
-        )
+        hands_back_acked = options.reschedule_on_shutdown and not self[name].acks_late
+        always = options.lease or options.max_crashes or options.dead_letter_queue
+        return bool(always or options.isolate_failures or hands_back_acked)

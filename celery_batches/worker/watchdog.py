@@ -13,7 +13,7 @@ from typing import Any
 from celery.bootsteps import TERMINATE
 
 from ..brokers import Connector
-from ..compat.consumer import refuse_reconnects
+from ..compat.consumer import pooled_connections, refuse_reconnects
 from ..compat.pool import native
 from .loop import Loop
 
@@ -62,6 +62,8 @@ class Watchdog:
                         break
                     # Under an alarm RabbitMQ answers, but not on a connection that has published.
                     if time.monotonic() > max(loop.last_tick, worked) + _LONG_ANSWER:
+                        for connection in pooled_connections(self._consumer.app):
+                            refuse_reconnects(connection)  # a reply is retried for ever
                         broker.cut(self._consumer.event_dispatcher.connection)
                 checked = time.monotonic()
         else:

@@ -18,7 +18,7 @@ LIMIT = 180  # seconds in all, however the work goes
 def settle(fleet, publisher, backend, history):
     """Wait until all is done, nothing is held, and every worker has shown that it takes work."""
     cluster, calm = fleet.cluster, time.time()
-    progress = calm
+    progress, since = calm, {}
     while True:
         busy = {run["worker"] for run in cluster.ledger.read("start") if run["at"] > calm}
         idle = [seat.worker for seat in fleet.seats.values() if seat.worker.name() not in busy]
@@ -26,7 +26,8 @@ def settle(fleet, publisher, backend, history):
             progress = time.time()
         if time.time() > min(progress + QUIET, calm + LIMIT):
             break
-        if idle and time.time() < calm + QUIET:
+        # A fatal request may still end a worker, and the new one gets as long as the others did.
+        if any(time.time() < since.setdefault(w.name(), time.time()) + QUIET for w in idle):
             publisher.send(CHUNK)
         elif history.stored >= history.sent.keys() and _is_empty(cluster):
             break

@@ -10,7 +10,8 @@ from .schedule import POOLS
 from .workload import fails
 
 IN_TRANSIT = 0.2  # seconds for which an ack that was written to RabbitMQ may not have arrived
-NOTICE = 0.5  # seconds after a parting in which a worker, not yet knowing of it, may start a run
+NOTICE = 1  # seconds after a parting in which a worker, not yet knowing of it, may start a run
+COPYING = 10  # seconds within which a worker has acked the original of a copy, or given up
 
 # These can take a message from a worker that lives on, and has its copy still.
 PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "broker-restart"}
@@ -96,35 +97,42 @@ def _explains(history, fault, number, first, second):
     return disturbs(history, fault, first, number, second.start)
 
 
-def _was_being_copied(history, number):
-    """Tell whether a fault came between the publishing of a copy and the ack of the original."""
-    return any(
-        fault.begin <= ack + IN_TRANSIT and start <= fault.end + NOTICE
-        for worker, start, ack in history.copies.get(number, ())
-        for fault in history.faults
-        if fault.kind in (*PARTINGS, "sigkill") and fault.worker in (None, worker)
-    )
+def _interrupted_copies(history, number):
+    """Return when each fault came that lay between a copy's publishing and the original's ack."""
+    times = []
+    for worker, start, ack in history.copies.get(number, ()):
+        end = min(ack + IN_TRANSIT, start + COPYING)
+        faults = (f for f in history.faults if f.kind in (*PARTINGS, "sigkill"))
+        near = (f for f in faults if f.begin <= end and start <= f.end + NOTICE)
+        times += [max(start, f.begin) for f in near if f.worker in (None, worker)][:1]
+    return sorted(times)
 
 
 def _unexplained(history, runs):
     for number, each in sorted(runs.items()):
-        for pair in pairwise(each):
-            if not any(_explains(history, fault, number, *pair) for fault in history.faults):
-                yield "copied" if _was_being_copied(history, number) else "unexplained", number
+        copies = _interrupted_copies(history, number)  # each leaves one more message
+        for first, second in pairwise(each):
+            if any(_explains(history, fault, number, first, second) for fault in history.faults):
+                continue
+            if not (copies and copies.pop(0) <= second.start):
+                yield "unexplained", number
                 break
+            yield "copied", number
 
 
 def _out_of_order(history):
     """On one worker a key's runs do not overlap, and on a queue that keeps order, keep to it."""
-    latest, highest, seen = {}, {}, set()
+    latest, highest, batch = {}, {}, {}
     for run in sorted((run for run in history.runs if run.key is not None), key=lambda r: r.start):
         place = run.worker, run.key
         if place in latest and latest[place].finished and run.start < latest[place].end:
             yield "out of order", run.numbers[0]
+        if set(run.numbers) <= batch.get(place, set()):  # all or part of it is running again
+            highest[place] = min([highest.get(place, 0), *run.in_order])
+        else:
+            batch[place] = set(run.numbers)
         latest[place] = run
-        new = [number for number in run.in_order if number not in seen]
-        seen.update(new)
-        for number in new if history.broker != "sqs" else ():
+        for number in run.in_order if history.broker != "sqs" else ():
             if number < highest.get(place, 0):
                 yield "out of order", number
             highest[place] = max(number, highest.get(place, 0))

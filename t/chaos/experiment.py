@@ -59,6 +59,7 @@ def experiment(folder, broker_name, seed, requests, faults, baseline=False):
         aftermath.note_results(backend, history)
         history.dead_letters = None if baseline else aftermath.take_all(cluster, dead)
         read_ledger(cluster.ledger, history)
+        fleet.note_unplanned_cuts()
     history.faults.sort(key=lambda fault: fault.begin)
     history.seconds = time.monotonic() - began
     return history

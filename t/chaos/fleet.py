@@ -1,14 +1,17 @@
 """One worker of each pool, each behind a proxy of its own, watched and replaced when it dies."""
 
+import re
 import threading
 import time
 from contextlib import suppress
+from datetime import datetime
 
 import psutil
 
 from t.harness.proxy import Proxy
 
-from .history import Incident, Sample
+from .check import PARTINGS
+from .history import UNPLANNED, Fault, Incident, Sample
 from .schedule import POOLS
 
 
@@ -50,6 +53,16 @@ class Fleet:
 
     def blame(self, category, worker, text):
         self.history.incidents.append(Incident(category, worker.name(), time.time(), text))
+
+    def note_unplanned_cuts(self):
+        """On a busy machine, Celery or the broker may miss heartbeats and end a connection."""
+        for worker in self.cluster.workers:
+            faults = [f for f in self.history.faults if f.worker in (None, worker.name())]
+            for text in re.findall(r"\[(.{23}): .*Connection to broker lost", worker.logs()):
+                at = datetime.strptime(text, "%Y-%m-%d %H:%M:%S,%f").timestamp()
+                if not any(f.kind in PARTINGS and f.begin <= at <= f.end + 8 for f in faults):
+                    cut = Fault("cut", at - 1, at, worker.name(), note=UNPLANNED)
+                    self.history.faults.append(cut)
 
     def _fill(self, seat):
         seat.worker = self.cluster.worker(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-FATAL = "by a fatal request"
+FATAL, UNPLANNED = "by a fatal request", "not injected"
 
 
 @dataclass

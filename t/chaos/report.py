@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import datetime
 
-from .history import FATAL, Sample
+from .history import FATAL, UNPLANNED, Sample
 from .workload import task_id, workload
 
 CATEGORIES = {
@@ -49,7 +49,7 @@ def _summary(history, verdict):
     yield ", ".join(f"{category} {verdict.count(category)}" for category in CATEGORIES)
     exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
     yield f"duplicates {verdict.duplicates}, {verdict.copied} by an interrupted copy; {exposed}"
-    injected = [fault for fault in history.faults if fault.note != FATAL]
+    injected = [fault for fault in history.faults if fault.note not in (FATAL, UNPLANNED)]
     calm = max((fault.end for fault in injected), default=0)
     amid = {number for run in history.runs if run.start <= calm for number in run.numbers}
     ever = {number for run in history.runs for number in run.numbers}
@@ -57,7 +57,8 @@ def _summary(history, verdict):
     kinds = Counter(f.kind + " unanswered" * (f.note == "unanswered") for f in injected)
     counts = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
     yield f"faults {len(injected)}: {counts}"
-    yield f"deaths by fatal requests {len(history.faults) - len(injected)}"
+    notes = Counter(fault.note for fault in history.faults)
+    yield f"deaths by fatal requests {notes[FATAL]}, other lost connections {notes[UNPLANNED]}"
     for worker, (early, late) in verdict.growth.items():
         changes = zip(early._fields, early, late, strict=True)
         yield (

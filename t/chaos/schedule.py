@@ -63,7 +63,7 @@ def plan(seed, count, broker="redis"):
     free_at = dict.fromkeys(POOLS, 0)
     steps, at = [], 0
     for index, kind in enumerate(kinds):
-        at += rng.uniform(1.6, 2.6)  # any closer, and the workers would hardly ever be up
+        at += rng.uniform(1.5, 2.3)  # any closer, and the workers would hardly ever be up
         seconds = rng.uniform(*SECONDS.get(kind, (0, 0)))
         if kind in SHARED:
             steps.append(Step(at, kind, None, seconds))

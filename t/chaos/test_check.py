@@ -128,3 +128,24 @@ def test_steady_growth_is_a_leak_and_a_spike_is_not():
 def test_a_seed_fixes_the_plan_and_every_kind_is_in_it():
     assert plan(1, 100) == plan(1, 100) != plan(2, 100)
     assert sorted(step.kind for step in plan(1, len(WEIGHTS))) == sorted(WEIGHTS)
+
+
+@pytest.mark.parametrize(("acked", "copied"), [(95.1, 0), (97, 1)])
+def test_a_copy_explains_a_duplicate_only_if_a_fault_came_before_its_ack(acked, copied):
+    seen = repeated(history(Fault("sigkill", 96, 96, "w0")), acked=101)
+    seen.copies = {3: [["w0", 95, acked]]}
+    verdict = check(seen)
+    assert (verdict.copied, verdict.violations) == (copied, set() if copied else {"unexplained"})
+
+
+def test_an_interrupted_copy_explains_one_later_run_only():
+    seen = repeated(history(Fault("sigkill", 96, 96, "w0")), acked=101)
+    seen.copies, seen.acks["w2", 3] = {3: [["w0", 95, 97]]}, [111]
+    seen.runs.append(Run([3], "w1", 11, 120, 121))
+    assert check(seen).requests == {"unexplained": [3]}
+
+
+def test_a_run_that_is_repeated_after_a_later_one_is_out_of_order():
+    seen = history(Fault("sigkill", 0, 200, "w1"))
+    seen.runs += [Run([n], "w1", 11, at, at, True, 0, [n]) for at, n in enumerate([5, 9, 5])]
+    assert check(seen).requests["out of order"] == [5]

@@ -183,3 +183,18 @@ def test_an_ordinary_tasks_requeue_waits_for_room(cluster):
     cluster.broker.client.config_set("maxmemory", 0)
     assert cluster.wait(2) == [0, 1]
     cluster.assert_nothing_left()
+
+
+def test_a_lease_runs_from_when_redis_gave_the_message_and_not_from_a_late_reply(cluster, proxy):
+    options = {"flush_every": 1, "acks_late": True, "lease": 1}
+    slow = cluster.worker(conf=cluster.behind(proxy), batch=options)
+    cluster.worker("-Q", cluster.add_queue("idle"), batch=options).await_control()  # it sweeps
+    proxy.delay = 0.5
+    cluster.send("batch", [0])
+    wait_for(cluster.broker.held, "a poll, whose reply is then on its way")
+    slow.kill("SIGSTOP")
+    proxy.delay = 0
+    wait_for(lambda: cluster.broker.depth(cluster.queue), "the sweep")
+    slow.kill("SIGCONT")
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0]

@@ -204,3 +204,16 @@ def test_a_rabbitmq_alarm_does_not_keep_the_worker(cluster):
     finally:
         cluster.broker.ctl("set_vm_memory_high_watermark", "0.6")
     queued(cluster, 3)
+
+
+@on("redis", "rabbitmq")
+def test_a_reply_to_a_broker_that_has_gone_does_not_keep_the_worker(cluster, proxy):
+    worker = cluster.worker(module="t.integration.apps.slow_reply", conf=cluster.behind(proxy))
+    worker.await_control()
+    cluster.app.control.broadcast("slow", reply=True, timeout=0.1)
+    cluster.wait(1, "asked")
+    proxy.close()
+    cluster.ledger.open_gate()
+    cluster.wait(1, "replying")
+    worker.kill("SIGTERM")
+    assert worker.wait(timeout=30) == 0

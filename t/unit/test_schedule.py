@@ -95,3 +95,24 @@ def test_suspects_back_off_only_once_they_are_few():
         return {wait for wait, _ in narrow(suspects, Limits(50, 1), keep_order=False)}
 
     assert (waits(100), waits(2)) == ({0}, {30})
+
+
+def test_suspects_of_many_crashes_get_a_trial_however_many_they_are():
+    schedule = Schedule(Limits(10, 1), Rules(trials=True))
+    for n in range(100):
+        delivery = Delivery("task", str(n), None, 0, crashes=Crashes(8))
+        schedule.add_suspect(Suspect(delivery, delivery.id, delivery.crashes), 0)
+    schedule.advance(1)
+    assert schedule.needs_trial(schedule.take(1)[0])
+
+
+def test_a_batch_that_keeps_running_again_takes_turns_with_other_keys():
+    schedule, keys = Schedule(Limits(1, 0), Rules(max_batches_per_key=1)), []
+    for key in "aabc":
+        schedule.buffer.add(Delivery("task", key, None, 0, key=key), 0, key)
+    for _ in range(6):
+        flush, search = schedule.take(0)
+        keys.append(flush.items[0].key)
+        if keys[-1] == "a":
+            schedule.repeat(flush, search)
+    assert ("".join(keys), len(schedule.buffer)) == ("abacaa", 1)

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from queue import Empty
@@ -69,6 +70,8 @@ class RedisBroker(Broker):
         #: The queue that is delivering, and whether its messages are recorded already.
         self._source: tuple[str, bool] = "", False
         self._left_hub = False
+        #: When the latest call that records messages began.
+        self._recorded_at = time.monotonic()
 
         channel, qos = self.channel, self.channel.qos
         hooks.REDIS_DELIVER.wrap(channel.connection, self._deliver)
@@ -113,6 +116,7 @@ class RedisBroker(Broker):
             message.tag = message.kombu.delivery_tag = self._tag(None if no_ack else delivery.lease)
             if no_ack:
                 return
+            self._recorded_at = time.monotonic()
             self.store.hold([delivery])
             # Protocol 1 does not name its task in a header, so kombu has recorded it.
             if self.channel.qos._delivered.pop(stock_tag, None):
@@ -131,8 +135,8 @@ class RedisBroker(Broker):
         count = parts.headers.get(RESTORES)
         return count if isinstance(count, int) else 0
 
-    def first_claim(self, lease: float) -> float:
-        return lease
+    def first_claim(self, lease: float, queue: str | None = None) -> float:
+        return lease - (time.monotonic() - self._recorded_at)  # the reply may have been slow
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         tags = [delivery.message.tag for delivery in deliveries]
@@ -197,6 +201,7 @@ class RedisBroker(Broker):
     def _poll(self, limits: dict[str, int]) -> None:
         host, prefix = self.host, self._next_prefix()
         leases = {task: milliseconds(lease) for task, lease in host.leases.items()}
+        self._recorded_at = time.monotonic()
         try:
             queue, priority, tags, envelopes, more = self.store.take(
                 limits, leases, host.budget.tasks, prefix

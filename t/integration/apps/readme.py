@@ -9,8 +9,8 @@ from .parsed import app
 __all__ = ["app"]
 
 
-def insert_all(rows):
-    return [type("Row", (), {"id": row.value}) for row in rows]
+def upsert_all(rows):
+    return [type("Row", (), {"id": row.value}) for row in rows.values()]
 
 
 def example():
