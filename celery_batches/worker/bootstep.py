@@ -1,13 +1,15 @@
 """Where we join the worker. Importing the package is the only set-up."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery import bootsteps, signals
 from celery.exceptions import WorkerTerminate
 from celery.worker import state
 from celery.worker.control import control_command, inspect_command
+from kombu.exceptions import OperationalError
 
 from .. import brokers
 from ..compat import hooks
@@ -66,7 +68,8 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         # when the shutdown comes during a reconnect.
         cold = False
         try:
-            start()
+            with _refusals_as_shutdown():
+                start()
         except WorkerTerminate:
             cold = True
             raise
@@ -79,11 +82,18 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.connections.add(connection)
         if self.runtime and self.runtime.shutdown.watchdog.started:
             refuse_reconnects(connection)
-        try:
+        with _refusals_as_shutdown(Exception):
             return ensure_connected(connection)
-        except Exception:
-            state.maybe_shutdown()  # which is why it was refused
-            raise
+
+
+@contextlib.contextmanager
+def _refusals_as_shutdown(kind: type[Exception] = OperationalError) -> Iterator[None]:
+    """A shutdown refuses reconnects, and that error must not end the worker as a crash."""
+    try:
+        yield
+    except kind:
+        state.maybe_shutdown()
+        raise
 
 
 def runtime_of(consumer: Any) -> Runtime:
