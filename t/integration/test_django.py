@@ -122,3 +122,11 @@ def test_results_go_to_postgres_in_one_statement_as_the_same_rows(cluster, postg
         )
         postgres.query("TRUNCATE django_celery_results_taskresult", cluster.queue)
     assert tables[0] == tables[1]
+
+
+def test_a_receiver_of_post_save_sees_each_result(cluster):
+    manage(cluster, "migrate")
+    cluster.send("batch", range(3), do="succeed")
+    conf = {"result_backend": "django-db"}
+    cluster.worker(module=MODULE, conf=conf, batch={"flush_every": 3}, watched={})
+    assert len(cluster.wait(3, "saved")) == 3

@@ -24,6 +24,7 @@ class Event(BaseModel):
 class Renamed(BaseModel):
     a: int = Field(0, validation_alias="A")
     b: int = Field(0, serialization_alias="B")
+    private: int = Field(0, exclude=True)
 
 
 @dataclasses.dataclass

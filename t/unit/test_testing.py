@@ -284,3 +284,12 @@ def test_a_bad_option_is_refused_as_by_a_worker(batches):
 def test_an_ordinary_task_is_refused(app):
     with pytest.raises(TypeError, match="not a Batches task"):
         run_batch(app.task(shared=False)(never_run), numbered(1))
+
+
+def test_an_error_in_dont_autoretry_for_fails_and_a_batch_joins_no_chord(batches):
+    @batches(bind=True, autoretry_for=(Exception,), dont_autoretry_for=(ValueError,))
+    def task(self, requests):
+        self.add_to_chord(self.s())
+
+    (result,) = run_batch(task, numbered(1))
+    assert (result.state, "not member of any chord" in str(result.value)) == ("FAILURE", True)

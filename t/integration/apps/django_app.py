@@ -10,6 +10,7 @@ from celery import Celery, Task
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.backends.signals import connection_created
+from django.db.models.signals import post_save
 
 from celery_batches import Batches, RescheduleMixin
 from t.harness.settings import from_environment
@@ -29,6 +30,8 @@ def note_connection(connection, **_):
 
 
 connection_created.connect(note_connection)
+if "watched" in options:
+    post_save.connect(lambda **_: ledger.write("saved", numbers=[0]), weak=False)
 
 
 def is_open(database):
