@@ -1,6 +1,7 @@
 """The consumer: its signals, its event loop and its reconnects."""
 
 import contextlib
+import signal
 import sys
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from amqp.exceptions import NotFound, ResourceLocked
+from celery import signals
 from celery.events import Event
 from celery.events.dispatcher import EventDispatcher
 from celery.utils.time import utcoffset
@@ -38,10 +40,28 @@ def control_nodes(consumer: Any) -> list[Any]:
     return [step.box.node for step in consumer.steps if hasattr(step, "box")]
 
 
+def _keep_sigterm(hostname: str) -> None:
+    """The handler first prints, which raises if it has interrupted a line of the log."""
+    handler: Any = signal.getsignal(signal.SIGTERM)
+
+    def on_sigterm(*args: Any) -> None:
+        try:
+            handler(*args)
+        except RuntimeError:
+            signals.worker_shutting_down.send(hostname, sig="SIGTERM", how="Warm", exitcode=0)
+            state.should_stop = 0
+
+    if getattr(handler, "__name__", None) == "worker_Warm":
+        with contextlib.suppress(ValueError):  # not the main thread
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
 def mend(consumer: Any, owe_prefetch: Callable[[], None]) -> None:
     """Work around the faults of Celery's that would end the worker or lose our work."""
     if VERSION < (5, 3):  # it raises from inside a signal handler unless there is a second thread
         threading.Thread(target=threading.Event().wait, name="batches-idle", daemon=True).start()
+    if VERSION < (5, 5):
+        _keep_sigterm(consumer.hostname)
     hooks.RESTORE_PREFETCH.replace(consumer, lambda *_: owe_prefetch())
     for node in control_nodes(consumer):
         hooks.LISTEN.wrap(node, lambda *args, **kwargs: _listen(consumer, *args, **kwargs))

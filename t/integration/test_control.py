@@ -25,7 +25,7 @@ def test_revoked_and_expired_requests_are_dropped_up_to_dispatch(cluster, backen
     cluster.ledger.open_gate()
     cluster.wait(3)
     assert cluster.batches(task="batch") == [[0, 2]]
-    assert revoked.state == expired.state == "REVOKED"
+    wait_for(lambda: revoked.state == expired.state == "REVOKED", "both to be recorded")
 
 
 @across("*redis/prefork", "redis/threads", "rabbitmq/gevent")

@@ -305,7 +305,7 @@ def test_a_heartbeat_gets_its_confirm_while_the_worker_holds_requests(cluster, p
 
 
 @pytest.mark.core
-def test_a_worker_is_not_left_deaf_by_kombu_nor_kept_by_an_unread_result(cluster):
+def test_a_worker_takes_messages_and_stops_whatever_celerys_races_do(cluster):
     worker = cluster.worker(module="t.integration.apps.races", batch={"flush_every": 1})
     cluster.send("batch", [0])
     assert cluster.wait(1) == [0]

@@ -1,8 +1,9 @@
-"""The harness's tasks, in a worker where two rare races of Celery's come out badly every time."""
+"""The harness's tasks, in a worker where rare races of Celery's come out badly every time."""
 
 from types import SimpleNamespace
 
-from celery import bootsteps, signals
+from celery import bootsteps, signals, version_info
+from celery.apps import worker
 from celery.worker.consumer import Tasks
 
 from t.harness.tasks import app
@@ -29,5 +30,11 @@ def miss_a_result(sender, **_):
         counter.value -= 1
 
 
+def print_amid_a_log_line(*_):
+    raise RuntimeError("reentrant call inside <_io.BufferedWriter name='<stderr>'>")
+
+
+if version_info < (5, 5):
+    worker.safe_say = print_amid_a_log_line
 app.steps["consumer"].add(Disconnect)
 Tasks.requires = (*Tasks.requires, Disconnect)
