@@ -17,7 +17,7 @@ from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.utils.serialization import get_pickleable_exception
-from celery.utils.time import get_exponential_backoff_interval
+from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601
 from kombu.exceptions import EncodeError, OperationalError
 
 from .. import payloads
@@ -333,8 +333,10 @@ class Recorder:
                 logger.exception("Could not record the retry of %s[%s]", request.name, request.id)
                 if cause is self.watch.outage:
                     self._outage = Outcome(Status.UNRECORDED, cause)
+            # Celery 5.2 cannot send an expiry again as the text that it received.
+            options = {"expires": maybe_iso8601(request.expires), **(outcome.options or {})}
             try:
-                retry = Task.retry(self.task, exc=exc, throw=False, **outcome.options or {})
+                retry = Task.retry(self.task, exc=exc, throw=False, **options)
             except Reject as refusal:  # how Celery says that it could not publish
                 raise refusal.reason from None
         return Outcome(Status.RETRIED, retry, text)

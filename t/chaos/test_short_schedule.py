@@ -1,12 +1,14 @@
 import pytest
 
+from t.harness.marks import QUORUM
+
 from . import report
 from .check import check
 from .experiment import experiment
 from .schedule import weights
 
 
-@pytest.mark.parametrize("broker", ["redis", "quorum"])
+@pytest.mark.parametrize("broker", ["redis", pytest.param("quorum", marks=QUORUM)])
 def test_the_guarantees_hold_through_every_kind_of_fault(broker, tmp_path):
     history = experiment(tmp_path, broker, seed=1, requests=4000, faults=len(weights(broker)))
     verdict = check(history)

@@ -201,7 +201,7 @@ def test_a_retry_keeps_its_identity_and_canvas(cluster, backend):
     own = cluster.add_queue("own")
     cluster.worker(batch={**NOW, "autoretry_for": True, "default_retry_delay": 0})
     options = {"queue": own, "priority": 3, "headers": {"tenant": "a"}, "compression": "gzip"}
-    options["link"] = cluster.app.signature("plain")
+    options |= {"link": cluster.app.signature("plain"), "expires": 600}
     (result,) = cluster.send("batch", [1], options, do="flaky", show=True)
     assert cluster.wait(1, task="plain") == [2]
     runs = [entry["seen"][0] for entry in cluster.ledger.read("start", task="batch")]
@@ -213,6 +213,7 @@ def test_a_retry_keeps_its_identity_and_canvas(cluster, backend):
         (run["delivery_info"]["routing_key"], run["delivery_info"]["priority"]) for run in runs
     }
     assert routes == {(own, 3)}
+    assert runs[0]["expires"] and len({run["expires"] for run in runs}) == 1
     cluster.assert_nothing_left()
 
 
