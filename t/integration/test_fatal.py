@@ -100,8 +100,9 @@ def test_with_no_option_the_brokers_count_narrows_a_batch_that_kills_the_worker(
 def test_a_hand_back_keeps_batches_full_and_a_crash_narrows_only_what_was_held(cluster, signal):
     options = {"flush_interval": NEVER, "acks_late": True, "lease": 1, "isolate_failures": True}
     options["reschedule_on_shutdown"] = True
-    first = cluster.worker(batch=options)
+    # Sent first: a quorum queue redelivers what is on its way as the worker changes its prefetch.
     cluster.send("batch", range(20), gate="gate")
+    first = cluster.worker(batch=options)
     cluster.wait(10, "start")
     first.holds(20)
     first.kill(signal)
