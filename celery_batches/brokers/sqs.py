@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..compat import hooks
+from ..compat import SQS_ASKS_FOR_COUNT, hooks
 from ..compat.check import absent
 from ..core.chunks import chunks
 from ..core.inflight import BrokerAction, Delivery
@@ -18,6 +19,7 @@ from .base import PATIENCE, Broker, Host, open_channel
 logger = logging.getLogger(__name__)
 
 _BATCH = 10
+_COUNT = "ApproximateReceiveCount"
 #: Seconds without a message from a FIFO queue after which it is taken to have no more to give.
 _FIFO_QUIET = 0.25
 #: SQS hides a message for at most 12 hours from its receipt. The minute allows for transit.
@@ -101,6 +103,15 @@ def _is_final(failure: dict[str, Any]) -> bool:
     return bool(failure["SenderFault"]) and "Throttl" not in failure["Code"]
 
 
+def _ask_for_count(request: Any, **_: Any) -> None:
+    """Add the receive count to a poll. kombu's two kinds of poll meet only as they are signed."""
+    if "json" in request.headers.get("Content-Type", ""):
+        params = json.loads(request.data)
+        params["AttributeNames"] = sorted({_COUNT, *params.get("AttributeNames", ())})
+        text = json.dumps(params)
+        request.data = text if isinstance(request.data, str) else text.encode()
+
+
 class SqsBroker(Broker):
     keeps_claims = True
 
@@ -153,7 +164,7 @@ class SqsBroker(Broker):
 
     def redeliveries(self, parts: Parts) -> int:
         attributes = parts.delivery_info.get("sqs_message", {}).get("Attributes", {})
-        return int(attributes.get("ApproximateReceiveCount", 1)) - 1
+        return int(attributes.get(_COUNT, 1)) - 1
 
     def withholds(self, task: str) -> bool:
         # A FIFO queue gives no more of a group while any of it is unacked.
@@ -233,6 +244,9 @@ class SqsBroker(Broker):
 
     def _get(self, get: Callable[..., Any], queue: str, *args: Any, **kwargs: Any) -> Any:
         self._asking = queue
+        if not SQS_ASKS_FOR_COUNT:
+            events = self.channel.sqs(queue=self.channel.canonical_queue_name(queue)).meta.events
+            events.register("before-sign.sqs.ReceiveMessage", _ask_for_count, unique_id=__name__)
         return get(queue, *args, **kwargs)
 
     def _estimate(self, estimate: Callable[..., int], *args: Any) -> int:

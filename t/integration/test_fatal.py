@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from t.harness.marks import on
+from t.harness.marks import CELERY, across, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 
@@ -68,9 +68,13 @@ def test_max_crashes_fails_a_request_that_keeps_killing_its_process(cluster, bac
     assert cluster.batches("start").count([FATAL]) == 2
 
 
-@on("redis", "rabbitmq", "quorum", "sqs")
-def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(cluster, backend):
-    cluster.configure(transport={"visibility_timeout": 2} if "sqs" in cluster.broker.url else {})
+@across("redis/prefork", "rabbitmq/prefork", "quorum/prefork", "sqs/prefork", "sqs/gevent")
+def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(
+    cluster, backend, pool
+):
+    if "sqs" in cluster.broker.url:  # kombu 5.5's long poll holds up each step of each trial
+        wait = 0 if CELERY == (5, 5) else 1
+        cluster.configure(transport={"visibility_timeout": 2, "wait_time_seconds": wait})
     results = cluster.send("batch", range(4), do="succeed")
     (fatal,) = cluster.send("batch", [FATAL], do="kill-worker")
     results += cluster.send("batch", range(4, 29), do="succeed")
@@ -79,7 +83,7 @@ def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(c
     def done():
         return all(result.ready() for result in [fatal, *results])
 
-    restart_until(cluster, done, 8, batch={**options, "max_crashes": 2})
+    restart_until(cluster, done, 8, pool=pool, batch={**options, "max_crashes": 2})
     assert [result.result for result in results] == [2 * n for n in range(29)]
     assert type(fatal.result).__name__ == "WorkerLostError"
     assert cluster.batches("start").count([FATAL]) == 2
