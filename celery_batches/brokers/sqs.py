@@ -112,6 +112,12 @@ def _ask_for_count(request: Any, **_: Any) -> None:
         request.data = text if isinstance(request.data, str) else text.encode()
 
 
+def _counting_client(client_for: Callable[..., Any], queue: str | None = None) -> Any:
+    client = client_for(queue)
+    client.meta.events.register("before-sign.sqs.ReceiveMessage", _ask_for_count, __name__)
+    return client
+
+
 class SqsBroker(Broker):
     keeps_claims = True
 
@@ -120,6 +126,8 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
+        if not SQS_ASKS_FOR_COUNT:
+            hooks.SQS_COUNT.wrap(self.channel, _counting_client)
         self._visibility_of = functools.cache(self._read_visibility)
         timeouts = (self._visibility_of(queue.name) for queue in self.consumer.queues)
         self.visibility_timeout = min(timeouts, default=float(self.channel.visibility_timeout))
@@ -244,9 +252,6 @@ class SqsBroker(Broker):
 
     def _get(self, get: Callable[..., Any], queue: str, *args: Any, **kwargs: Any) -> Any:
         self._asking = queue
-        if not SQS_ASKS_FOR_COUNT:
-            events = self.channel.sqs(queue=self.channel.canonical_queue_name(queue)).meta.events
-            events.register("before-sign.sqs.ReceiveMessage", _ask_for_count, unique_id=__name__)
         return get(queue, *args, **kwargs)
 
     def _estimate(self, estimate: Callable[..., int], *args: Any) -> int:

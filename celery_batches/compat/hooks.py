@@ -87,7 +87,8 @@ AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one
 AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
 AMQP_CONSUME = Hook("task_consumer._basic_consume",
                     "AMQP: subscribe only once where a second time would do harm")
-SQS_GET = Hook("channel._get_bulk", "SQS: know which queue is being asked, and ask for counts")
+SQS_COUNT = Hook("channel.sqs", "SQS: before kombu 5.6, ask for each message's receive count")
+SQS_GET = Hook("channel._get_bulk", "SQS: know which queue is being asked")
 SQS_GET_ASYNC = Hook("channel._get_bulk_async", "The same")
 SQS_ESTIMATE = Hook("channel._get_message_estimate", "SQS: ask a FIFO queue for ten at a time")
 SQS_POLL = Hook("channel._get_async", "SQS: know that a long poll is open")

@@ -333,8 +333,9 @@ class Recorder:
                 logger.exception("Could not record the retry of %s[%s]", request.name, request.id)
                 if cause is self.watch.outage:
                     self._outage = Outcome(Status.UNRECORDED, cause)
-            # Celery 5.2 cannot send an expiry again as the text that it received.
-            options = {"expires": maybe_iso8601(request.expires), **(outcome.options or {})}
+            options = dict(outcome.options or {})
+            if isinstance(request.expires, str):  # which Celery 5.2 cannot send again
+                options.setdefault("expires", maybe_iso8601(request.expires))
             try:
                 retry = Task.retry(self.task, exc=exc, throw=False, **options)
             except Reject as refusal:  # how Celery says that it could not publish
