@@ -114,7 +114,7 @@ def time_limits_in(headers: dict[str, Any]) -> tuple[float | None, ...]:
     if not limits or limits == [None, None]:
         return ()
     try:
-        hard, soft = (float(limit) if limit else None for limit in limits)
+        hard, soft = ((n if type(n) is int else float(n)) if n else None for n in limits)
         if isinstance(limits, (list, tuple)) and math.isfinite((hard or 0) + (soft or 0)):
             return hard, soft
     except (TypeError, ValueError, OverflowError):
