@@ -193,13 +193,15 @@ def test_the_service_awaits_batched_inference_without_a_thread_for_each_caller(c
         async with serving.results.listen(), httpx.AsyncClient(transport=transport) as client:
             threads = threading.active_count()
             calls = [client.post("http://api/score", json={"text": "x" * n}) for n in range(100)]
-            return [
-                reply.json() for reply in await asyncio.gather(*calls)
-            ], threading.active_count() - threads
+            worker.kill("SIGSTOP")  # or the size of a batch depends on how fast the calls are sent
+            replies = asyncio.gather(*calls)
+            while len(serving.results.waiting) < 100 and not replies.done():
+                await asyncio.sleep(0)
+            worker.kill("SIGCONT")
+            return [reply.json() for reply in await replies], threading.active_count() - threads
 
     scores, more_threads = asyncio.run(ask())
-    assert (scores, more_threads < 3) == (list(range(100)), True)
-    assert (worker.logs().count("loading the model"), worker.logs().count("flushed by") < 60) == (
-        1,
-        True,
-    )
+    assert scores == list(range(100))
+    assert more_threads < 3
+    assert worker.logs().count("loading the model") == 1
+    worker.wait_for_log("size 64, flushed by")
