@@ -2,63 +2,84 @@
 
 import contextlib
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import amqp
 from kombu.serialization import prepare_accept_content
-from kombu.utils.encoding import safe_repr
 
 from .brokers.sending import Outgoing, Route, send
-from .brokers.stored import stored_messages
+from .brokers.stored import StoredQueue, stored_queue
+from .compat import confirms
 from .core.chunks import CHUNK, chunks
 from .core.crashes import HEADER
-from .message import Item, Parts, copy_of, read_call
+from .message import Parts, RawMessage, copy_of, read_call
 
-ERROR, FAILED_AT, SOURCE = "x-batches-error", "x-batches-failed-at", "x-batches-queue"
-#: Seconds to wait for a confirm.
-_PATIENCE = 15
+ERROR = "x-batches-error"
+FAILED_AT = "x-batches-failed-at"
+SOURCE = "x-batches-queue"
+#: Characters of the error that a letter has.
+MOST_TEXT = 1000
 
 
 class Letter(NamedTuple):
+    task: str
+    id: str
     #: The queue that the message came from, where the transport tells.
     queue: str | None
-    item: Item
-    error: BaseException
+    message: RawMessage
+    error: str
 
 
-def publish(app: Any, name: str, letters: dict[Any, Letter]) -> None:
-    """Publish with confirms, and take those that the broker has out of ``letters``."""
-    now, queue = app.now().isoformat(), _queue(app, name)
-    with _channel(app) as channel:
-        producer = app.amqp.Producer(channel, auto_declare=False)
-        for keys in chunks(list(letters), CHUNK):
-            messages = {key: _addressed(letters[key], queue, now) for key in keys}
-            left = list(messages.values())
-            try:
-                send(producer, left)
-            finally:
-                for key in (key for key, message in messages.items() if message not in left):
+def publish(
+    app: Any, channel: Any, queue: StoredQueue, ttl: float | None, letters: dict[Any, Letter]
+) -> None:
+    """Take those that the broker has confirmed out of ``letters``."""
+    now = app.now().isoformat()
+    producer = app.amqp.Producer(channel, auto_declare=False)
+    for keys in chunks(list(letters), CHUNK):
+        messages = {key: _addressed(letters[key], queue, ttl, now) for key in keys}
+        left = list(messages.values())
+        try:
+            send(producer, left)
+        finally:
+            unsent = set(left)
+            for key, message in messages.items():
+                if message not in unsent:
                     del letters[key]
 
 
-def _addressed(letter: Letter, queue: Any, now: str) -> Outgoing:
-    source, (decode, data), error = letter
-    parts = _without(decode(data), "expiration")  # or it would expire there
-    source = source or parts.delivery_info.get("routing_key")
-    notes = {ERROR: safe_repr(error)[:1000], FAILED_AT: now, SOURCE: source}
+def _addressed(letter: Letter, queue: StoredQueue, ttl: float | None, now: str) -> Outgoing:
+    parts = _without(letter.message.readable_parts(letter.task, letter.id), "expiration")
+    parts.properties.update(queue.lifetime(ttl))
+    source = letter.queue or parts.delivery_info.get("routing_key")
+    notes = {ERROR: letter.error[:MOST_TEXT], FAILED_AT: now, SOURCE: source}
     body, priority, content_type, encoding, headers, properties = copy_of(parts, notes)
-    route = Route("", queue.name, priority, content_type, encoding, [queue], timeout=_PATIENCE)
+    route = Route("", queue.name, priority, content_type, encoding, timeout=confirms.TIMEOUT)
     return Outgoing(body, headers, properties, route)
 
 
-def replay(task: Any, name: str, limit: int | None) -> int:
+def expire(task: Any, queue: StoredQueue, ttl: float) -> int:
+    """Drop the task's letters that are older than this, and count them."""
+    limit = task.app.now() - timedelta(seconds=ttl)
+
+    def is_old(parts: Parts) -> bool:
+        # A queue may be shared with tasks that keep their letters for longer.
+        ours = parts.headers.get("task", task.name) == task.name and FAILED_AT in parts.headers
+        return ours and datetime.fromisoformat(parts.headers[FAILED_AT]) < limit
+
+    return queue.expire(is_old)
+
+
+def replay(task: Any, name: str, ttl: float | None, limit: int | None) -> int:
     """Each message leaves the dead-letter queue only when its copy is in its own queue."""
     app, declared = task.app, set()
     ids: set[str] = set()
     accept = prepare_accept_content(app.conf.accept_content)
-    with _channel(app) as channel:
-        _queue(app, name)(channel).declare()
-        messages = stored_messages(channel, name)
+    with connect(app) as channel:
+        queue = queue_named(app, channel, name)
+        queue.declare(ttl)
+        messages = queue.messages()
         while (limit is None or len(ids) < limit) and (found := next(messages, None)):
             parts, remove = found
             if not (source := parts.headers.get(SOURCE)):
@@ -70,7 +91,7 @@ def replay(task: Any, name: str, limit: int | None) -> int:
             if source not in declared:
                 _require(app, channel, source)
                 declared.add(source)
-            fresh = _without(parts, ERROR, FAILED_AT, SOURCE)
+            fresh = _without(parts, ERROR, FAILED_AT, SOURCE, "expiration")
             copy = channel.prepare_message(*copy_of(fresh, {"retries": 0, "expires": None}))
             channel.basic_publish(copy, exchange="", routing_key=source)
             remove()
@@ -79,19 +100,26 @@ def replay(task: Any, name: str, limit: int | None) -> int:
 
 
 @contextlib.contextmanager
-def _channel(app: Any) -> Iterator[Any]:
-    options = {**app.conf.broker_transport_options, "confirm_publish": True}
+def connect(app: Any) -> Iterator[Any]:
+    """Open a channel with confirms, to the first of the broker's URLs that answers."""
+    options = confirms.options_for(app.connection_for_write())
+    if "confirm_publish" in options:  # RabbitMQ, where a silent connection would hang for ever
+        options = {"read_timeout": confirms.TIMEOUT, "write_timeout": confirms.TIMEOUT, **options}
     with app.connection_for_write(transport_options=options) as connection:
         try:
-            yield connection.ensure_connection(max_retries=0).default_channel
+            # kombu moves to the next URL only as it retries.
+            tries = len(connection.alt) if len(connection.alt) > 1 else 0
+            connection.ensure_connection(max_retries=tries, interval_start=0, interval_step=0)
+            yield connection.default_channel
         except TimeoutError:  # RabbitMQ has an alarm, and would not answer a close either
             connection.collect()
             raise
 
 
-def _queue(app: Any, name: str) -> Any:
-    """``queues[name]`` would add it to those that a worker consumes."""
-    return app.amqp.queues.get(name) or app.amqp.queues.new_missing(name)
+def queue_named(app: Any, channel: Any, name: str) -> StoredQueue:
+    """Describe it as Celery would. In the app's own queues, a worker would consume it."""
+    queues = app.amqp.Queues(list(app.amqp.queues.values()), create_missing=True)
+    return stored_queue(channel, queues[name])
 
 
 def _require(app: Any, channel: Any, name: str) -> None:

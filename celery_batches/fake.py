@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from operator import length_hint
 from typing import Any
@@ -20,17 +20,18 @@ from kombu.serialization import prepare_accept_content
 
 from .compat.producer import Outgoing, collect, using_backend
 from .compat.tasks import unproxied
+from .core.flush import members, only
 from .core.inflight import Delivery
-from .core.schedule import Schedule, members, only
-from .dead_letters import Letter
-from .message import Parts, as_parts, build_request, read_call, time_in
+from .core.policy import Action, decide
+from .core.schedule import Schedule
+from .message import Item, Parts, as_parts, build_request, read_call, time_in
 from .options import Options
-from .request import Outcome, SimpleRequest, Status
+from .request import Outcome, SimpleRequest, Status, cause_of
 from .run import aio
-from .run.batch import body_failed, record_unfinished, run_in_pool
-from .run.protocol import Batch
+from .run.batch import record_unfinished, run_items
+from .run.protocol import Batch, Ending
 from .task import Batches
-from .worker.task_queue import classify, limits_of, reads_requests, rules_of
+from .worker.task_queue import classify, limits_of, policy_of, reads_requests, rules_of
 
 #: Sums of seconds are not exact.
 _SLACK = 1e-6
@@ -136,50 +137,52 @@ class FakeWorker:
 
     def _run_next(self, queue: _Queue) -> bool:
         queue.schedule.advance(self._now)
-        if not (taken := queue.schedule.take(self._now)):
+        if not (run := queue.schedule.take(self._now)):
             return False
-        flush, search = taken
-        if expired := [d for d in members(flush) if d.expires < self._now]:
+        if expired := [d for d in members(run.flush) if d.expires < self._now]:
             self._record(queue, expired, Outcome(Status.EXPIRED))
-        flush = only(flush, lambda delivery: delivery not in expired)
-        if not flush.items:
-            queue.schedule.resume(search)
-            return True
-        deliveries = members(flush)
-        batch = self._batch(queue, deliveries)
-        batch.plan(flush, queue.options.isolate_failures and (search is None or search.may_split))
-        requests = (self._request(queue, delivery.message) for delivery in flush.items)
+        run.flush = only(run.flush, lambda delivery: delivery not in expired)
+        deliveries = members(run.flush)
+        batch = self._batch(deliveries)
+        batch.plan(run.flush, *queue.schedule.leaves_failures_open(run))
+        requests = (self._request(queue, delivery.message) for delivery in run.flush.items)
         if valid := [request for request in requests if not request._invalid]:
             self.batches.append(valid)
             self.reasons.append(batch.reason)
-        report = aio.clear_of_loop(queue.task, lambda: self._run(queue.task, batch))
-        ended = {d: outcome.status for d, outcome in zip(deliveries, report.outcomes, strict=True)}
-        suspects = only(flush, lambda delivery: ended[delivery] is Status.SUSPECTED)
-        queue.schedule.split(suspects, search, body_failed(set(ended.values())))
-        for delivery, status in ended.items():
-            if status in (Status.REQUEUED, Status.UNRECORDED) and queue.task.acks_late:
-                route = {**delivery.message.delivery_info, "redelivered": True}
-                self._requeued.append(delivery.message._replace(delivery_info=route))
+        ending = aio.clear_of_loop(queue.task, lambda: self._run(queue.task, batch))
+        again = self._settle(queue, deliveries, ending)
+        for bad in queue.schedule.end(run, self._now, ending.health, again):
+            self._record(queue, [bad], Outcome(Status.FAILED, bad.error or ending.cause))
         return True
 
-    def _run(self, task: Any, batch: Batch) -> Any:
+    def _run(self, task: Any, batch: Batch) -> Ending:
         with using_backend(self._app, task.backend):  # an async body may be on another thread
-            return run_in_pool(task, batch)
+            return run_items(task, batch)
 
     def _record(self, queue: _Queue, deliveries: list[Delivery], outcome: Outcome) -> None:
-        batch = self._batch(queue, deliveries)
-        record_unfinished(queue.task, batch, [outcome] * len(deliveries), contextlib.nullcontext())
+        batch, wanted = self._batch(deliveries), [outcome] * len(deliveries)
+        ending = record_unfinished(queue.task, batch, wanted, contextlib.nullcontext())
+        self._settle(queue, deliveries, ending)
 
-    def _batch(self, queue: _Queue, deliveries: list[Delivery]) -> Batch:
-        def keep(app: Any, name: str, letters: dict[Any, Letter]) -> None:
-            self.dead_letters += [
-                (self._request(queue, each.item[1]), each.error) for each in letters.values()
-            ]
+    def _settle(self, queue: _Queue, deliveries: list[Delivery], ending: Ending) -> set[Delivery]:
+        """Do what the worker's policy says, and return the requests that are to run again here."""
+        policy = replace(policy_of(queue.task, queue.options), reruns_in_place=False)
+        again = set()
+        for delivery, outcome in zip(deliveries, ending.outcomes, strict=True):
+            action, parts = decide(outcome.status, policy).action, delivery.message
+            if action is Action.DEAD_LETTER:
+                self.dead_letters.append((self._request(queue, parts), cause_of(outcome)))
+            elif action is Action.REQUEUE:
+                route = {**parts.delivery_info, "redelivered": True}
+                self._requeued.append(parts._replace(delivery_info=route))
+            elif action is Action.RERUN:
+                delivery.error = ending.cause
+                again.add(delivery)
+        return again
 
-        batch = Batch(uuid(), "fake", [(as_parts, delivery.message) for delivery in deliveries])
-        batch.dead_letter_queue, batch.send_letters = queue.options.dead_letter_queue, keep
-        batch.sources = [(None, item) for item in batch.items]
-        return batch
+    def _batch(self, deliveries: list[Delivery]) -> Batch:
+        items: list[Item] = [(as_parts, delivery.message) for delivery in deliveries]
+        return Batch(uuid(), "fake", items, [delivery.id for delivery in deliveries])
 
     def _request(self, queue: _Queue, parts: Parts) -> SimpleRequest:
         return build_request(parts, queue.task, "fake", self._accept)

@@ -1,5 +1,6 @@
 """A message as it came, and the one way from that to a ``SimpleRequest``."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 from celery.exceptions import InvalidTaskError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
-from kombu.compression import compress
+from kombu.compression import compress, decompress
+from kombu.exceptions import ContentDisallowed, DecodeError
+from kombu.utils.encoding import str_to_bytes
 
 from . import payloads
 from .compat.serialization import loads
 from .compat.tasks import payload_of
-from .request import SimpleRequest, assemble
+from .request import Outcome, SimpleRequest, Status, assemble
 
 # RabbitMQ routes a message to the queues that the first two name as well.
 _NOT_COPIED = {"CC", "BCC", "x-delivery-count", "x-acquired-count"}
@@ -25,6 +28,19 @@ _SET_ANEW = {
     *("delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId", "DelaySeconds"),
     "delay_seconds",
 }
+
+
+class NotInflated(bytes):
+    """A body as it came, whose header names a compression that does not fit it."""
+
+
+def inflated(body: bytes, headers: dict[str, Any]) -> bytes:
+    if not (compression := headers.get("compression")):
+        return body
+    try:
+        return bytes(decompress(body, compression))
+    except Exception:
+        return NotInflated(body)
 
 
 class Parts(NamedTuple):
@@ -65,7 +81,8 @@ class RawMessage:
 
     @classmethod
     def from_kombu(cls, m: Any) -> "RawMessage":
-        parts = m.headers, m.properties, m.delivery_info, m.content_type, m.content_encoding, m.body
+        body = NotInflated(str_to_bytes(m.body)) if m.errors else m.body
+        parts = m.headers, m.properties, m.delivery_info, m.content_type, m.content_encoding, body
         message = cls(m.channel, m.delivery_tag, as_parts, parts, length_hint(m.body))
         message.kombu = m
         return message
@@ -73,6 +90,14 @@ class RawMessage:
     def parts(self, body_only: bool = False) -> Parts:
         """With ``body_only``, which is for a plain message, the first three may be empty."""
         return self.decode(self.data, body_only)
+
+    def readable_parts(self, task: str, id: str) -> Parts:
+        """Never raises. If not even the headers can be read, all the bytes stand as the body."""
+        try:
+            return self.parts()
+        except Exception:
+            data = self.data if isinstance(self.data, bytes) else self.data[-1]
+            return Parts({"task": task, "id": id}, {}, {}, "application/data", "binary", data)
 
 
 def as_parts(data: Any, body_only: bool = False) -> Parts:
@@ -92,6 +117,8 @@ def parts_of_request(request: Any) -> Parts:
 def read_call(parts: Parts, accept: Any) -> tuple[dict[str, Any], Any]:
     """Return the headers, and the args, kwargs and canvas, as protocol 2 has them."""
     headers, _, _, content_type, content_encoding, payload = parts
+    if type(payload) is NotInflated:
+        raise DecodeError("the body is not compressed as its header says")
     if content_type:
         payload = loads(payload, content_type, content_encoding, accept)
     if isinstance(payload, dict):
@@ -148,11 +175,9 @@ def copy_of(parts: Parts, changes: dict[str, Any]) -> tuple[Any, ...]:
     """Return the arguments for ``prepare_message``, with some headers added or changed."""
     headers = {key: value for key, value in parts.headers.items() if key not in _NOT_COPIED}
     properties = {key: value for key, value in parts.properties.items() if key not in _SET_ANEW}
-    body = (
-        compress(parts.body, headers["compression"])[0]
-        if headers.get("compression")
-        else parts.body
-    )
+    body = parts.body
+    if headers.get("compression") and type(body) is not NotInflated:
+        body = compress(body, headers["compression"])[0]
     content = parts.properties.get("priority"), parts.content_type, parts.content_encoding
     return body, *content, {**headers, **changes}, properties
 
@@ -185,3 +210,24 @@ def build_request(parts: Parts, task: Any, hostname: str, accept: Any) -> Simple
     ignore = headers.get("ignore_result")
     ignore = task.ignore_result if ignore is None else ignore
     return payloads.load(task, assemble(SimpleRequest, fields, payload, ignore))
+
+
+def malformed(error: Exception) -> Exception:
+    """Say why a message cannot be read. The repr of a decoder's error would quote the body."""
+    kind = type(error) if isinstance(error, (ContentDisallowed, DecodeError)) else InvalidTaskError
+    cause = error.args[0] if error.args and isinstance(error.args[0], Exception) else error
+    named = "" if type(cause) is kind else f"{type(cause).__name__}: "
+    result: Exception = kind(f"{named}{cause}")
+    return result
+
+
+def unreadable_request(item: Item, id: str, task: Any, hostname: str, error: Exception) -> Any:
+    """Build a request that has failed already, from as much of the headers as can be read."""
+    request = SimpleRequest(id, task.name, hostname=hostname, ignore_result=task.ignore_result)
+    with contextlib.suppress(Exception):
+        parts = item[0](item[1])._replace(content_type=None, body=((), {}, None))
+        parts = parts._replace(headers={**parts.headers, "task": task.name, "id": id})
+        request = build_request(parts, task, hostname, None)
+    request._invalid = malformed(error)
+    request._outcome = Outcome(Status.INVALID, request._invalid)
+    return request

@@ -48,6 +48,8 @@ NAME = Kind("a queue's name", lambda v: v if v and isinstance(v, str) else None)
 FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
 
 
+DEAD_LETTER_QUEUE = "<task name>.dead"
+
 #: The options that may be changed while the worker runs.
 LIVE = (
     *("flush_every", "flush_interval", "flush_weight", "debounce"),
@@ -55,8 +57,9 @@ LIVE = (
 )
 
 
-def _option(default: Any, kind: Kind, on: str, help: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "on": on, "help": help})
+def _option(default: Any, kind: Kind, on: str, help: str, **more: Any) -> Any:
+    """``batches`` is the default for a batch task, where that differs. It can be turned off."""
+    return field(default=default, metadata={"kind": kind, "on": on, "help": help, **more})
 
 
 @dataclass(frozen=True)
@@ -107,18 +110,46 @@ class Options:
         "Batches",
         "The same for each key. With 1, a key's batches run in their order of arrival.",
     )
+    acks_late: bool = _option(
+        True,
+        FLAG,
+        "Batches",
+        "Ack a request when its run has ended. With false it is acked as the run begins, and a "
+        "crash loses it. Celery's ``task_acks_late`` does not apply to batch tasks.",
+    )
     max_crashes: int | None = _option(
         None,
         COUNT,
         "Batches",
-        "With ``acks_late``, a request that kills its run is tried again, and fails once it has "
-        "done that this often alone.",
+        "A request that kills its run is tried again, and fails once it has done that this often "
+        "alone. With ``None``, all requests of a process that is killed fail.",
+        batches=3,
+    )
+    max_outage: float | None = _option(
+        None,
+        PERIOD,
+        "Batches",
+        "How long ``isolate_failures`` keeps failing requests while nothing passes. With "
+        "``None``, a task that keeps failing is not paused either.",
+        batches=900,
     )
     isolate_failures: bool = _option(
         False, FLAG, "Batches", "Halve a failing batch until the bad requests fail alone."
     )
     dead_letter_queue: str | None = _option(
-        None, NAME, "Batches", "The queue to which requests that fail for good are published."
+        None,
+        NAME,
+        "Batches",
+        "The queue in which requests that fail for good are kept. With ``None`` they are dropped.",
+        batches=DEAD_LETTER_QUEUE,
+    )
+    dead_letter_ttl: float | None = _option(
+        None,
+        PERIOD,
+        "Batches",
+        "How long a dead letter is kept. If you name the queue yourself, the default is ``None``, "
+        "which keeps it for ever.",
+        batches=14 * 86400,
     )
     flush_on_shutdown: bool = _option(
         False, FLAG, "Batches", "A warm shutdown runs what is ready, instead of handing it back."
@@ -136,7 +167,9 @@ class Options:
         None,
         PERIOD,
         "LeaseMixin",
-        "Renew the claim on held messages. After a crash they return in about this time.",
+        "Renew the claim on held messages. After a crash they return in about this time. For a "
+        "task that only has the mixin, the default is ``None``.",
+        batches=60,
     )
     lease_max: float | None = _option(
         None, PERIOD, "LeaseMixin", "The longest that one run is renewed."
@@ -168,8 +201,12 @@ class Settings:
         "worker",
         "The bytes of ready messages at which the worker stops fetching, and flushes early.",
     )
-    consumer_timeout: float = _option(
-        1800, PERIOD, "worker", "RabbitMQ's ``consumer_timeout``, which the worker stays within."
+    consumer_timeout: float | None = _option(
+        None,
+        PERIOD,
+        "worker",
+        "RabbitMQ's ``consumer_timeout``, which the worker stays within. Without this it assumes "
+        "30 minutes, until the broker says otherwise.",
     )
 
     @property
@@ -190,11 +227,33 @@ class _AppDefault:
     """A task attribute that, until it is set, has the app's value."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+        self._option = next(option for option in fields(Options) if option.name == name)
+        self._setting = f"batches_{name}"
 
     def __get__(self, task: Any, owner: type) -> Any:
-        default = getattr(Options, self._name)
-        return default if task is None else task.app.conf.get(f"batches_{self._name}", default)
+        option, default = self._option, self._option.default
+        if getattr(owner, "runs_batches", False):
+            default = option.metadata.get("batches", default)
+        if task is None:
+            return default
+        value = task.app.conf.get(self._setting, _UNSET)
+        if value is not _UNSET:
+            # Celery reads this one itself, and would take the text "false" for true.
+            return (
+                _check(option, value, "Setting batches_") if option.name == "acks_late" else value
+            )
+        if option.name == "dead_letter_ttl" and is_given(task, "dead_letter_queue"):
+            return None
+        return f"{task.name}.dead" if default is DEAD_LETTER_QUEUE else default
+
+
+_UNSET = object()
+
+
+def is_given(task: Any, name: str) -> bool:
+    """Say whether the user has set an option, on the task or in the app's settings."""
+    on_task = not isinstance(inspect.getattr_static(task, name), _AppDefault)
+    return on_task or task.app.conf.get(f"batches_{name}", _UNSET) is not _UNSET
 
 
 def app_default() -> Any:
@@ -239,7 +298,7 @@ def _lookup(task: Any, name: str) -> Any:
 
 
 def _check(option: Any, value: Any, prefix: str) -> Any:
-    if value is None and option.default is None:
+    if option.default is None and (value is None or value in ("None", "none")):
         return None
     kind = option.metadata["kind"]
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
@@ -14,6 +13,8 @@ from celery.exceptions import Reject
 
 from .compat.tasks import payload_of
 from .core.crashes import HEADER
+from .core.policy import FAILURES
+from .core.policy import Status as Status
 
 if TYPE_CHECKING:  # the default lets a bare ``SimpleRequest`` pass a strict check
     import typing_extensions
@@ -29,30 +30,12 @@ _RESERVED = frozenset(vars(Context)) | {
 }
 
 
-class Status(str, Enum):
-    """How a request's run ended, in the words of the log."""
-
-    ACKED = "acked"  # the body gave it no outcome
-    UNANSWERED = "unanswered"  # the same, though a chain, chord or link waits for one
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    MARKED_FAILED = "marked failed"  # by the body, through the backend; acked like a success
-    RETRIED = "retried"
-    REJECTED = "rejected"
-    REQUEUED = "requeued"
-    IGNORED = "ignored"
-    EXPIRED = "expired"
-    INVALID = "invalid"  # its body could not be decoded
-    UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
-    SUSPECTED = "suspected"  # its batch failed, and is to be split
-    WITHDRAWN = "withdrawn"  # the main process took it away
-
-
 #: Those that Celery has a state for.
 STATES = {
     Status.SUCCEEDED: states.SUCCESS,
     Status.FAILED: states.FAILURE,
     Status.MARKED_FAILED: states.FAILURE,
+    Status.INVALID: states.FAILURE,
     Status.UNRECORDED: states.FAILURE,
     Status.RETRIED: states.RETRY,
     Status.REJECTED: states.REJECTED,
@@ -70,7 +53,7 @@ class Outcome(NamedTuple):
     #: The result or the exception; in a report, its repr.
     value: Any = None
     traceback: str | None = None
-    #: The keywords for ``Task.retry``; or for a failure, the "error" as it was raised.
+    #: The keywords for ``Task.retry``; once it is recorded, the "error" as it was raised.
     options: dict[str, Any] | None = None
 
 
@@ -80,7 +63,7 @@ def cause_of(failure: Outcome) -> BaseException:
 
 
 def failures_in(outcomes: Mapping[SimpleRequest, Outcome]) -> dict[SimpleRequest, BaseException]:
-    failed = Status.FAILED, Status.MARKED_FAILED
+    failed = tuple(FAILURES)  # hashing an enum is slow
     return {request: cause_of(each) for request, each in outcomes.items() if each.status in failed}
 
 
@@ -108,10 +91,8 @@ class SimpleRequest(Generic[T]):
     _outcome: Outcome | None = None
     #: The older requests with the same value, which share this one's outcome.
     _replaced: Sequence[SimpleRequest] = ()
-    #: Why its payload did not validate.
+    #: Why its message did not decode, or its payload did not validate.
     _invalid: BaseException | None = None
-    #: Its queue and its message, where there is a dead-letter queue.
-    _source: tuple[str | None, Any] = None, None
 
     #: Whether the work had begun. Set on the requests that the hand-back and lease hooks get.
     started = False
@@ -212,7 +193,7 @@ class SimpleRequest(Generic[T]):
         self._decide(Outcome(Status.RETRIED, exc, options={"countdown": countdown, "eta": eta}))
 
     def reject(self, requeue: bool = False) -> None:
-        """Reject the message. As in Celery, the broker hears of it only with ``acks_late``."""
+        """Drop the request, or with ``requeue`` send it back to its queue at once."""
         status = Status.REQUEUED if requeue else Status.REJECTED
         self._decide(Outcome(status, Reject("rejected by the task", requeue=requeue)))
 

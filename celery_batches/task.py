@@ -27,6 +27,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     """A task whose calls the worker collects, and runs as one list of ``SimpleRequest``."""
 
     abstract = True
+    runs_batches = True
 
     #: A call's arguments are not those of the body, so Celery must not check them against it.
     typing = False
@@ -40,9 +41,12 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     debounce: Duration | None = app_default()
     max_batches: int | None = app_default()
     max_batches_per_key: int | None = app_default()
+    acks_late: bool = app_default()
+    max_outage: Duration | None = app_default()
     max_crashes: int | None = app_default()
     isolate_failures: bool = app_default()
     dead_letter_queue: str | None = app_default()
+    dead_letter_ttl: Duration | None = app_default()
     flush_on_shutdown: bool = app_default()
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.
@@ -109,9 +113,10 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         Their retry counts begin anew, and they no longer expire. An interruption loses none, but
         may send one twice.
         """
-        if not (name := Options.of(self).dead_letter_queue):
+        options = Options.of(self)
+        if not (name := options.dead_letter_queue):
             raise ImproperlyConfigured(f"Task {self.name!r} has no dead_letter_queue")
-        return dead_letters.replay(self, name, limit)
+        return dead_letters.replay(self, name, options.dead_letter_ttl, limit)
 
     def apply(
         self,

@@ -23,7 +23,7 @@ from .fake import FakeWorker, fake_worker
 from .options import Options
 from .request import STATES, Outcome, SimpleRequest, Status
 from .run import aio
-from .run.batch import body_failed, local_batch, trace
+from .run.batch import local_batch, trace
 from .run.record import Mode
 from .task import Batches
 
@@ -68,7 +68,7 @@ def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
         run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
         outcomes.update(zip(part, run.outcomes, strict=True))
         suspects = [i for i in part if outcomes[i].status is Status.SUSPECTED]
-        search.record(body_failed({outcome.status for outcome in run.outcomes}), suspects)
+        search.record(run.health, suspects)
         part = search.take() if search else []
     return [_result(request, outcomes[i]) for i, request in enumerate(requests)]
 

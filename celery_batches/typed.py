@@ -63,8 +63,10 @@ class TaskOptions(TypedDict, total=False):
     max_batches: int | None
     max_batches_per_key: int | None
     max_crashes: int | None
+    max_outage: Duration | None
     isolate_failures: bool
     dead_letter_queue: str | None
+    dead_letter_ttl: Duration | None
     flush_on_shutdown: bool
     reschedule_on_shutdown: bool
     shutdown_grace: Duration

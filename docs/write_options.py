@@ -15,8 +15,9 @@ Options and settings
 
 Give an option in the task's decorator or on its class. The Celery setting ``batches_<name>`` is its
 default for every task; under Django's usual namespace that is ``CELERY_BATCHES_<NAME>``. A number
-may be given as a string, as from an environment variable. A bad value stops the worker before it
-takes a message, with an error that names the task, the option and the value.
+may be given as a string, as from an environment variable, and so may ``None``.
+A bad value stops the worker before it takes a message, with an error that names the task, the
+option and the value.
 """
 SECTIONS = {
     "Batches": "Batch tasks",
@@ -25,7 +26,7 @@ SECTIONS = {
     "worker": "Settings for the whole worker",
 }
 FOOT = "The environment variable ``CELERY_BATCHES_RESCHEDULE=0`` turns off hand-back at shutdown.\n"
-WIDTHS = 28, 13, 55
+WIDTHS = 28, 20, 48
 
 
 def row(*cells):
@@ -42,7 +43,8 @@ def table(owner):
         about, prefix = option.metadata, "batches_" * (owner == "worker")
         if about["on"] == owner:
             meaning = f"{about['help']} Takes {about['kind'].description}."
-            yield from row(f"``{prefix}{option.name}``", f"``{option.default!r}``", meaning)
+            default = about.get("batches", option.default)
+            yield from row(f"``{prefix}{option.name}``", f"``{default}``", meaning)
     yield rule
 
 

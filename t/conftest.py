@@ -35,7 +35,8 @@ def pytest_configure_node(node):
     config = node.config
     if _SHARED not in config.stash:
         folder = tempfile.TemporaryDirectory(prefix="rabbitmq-")
-        server = config.stash[_SHARED] = RabbitMQ(folder.name)
+        vhosts = [f"gw{n}" for n in range(len(config.getoption("tx")))]
+        server = config.stash[_SHARED] = RabbitMQ(folder.name, vhosts=vhosts)
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(server.teardown)
         server.start()

@@ -2,9 +2,19 @@
 
 from typing import Any
 
-from .base import PATIENCE, Broker, Host, LeaseClient, Receive
+from .base import PATIENCE, Broker, Host, LeaseClient, NotesRefused, Receive
 
-__all__ = ["PATIENCE", "Broker", "Connector", "Host", "LeaseClient", "Receive", "prepare"]
+__all__ = [
+    "PATIENCE",
+    "Broker",
+    "Connector",
+    "Host",
+    "LeaseClient",
+    "NotesRefused",
+    "Receive",
+    "prepare",
+    "set_timeouts",
+]
 
 #: The transports with no adapter on which a requeue is known to be safe.
 _TESTED = "kombu.transport.memory", "kombu.transport.filesystem"
@@ -47,6 +57,17 @@ class Connector:
 def prepare(connection: Any) -> None:
     """See to a new connection before Celery opens it."""
     _adapter(connection).prepare(connection)
+
+
+def set_timeouts(app: Any) -> None:
+    """Without these, a Redis connection that goes silent hangs its thread for ever."""
+    connections = app.connection_for_read(), app.connection_for_write()
+    if all(each.get_transport_cls().driver_type == "redis" for each in connections):
+        given = app.conf.broker_transport_options
+        timeouts = {"socket_timeout": PATIENCE, "socket_connect_timeout": PATIENCE}
+        # Under a namespace, as with Django, the long name comes first.
+        name = f"{app.namespace}_BROKER_TRANSPORT_OPTIONS" if app.namespace else None
+        app.conf[name or "broker_transport_options"] = {**timeouts, **given}
 
 
 def _adapter(connection: Any) -> type[Broker]:

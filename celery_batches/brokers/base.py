@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,6 +23,8 @@ from ..options import Settings
 
 #: Seconds to wait for a broker that has stopped answering.
 PATIENCE = 5
+#: Seconds for which a broker keeps a task's notes after the last was written.
+NOTES_LAST = 86400
 
 #: Takes a claimed message, with its task id, its queue and whether it is plain.
 Receive = Callable[[RawMessage, str, str, bool], None]
@@ -44,6 +46,22 @@ class Host:
     receivers: Callable[[], dict[bytes, Receive]]
     #: Left by one adapter for the next: what the broker holds for nobody, and if it was ours.
     orphaned_tags: list[tuple[str, bool]] = field(default_factory=list)
+    #: The same: RabbitMQ's consumer timeout, for the queues on which it has been met.
+    consumer_timeouts: dict[str | None, float] = field(default_factory=dict)
+
+
+class NotesRefused(Exception):
+    """The broker will never keep notes for this task, as it is set up."""
+
+
+class CrashLog(Protocol):
+    """Where the workers share the notes of ``worker.history``, by a request's fingerprint."""
+
+    def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
+        """Return at least the notes on these."""
+
+    def write(self, task: str, notes: Mapping[str, Any]) -> None:
+        """A note that is ``None`` is erased."""
 
 
 class LeaseClient(Protocol):
@@ -62,8 +80,11 @@ class LeaseClient(Protocol):
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Move ``lease_ends`` on, and return the deliveries that are no longer ours."""
 
-    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
-        """Return to their queues the messages of workers that have died, and count them."""
+    def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
+        """Return to their queues the messages of workers that have died, and count them.
+
+        ``first`` is true if this worker has never done so, on any connection.
+        """
 
     def close(self) -> None: ...
 
@@ -81,10 +102,8 @@ class Broker:
     tells_reject_from_ack = True
     #: Whether a requeue is known to return a message once. If not, that is left to kombu.
     hands_back = True
-    #: How many ``redeliveries`` one hand-back may cause. With 0, only crashes are counted.
-    harmless_redeliveries = 1
-    #: Whether only a copy can carry an exact count.
-    counts_by_copies = False
+    has_crash_log = False
+    crash_log: CrashLog
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
     #: After how many seconds the broker delivers a message again, unless it has a lease.
@@ -172,12 +191,19 @@ class Broker:
         """Return after how long the broker ends a claim, renewed or not: here, or in any queue."""
         return math.inf
 
+    def knows_consumer_timeout(self, queue: str | None) -> bool:
+        """Say whether that is more than the broker's default, which an operator may have raised."""
+        return False
+
+    def check(self) -> None:
+        """Raise one of ``connection_errors`` if the channel or the connection has been closed."""
+
     def redeliveries(self, parts: Parts) -> int:
         """Return how often the broker has delivered this copy before, as far as it tells."""
         return 0
 
-    def counts_requeues(self, delivery: Delivery) -> bool:
-        """Say whether the broker has begun to count this message's requeues toward a limit."""
+    def nears_delivery_limit(self, delivery: Delivery, parts: Parts | None = None) -> bool:
+        """Say whether the broker would drop this message after a few more deliveries."""
         return False
 
     def withholds(self, task: str) -> bool:
@@ -219,7 +245,7 @@ class Broker:
         """Whether, once stopped, a request for messages is still open."""
         return False
 
-    def lost(self) -> None:
+    def lost(self, held: Sequence[Delivery]) -> None:
         """Learn that the connection is gone."""
 
     def close(self) -> None:
@@ -251,9 +277,9 @@ class Broker:
 
 
 def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
-    parts = delivery.message.parts()
+    parts = delivery.message.readable_parts(delivery.task, delivery.id)
     changes: dict[str, Any] = {"redelivered": True} if redelivered else {}
-    if delivery.crashes:
+    if delivery.crashes and delivery.crashes.held:
         changes[HEADER] = list(delivery.crashes)
     if delivery.queue:  # its exchange might route it to other queues as well
         exchange, key = "", delivery.queue

@@ -5,15 +5,17 @@ by publishing a copy. As for an ordinary task, a message that waits for its ETA 
 the others, and a crash loses it.
 """
 
+import functools
 import time
 from typing import Any
 
 from celery.exceptions import InvalidTaskError
 
+from ..compat import confirms
 from ..compat.check import absent
 from ..core.inflight import BrokerAction, Delivery
 from ..message import time_in
-from .base import Broker, Host
+from .base import Broker, Host, open_channel
 
 
 class KafkaBroker(Broker):
@@ -23,6 +25,7 @@ class KafkaBroker(Broker):
             "On Kafka, requests are acked only when all that were fetched have finished, and one "
             "that is handed back or requeued goes to the end of its topic"
         )
+        self._connection = host.consumer.connection.clone()
         self._long_poll = self.channel.wait_time_seconds
         #: kombu's messages that are finished but not acked, by tag.
         self._finished: dict[str, Any] = {}
@@ -55,6 +58,13 @@ class KafkaBroker(Broker):
 
     def limit_wait(self, seconds: float) -> None:
         self.channel.wait_time_seconds = min(self._long_poll, seconds)
+
+    def _channel_for_copies(self, delivery: Delivery) -> Any:
+        return self._confirming_channel
+
+    @functools.cached_property
+    def _confirming_channel(self) -> Any:
+        return open_channel(self._connection, **confirms.options_for(self._connection))
 
     def _round(self) -> int:
         """After this many have finished, fetching stops until they can be committed."""

@@ -87,7 +87,7 @@ class SqsClient:
                 delivery.renewed = False
         return lost
 
-    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
+    def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         return 0
 
     def close(self) -> None:
@@ -223,7 +223,7 @@ class SqsBroker(Broker):
         self._stopped = True
         super().stop_fetching()
 
-    def lost(self) -> None:
+    def lost(self, held: Sequence[Delivery]) -> None:
         self._stopped = True
 
     @property

@@ -36,6 +36,19 @@ def is_cold_handler(handler: object) -> bool:
     return getattr(handler, "__name__", None) == "worker_Cold"
 
 
+def queues_by_task(app: Any) -> dict[str, str]:
+    """Return the queue to which each of the user's tasks is sent, as far as that can be told."""
+    # Routing adds to the queues, and with the app's own, the worker would consume what it adds.
+    router = app.amqp.Router(app.amqp.Queues(list(app.amqp.queues.values()), create_missing=True))
+    queues = {}
+    for name, task in app.tasks.items():
+        with contextlib.suppress(Exception):  # a router may need a call's arguments
+            if not name.startswith("celery."):
+                options = {"queue": task.queue} if getattr(task, "queue", None) else {}
+                queues[name] = router.route(options, name, (), {}, task)["queue"].name
+    return queues
+
+
 def control_nodes(consumer: Any) -> list[Any]:
     return [step.box.node for step in consumer.steps if hasattr(step, "box")]
 

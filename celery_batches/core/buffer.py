@@ -12,29 +12,15 @@ import math
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
-from enum import Enum
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
+
+from .flush import Flush, Reason
 
 T = TypeVar("T", bound=Hashable)
 
 #: The value of a request that is not coalesced.
 DISTINCT: Any = object()
-
-
-class Reason(str, Enum):
-    """Why a batch was flushed."""
-
-    SIZE = "size"
-    WEIGHT = "weight"
-    INTERVAL = "interval"
-    DEBOUNCE = "debounce"
-    CROWDED = "crowded"  # part-filled keys took all the room
-    MEMORY = "memory"
-    BROKER = "broker"  # it gives no more until these are acked
-    CONTROL = "control"
-    SHUTDOWN = "shutdown"
-    ISOLATION = "isolation"
 
 
 @dataclass(frozen=True)
@@ -45,16 +31,6 @@ class Limits:
     #: How many requests may be ready, over all keys, before the oldest key goes unfilled.
     room: float = math.inf
     debounce: float = math.inf
-
-
-@dataclass
-class Flush(Generic[T]):
-    items: list[T]
-    reason: Reason
-    #: How long the oldest of them was ready.
-    wait: float
-    #: The requests that each item has replaced, oldest first.
-    replaced: dict[T, list[T]] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +71,8 @@ class Buffer(Generic[T]):
         self.limits = limits
         #: While this is set, the oldest key goes though it is not due.
         self.pressure: Reason | None = None
+        #: How many of the ready requests take none of ``limits.room``.
+        self.extra_room = 0
         self._ready: dict[T, _Entry[T]] = {}
         self._groups: OrderedDict[Hashable, _Group[T]] = OrderedDict()
         self._due: OrderedDict[Hashable, None] = OrderedDict()
@@ -111,6 +89,12 @@ class Buffer(Generic[T]):
 
     def waiting_keys(self) -> list[Hashable]:
         return list(self._groups)
+
+    def is_due(self, key: Hashable) -> bool:
+        return key in self._due
+
+    def count(self, keys: Iterable[Hashable]) -> int:
+        return sum(len(self._groups[key].entries) for key in keys if key in self._groups)
 
     def count_replaced(self) -> int:
         return len(self._ready) - sum(len(group.entries) for group in self._groups.values())
@@ -151,7 +135,7 @@ class Buffer(Generic[T]):
             self._review(group)
             due = key in self._due
             return due or self._timers[0][2] is group or len(self._ready) >= limits.room
-        return len(self._ready) == limits.room
+        return len(self._ready) == limits.room + self.extra_room
 
     def schedule(
         self, item: T, eta: float, key: Hashable = None, weight: float = 0, value: Any = DISTINCT
@@ -252,7 +236,7 @@ class Buffer(Generic[T]):
         return self.pressure or Reason.CROWDED
 
     def _next_group(self, blocked: Container[Hashable]) -> _Group[T] | None:
-        pressed = self.pressure or len(self._ready) >= self.limits.room
+        pressed = self.pressure or len(self._ready) >= self.limits.room + self.extra_room
         for key in itertools.chain(self._due, self._groups if pressed else ()):
             if key not in blocked:
                 return self._groups[key]

@@ -1,88 +1,97 @@
-"""Requests that may have killed a worker, and the ever smaller batches in which they run again.
+"""Requests whose run has died, and the ever smaller batches in which they run again.
 
-A broker tells only how often a message was delivered, not whether it was running when its worker
-died. So all that a dead worker held are suspects, and only ``on_trial`` proves anything.
+A worker that dies cannot say what it was running. So before a redelivered request runs, the worker
+records in the broker what its ``Crashes`` will be if this run dies too, and takes that back when
+the run has ended. A first run costs nothing, and a first death is not counted.
+
+Other work may be what kills a worker. So the run that would bring a request to ``max_crashes``,
+its *last chance*, has the worker to itself.
 """
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .backoff import Backoff
-from .buffer import DISTINCT, Buffer, Flush, Limits, Reason
+from .buffer import Buffer, Limits
+from .flush import Flush, Reason
 
 T = TypeVar("T", bound=Hashable)
 
 #: The header in which a copy of a message carries its ``Crashes``, as three numbers.
 HEADER = "x-batches-crashes"
-_FEW = 4
 
 
 class Crashes(NamedTuple):
-    #: How often it was held by a worker or a run that died.
+    #: How many of its runs have died.
     held: int = 0
-    #: How often it was that run's only request.
+    #: In how many of those it was the only request.
     alone: int = 0
-    #: This copy was published in order to run at once and alone. If it is delivered a second
-    #: time, it has killed its worker.
+    #: Where the broker keeps no record: this copy was published for its last chance. If it is
+    #: delivered a second time, it has killed its worker.
     on_trial: int = 0
 
     @classmethod
-    def read(cls, header: Any, redeliveries: int, free: int) -> "Crashes | None":
-        """So many redeliveries are ``free``, until a copy says that it is a suspect."""
+    def from_header(cls, header: Any, redeliveries: int) -> "Crashes":
         numbers = header if isinstance(header, (list, tuple)) else ()
         if len(numbers) != 3 or not all(isinstance(n, int) and n >= 0 for n in numbers):
-            held = redeliveries - free
-            return cls(held) if held > 0 else None
+            return cls()
         known = cls(*numbers)
-        if redeliveries > 0:
-            return cls(known.held + redeliveries, known.alone + bool(known.on_trial))
-        return known
+        return known.after_crash(alone=True) if known.on_trial and redeliveries else known
+
+    @classmethod
+    def estimated(cls, deaths: int, size: int, max_crashes: int | None) -> "Crashes":
+        """Guess from a count of deliveries alone. A guess never uses up the last chance."""
+        crashes = cls()
+        for _ in range(min(deaths, 100)):
+            crashes = crashes.after_crash(size == 1 and crashes.held > 0, max_crashes)
+            size = smaller(size)
+        return crashes
+
+    def after_crash(self, alone: bool, short_of: int | None = None) -> "Crashes":
+        """Count a death. With ``short_of``, it does not bring ``alone`` up to that."""
+        counts = alone and (short_of is None or self.alone + 1 < short_of)
+        return Crashes(self.held + 1, self.alone + counts)
+
+    def is_last_chance(self, max_crashes: int | None) -> bool:
+        return bool(max_crashes and self.held and self.alone + 1 >= max_crashes)
 
     @property
     def backoff(self) -> float:
-        """Seconds that it waits before it runs alone."""
-        times = 0 if self.on_trial else self.alone or self.held - 2
-        return float(min(2 ** min(times - 1, 10), Backoff.LONGEST)) if times > 0 else 0
+        """Seconds that it waits before it runs again."""
+        return float(min(2 ** min(self.alone - 1, 10), Backoff.LONGEST)) if self.alone else 0
+
+
+def smaller(size: int) -> int:
+    """Return the size in which a batch that died runs again. A death costs far more than a run."""
+    return size // 8 if size >= 32 else 1
 
 
 @dataclass
 class Suspect(Generic[T]):
+    """A request whose worker has died."""
+
     item: T
-    id: str
     crashes: Crashes
     key: Hashable = None
     weight: float = 0
-    value: Any = DISTINCT
 
 
-def narrow(
-    suspects: Sequence[Suspect[T]], limits: Limits, keep_order: bool, reverse: bool | None = None
-) -> list[tuple[float, Flush[T]]]:
-    """Divide suspects into batches, each with the seconds that it is to wait.
-
-    Each crash turns the order round, so what came after a fatal request comes before it next time.
-    Where the count of crashes is not exact, the caller tosses a coin for ``reverse``.
-    """
-    alike: dict[tuple[bool, int], list[Suspect[T]]] = {}
-    for each in suspects:
-        rank = (True, 0) if keep_order else (not each.crashes.on_trial, each.crashes.alone)
-        alike.setdefault(rank, []).append(each)
-    batches = []
-    for _, members in sorted(alike.items()):
-        worst = Crashes(*map(max, zip(*(each.crashes for each in members), strict=True)))
-        size = limits.size
-        if worst.alone or worst.on_trial:
-            size = 1
-        elif worst.held:
-            size = max(min(size >> min(2 * worst.held - 1, 64), (len(members) + 1) // 2), 1)
-        backwards = worst.held % 2 == 0 if reverse is None else reverse
-        members.sort(key=lambda each: repr(each.key) if keep_order else each.id, reverse=backwards)
-        buffer: Buffer[T] = Buffer(Limits(size, 0, limits.weight))
+def narrow(suspects: Sequence[Suspect[T]], limits: Limits, keep_order: bool) -> list[Flush[T]]:
+    """Divide suspects into batches. Unless their order matters, the likeliest to pass go first."""
+    if not keep_order:
+        suspects = sorted(suspects, key=lambda each: (each.crashes.alone, each.crashes.held))
+    batches: list[Flush[T]] = []
+    for crashes, group in itertools.groupby(suspects, lambda each: each.crashes):
+        members = list(group)
+        # Where all that a dead worker held are suspects, those behind the fatal one never ran.
+        backwards = crashes.held % 2 and not keep_order
+        died = min(len(members), limits.size >> min(3 * max(crashes.held - 1, 0), 64))
+        buffer: Buffer[T] = Buffer(Limits(1 if crashes.alone else smaller(died), 0, limits.weight))
         for each in members:
-            buffer.add(each.item, 0, each.key, each.weight, each.value)
-        # Among many, most are innocent. They would use up the worker's room while they waited.
-        waits = size == 1 and (worst.alone or len(members) <= _FEW)
-        while flush := buffer.take(0):
-            batches.append((worst.backoff if waits else 0, replace(flush, reason=Reason.ISOLATION)))
+            buffer.add(each.item, 0, each.key, each.weight)
+        parts = [replace(f, reason=Reason.ISOLATION) for f in iter(partial(buffer.take, 0), None)]
+        batches += reversed(parts) if backwards else parts
     return batches

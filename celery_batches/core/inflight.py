@@ -21,7 +21,9 @@ from .crashes import Crashes
 class State(str, Enum):
     SCHEDULED = "scheduled"  # waits for its ETA
     READY = "ready"  # waits for a batch and a pool slot
-    HELD = "held"  # in neither the buffer nor the pool; lasts only if user code keeps it
+    HELD = (
+        "held"  # in neither the buffer nor the pool; user code keeps it, or its dead letter waits
+    )
     DISPATCHED = "dispatched"  # given to the pool
     RUNNING = "running"  # accepted by the pool
     DONE = "done"
@@ -93,7 +95,16 @@ class Delivery:
     #: The bytes of the message.
     size: int = 0
     key: Hashable = None
+    #: Set if it has run, or may have run, before.
     crashes: Crashes | None = None
+    #: What another delivery of its message is known by. Set once that is needed.
+    fingerprint: str | None = None
+    #: The broker took it back before it was settled.
+    lost: bool = False
+    #: Its request is over, and only the ack is left.
+    finished: bool = False
+    #: What its latest run failed with, while it is kept.
+    error: BaseException | None = None
     #: Its latest renewal is under way or has succeeded.
     renewed: bool = False
     #: Celery's ``Request``, kept only if user code has seen it, and only until it is done.

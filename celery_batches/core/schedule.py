@@ -1,198 +1,365 @@
 """One batch task's waiting requests, and which of them run next.
 
-First come the halves of batches that failed, then the suspects of a crash, then the buffer. The
-worker and the test kit both go by this.
+First come the *reruns*: the parts of batches that failed or died. Then comes the buffer. During an
+outage either gives only one request at a time. The worker and the test kit both go by this.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
-from .buffer import Buffer, Flush, Limits, Reason
-from .crashes import Suspect, narrow
+from .buffer import Buffer, Limits
+from .chunks import chunks
+from .crashes import Suspect, narrow, smaller
+from .flush import Flush, Reason, members, only, part_of
 from .inflight import Delivery, State
 from .isolation import Search
+from .outage import Health, Outages
 from .prefetch import Share
 
 #: Seconds for which suspects are gathered before they are divided.
 GATHER = 0.2
-#: Seconds for which a copy that is on trial is waited for, before the next is sent.
-_TRIAL_WAIT = 1
-#: Trials are slow, so while more suspects than this wait, they run without one and most pass.
-#: Those that have been through this many crashes get one all the same, for several may be fatal.
-_MOST_TRIALS, _MOST_CRASHES = 20, 8
+#: Stands for the key of a suspect whose key has not been asked for.
+UNREAD = object()
+
+
+class Condition(IntEnum):
+    """How an outage bears on a key, from least to most."""
+
+    WELL = 0
+    KEPT = 1  # some of its requests wait for something to pass
+    PAUSED = 2
+    TASK_PAUSED = 3
 
 
 @dataclass(frozen=True)
 class Rules:
     max_batches: float = math.inf
     max_batches_per_key: float = math.inf
-    #: Suspects stay in their order of arrival.
+    #: Nothing overtakes a rerun of its key.
     keep_order: bool = False
-    #: A suspect runs alone only as a copy that is on trial.
-    trials: bool = False
+    isolate_failures: bool = False
+    max_crashes: int | None = None
+    max_outage: float | None = None
+
+
+@dataclass(eq=False)
+class Run:
+    """A batch that has left the buffer. It waits among the reruns, or it runs."""
+
+    flush: Flush[Delivery]
+    key: Hashable = None
+    #: The search that it is a part of.
+    search: Search[Delivery] | None = None
+    not_before: float = -math.inf
+    #: It must have the worker to itself. Its key is not known, for ``flush_key`` may be fatal.
+    last_chance: bool = False
+    probe: bool = False
+    began: float = -math.inf
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.search is not None and self.search.is_stalled
+
+    @property
+    def has_failed_alone(self) -> bool:
+        return self.is_stalled or self.not_before > -math.inf
 
 
 class Schedule:
     def __init__(self, limits: Limits, rules: Rules) -> None:
         self.buffer: Buffer[Delivery] = Buffer(limits)
         self.rules = rules
-        #: The batches that are in the pool, by any token.
-        self.running: dict[object, Flush[Delivery]] = {}
-        #: The searches for bad requests that have a part ready to run.
-        self.searches: deque[Search[Delivery]] = deque()
+        self.outages = Outages()
+        self.running: set[Run] = set()
+        self.reruns: list[Run] = []
         self._gathered: list[Suspect[Delivery]] = []
         self._gathered_until = math.inf
-        #: Batches of suspects, each with the time that it waits for.
-        self._narrowed: list[tuple[float, Flush[Delivery]]] = []
-        self._trial_until = -math.inf
         self._repeated = False
-        self.reverse: bool | None = None
+
+    # What comes in
 
     def add_suspect(self, suspect: Suspect[Delivery], now: float) -> None:
         self._gathered.append(suspect)
         self._gathered_until = min(self._gathered_until, now + GATHER)
 
-    def gathered(self, now: float) -> list[Delivery]:
-        """List the suspects that ``advance`` is about to divide."""
-        return [each.item for each in self._gathered] if now >= self._gathered_until else []
-
     def advance(self, now: float) -> list[Delivery]:
         """Let time pass, and return the requests whose ETA has come."""
         if now >= self._gathered_until:
-            waiting = [each for each in self._gathered if each.item.state is not State.DONE]
-            self._gathered, self._gathered_until = [], math.inf
-            batches = narrow(waiting, self.buffer.limits, self.rules.keep_order, self.reverse)
-            self._narrowed += [(now + wait, flush) for wait, flush in batches]
-            self._narrowed.sort(key=lambda pair: not is_on_trial(pair[1].items[0]))
-        if self._narrowed:
-            self._narrowed = [pair for pair in self._narrowed if any(map(_waits, members(pair[1])))]
+            self._divide_suspects(now)
+        for run in list(self.reruns):
+            if not any(map(_waits, members(run.flush))):
+                self.reruns.remove(run)
+                if run.search is not None:
+                    run.search.keep_only(_waits)
+                    self._resume(run.search, now)
+            elif run.search is not None and now >= run.search.deadline:
+                run.search.give_up()
         return self.buffer.advance(now)
 
-    def resume(self, search: Search[Delivery] | None) -> None:
-        if search:
-            self.searches.append(search)
+    def _divide_suspects(self, now: float) -> None:
+        rules = self.rules
+        waiting = [each for each in self._gathered if _waits(each.item)]
+        self._gathered = []
+        self._gathered_until = math.inf
+        for flush in narrow(waiting, self.buffer.limits, rules.keep_order):
+            crashes = flush.items[0].crashes
+            if crashes and crashes.is_last_chance(rules.max_crashes):
+                singles = (replace(flush, items=[item]) for item in flush.items)
+                self.reruns += [Run(single, last_chance=True) for single in singles]
+            else:
+                self.reruns.append(_after_crash(flush, now))
 
-    def split(
-        self, suspects: Flush[Delivery], search: Search[Delivery] | None, failed: bool
-    ) -> None:
-        """Count a run, and have what it left without an outcome run again in halves."""
-        if suspects.items and search is None:
-            search = Search(len(suspects.items), suspects.items[0].key)
-        if search is not None:
-            search.replaced.update(suspects.replaced)
-            search.record(failed or bool(suspects.items), suspects.items)
-            self.resume(search)
-
-    def repeat(self, flush: Flush[Delivery], search: Search[Delivery] | None) -> None:
-        """Have part of a run that has ended go again, before the rest of its key."""
-        if search is None:
-            search = Search(len(flush.items), flush.items[0].key)
-        search.replaced.update(flush.replaced)
-        search.put_back(flush.items)
-        self._repeated = True
-        self.resume(search)
-
-    def waiting_trials(self) -> list[Delivery]:
-        waiting = [each.item for each in self._gathered]
-        waiting += [delivery for _, flush in self._narrowed for delivery in members(flush)]
-        return [delivery for delivery in waiting if _waits(delivery) and is_on_trial(delivery)]
-
-    def needs_trial(self, flush: Flush[Delivery]) -> bool:
-        first, *others = flush.items
-        enough = 1 if len(self._narrowed) <= _MOST_TRIALS else _MOST_CRASHES
-        suspected = first.crashes and (first.crashes.held >= enough or first.crashes.alone)
-        return bool(self.rules.trials and suspected and not others and not is_on_trial(first))
-
-    def blocked(self) -> Collection[Hashable]:
-        """Return the keys whose requests in the buffer must wait."""
-        if self.rules.max_batches_per_key == math.inf:
-            return ()
-        suspected = {each.key for each in self._gathered}
-        return {*self._busy_keys(), *suspected, *(f.items[0].key for _, f in self._narrowed)}
-
-    def share(self, slots: int) -> Share:
-        """The budget is a batch for every slot and one more. Requests that no free slot could run
-        yet, because their key is part-filled or blocked, have room beside that, as have those that
-        were replaced."""
-        size, room = self.buffer.limits.size, int(self.buffer.limits.room)
-        slots = int(min(slots, self.rules.max_batches))
-        full = self.buffer.count_full(self.blocked() if len(self.running) < slots else ())
-        window, most = size * (slots + 1), size * slots + room
-        replaced = sum(len(old) for each in self.running.values() for old in each.replaced.values())
-        limit = min(window + len(self.buffer) - full + replaced, most)
-        return Share(limit, window, most, backlog=full > 0)
+    # What goes next
 
     def next_flush(self) -> float:
         if len(self.running) >= self.rules.max_batches:
             return math.inf
-        if self.searches:
-            return -math.inf
-        suspects = (when for when, _ in self._open_batches())
-        return min([self.buffer.next_flush(self.blocked()), *suspects])
+        times = [when for when, run in self._open_reruns() if not run.last_chance]
+        if not self._waits_for_last_chance():
+            blocked = self.blocked()
+            paused = self.outages.paused_keys()
+            gate = self.outages.task_not_before()
+            times.append(max(gate, self.buffer.next_flush({*blocked, *paused})))
+            due = (key for key in paused if key not in blocked and self.buffer.is_due(key))
+            times += [max(gate, paused[key]) for key in due]
+        return min(times, default=math.inf)
 
     def next_event(self) -> float:
         """Return when ``advance`` next has something to do, apart from a flush."""
-        return min(self.buffer.next_eta(), self._gathered_until)
+        deadlines = (run.search.deadline for run in self.reruns if run.search is not None)
+        return min(self.buffer.next_eta(), self._gathered_until, *deadlines)
 
-    def take(self, now: float) -> tuple[Flush[Delivery], Search[Delivery] | None] | None:
-        """Remove and return the next batch, with the search that it is a part of."""
+    def last_chance(self, now: float) -> Run | None:
+        """Return the run that is to have the worker to itself now, if any."""
+        due = [run for run in self.reruns if run.last_chance and run.not_before <= now]
+        return min(due, key=lambda run: not is_on_trial(run.flush.items[0]), default=None)
+
+    def take(self, now: float) -> Run | None:
+        """Remove and return the next batch. ``end`` must be called for it."""
         if len(self.running) >= self.rules.max_batches:
             return None
-        # What runs again for as long as an outage lasts takes turns with the other keys.
-        repeated, self._repeated = self._repeated, False
-        if repeated and (flush := self.buffer.take(now, self.blocked())):
-            return flush, None
-        if self.searches:
-            search = self.searches.popleft()
-            items = search.take(self.rules.max_batches_per_key < math.inf)
-            replaced = {
-                item: search.replaced.pop(item) for item in items if item in search.replaced
-            }
-            return Flush(items, Reason.ISOLATION, 0, replaced), search
-        for when, part in self._open_batches():
-            if when <= now:
-                self._narrowed = [pair for pair in self._narrowed if pair[1] is not part]
-                self._trial_until = now + _TRIAL_WAIT if self.needs_trial(part) else -math.inf
-                return part, None
-        flush = self.buffer.take(now, self.blocked())
-        return (flush, None) if flush else None
+        # What runs again for as long as the backend is down takes turns with the other keys.
+        run = self._from_buffer(now) if self._repeated else None
+        self._repeated = False
+        if self.outages:  # a probe should tell of the outage, not of a request's own fault
+            avoid = self.outages.failing_keys() if self.outages.task_is_paused else ()
+            run = run or self._next(now, avoid, fresh=True)
+            run = run or self._next(now, fresh=True)
+        run = run or self._next(now)
+        if run:
+            self.start(run, now)
+        if run and run.probe and len(run.flush.items) > 1:
+            first, *rest = run.flush.items
+            self.reruns.insert(0, Run(part_of(run.flush, rest), run.key))
+            run.flush = replace(part_of(run.flush, [first]), reason=Reason.PROBE)
+        return run
+
+    def start(self, run: Run, now: float) -> None:
+        if run in self.reruns:
+            self.reruns.remove(run)
+        run.began = now
+        run.probe = run.key in self.outages and self._obeys_pause(run)
+        if run.probe:
+            self.outages.start_probe(run.key, run)
+        self.running.add(run)
+
+    def _next(
+        self, now: float, avoid: Collection[Hashable] = (), fresh: bool = False
+    ) -> Run | None:
+        for when, run in self._open_reruns():
+            unfit = run.key in avoid or (fresh and run.has_failed_alone and run.key in self.outages)
+            if when <= now and not (run.last_chance or unfit):
+                return run
+        return self._from_buffer(now, avoid)
+
+    def _from_buffer(self, now: float, avoid: Collection[Hashable] = ()) -> Run | None:
+        if now < self.outages.task_not_before() or self._waits_for_last_chance():
+            return None
+        paused = (key for key, when in self.outages.paused_keys().items() if now < when)
+        flush = self.buffer.take(now, {*self.blocked(), *paused, *avoid})
+        return Run(flush, flush.items[0].key) if flush else None
+
+    def _obeys_pause(self, run: Run) -> bool:
+        """A search that is under way goes on until it stalls."""
+        return not run.last_chance and (run.search is None or run.is_stalled)
+
+    def _waits_for_last_chance(self) -> bool:
+        if not self.rules.keep_order:
+            return False
+        unknown = any(each.key is UNREAD for each in self._gathered)
+        return unknown or any(run.last_chance for run in self.reruns)
+
+    def _open_reruns(self) -> Iterator[tuple[float, Run]]:
+        """Yield the reruns that wait for nothing but their time."""
+        if not self.reruns or self._waits_for_last_chance():
+            return
+        blocked = self._busy_keys()
+        for run in self.reruns:
+            if run.key in blocked:
+                continue
+            if self.rules.keep_order:
+                blocked.add(run.key)
+            when = run.not_before if run.search is None else run.search.not_before
+            gate = self.outages.not_before(run.key) if self._obeys_pause(run) else when
+            yield max(when, gate), run
 
     def _busy_keys(self) -> set[Hashable]:
-        keys = [f.items[0].key for f in self.running.values()] + [s.key for s in self.searches]
-        return {key for key, n in Counter(keys).items() if n >= self.rules.max_batches_per_key}
+        counts = Counter(run.key for run in self.running)
+        busy = {key for key, count in counts.items() if count >= self.rules.max_batches_per_key}
+        if self.rules.keep_order:
+            busy.update(run.key for run in self.running if run.flush.reason is Reason.ISOLATION)
+        return busy
 
-    def _open_batches(self) -> Iterable[tuple[float, Flush[Delivery]]]:
-        """Yield the batches of suspects that wait for nothing but their time."""
-        blocked = self._busy_keys() if self._narrowed else set()
-        for when, flush in self._narrowed:
-            if (key := flush.items[0].key) in blocked:
-                continue
-            if self.rules.max_batches_per_key < math.inf:
-                blocked.add(key)
-            if not self.needs_trial(flush):
-                yield when, flush
-            elif not any(each.reason is Reason.ISOLATION for each in self.running.values()):
-                yield max(when, self._trial_until), flush
+    def blocked(self) -> Collection[Hashable]:
+        """Return the keys whose requests in the buffer must wait for others of theirs."""
+        if not self.rules.keep_order:
+            return ()
+        waiting = [each.key for each in self._gathered] + [run.key for run in self.reruns]
+        return {*self._busy_keys(), *waiting}
+
+    def suspects(self) -> list[Delivery]:
+        """List the requests that wait outside the buffer and outside any search."""
+        waiting = [each.item for each in self._gathered]
+        return [*waiting, *(item for run in self.reruns for item in run.flush.items)]
+
+    def condition(self, key: Hashable) -> Condition:
+        if key in self.outages:
+            return Condition.TASK_PAUSED if self.outages.task_is_paused else Condition.PAUSED
+        runs = (run for run in (*self.reruns, *self.running) if run.key == key)
+        return Condition.KEPT if any(map(_is_kept, runs)) else Condition.WELL
+
+    def waiting_out(self) -> set[Hashable]:
+        """Return the keys that wait for an outage to end."""
+        if self.outages.task_is_paused:
+            return {*self.buffer.waiting_keys(), *(run.key for run in self.reruns)}
+        return {*self.outages.paused_keys(), *(run.key for run in self.reruns if _is_kept(run))}
+
+    def share(self, slots: int, most_paused: int = 0) -> Share:
+        """The budget is a batch for every slot and one more. Requests that no free slot could run
+        yet, because their key is part-filled or blocked, have room beside that, as have those that
+        were replaced, those that a search keeps, and ``most_paused`` that wait out an outage."""
+        size = self.buffer.limits.size
+        slots = int(min(slots, self.rules.max_batches))
+        blocked = self.blocked() if len(self.running) < slots else ()
+        halts = self.outages or (self.reruns and self.rules.keep_order)
+        halted = self.waiting_out() if halts else set()
+        idle = [run for run in self.reruns if run.key in halted or _is_kept(run)]
+        kept = sum(len(run.flush.items) + len(run.search or ()) for run in idle)
+        paused = self.buffer.count(halted)
+        self.buffer.extra_room = paused
+        full = self.buffer.count_full({*blocked, *halted})
+        window = size * (slots + 1)
+        most = size * slots + int(self.buffer.limits.room)
+        replaced = sum(len(old) for run in self.running for old in run.flush.replaced.values())
+        limit = min(window + len(self.buffer) - paused - full + replaced, most)
+        limit += min(paused + kept, most_paused) if halted else kept
+        return Share(limit, window, most, backlog=full > 0 or paused > most_paused)
+
+    # What has ended
+
+    def leaves_failures_open(self, run: Run) -> tuple[bool, bool]:
+        """Say whether a run that fails is split, and whether one of a single request is kept."""
+        if not self.rules.isolate_failures:
+            return False, False
+        search = run.search
+        if len(run.flush.items) > 1:
+            return search is None or search.may_split, False
+        return False, bool(self.rules.max_outage) if search is None else search.keeps_failures
+
+    def end(
+        self,
+        run: Run,
+        now: float,
+        health: Health = Health.UNKNOWN,
+        suspects: Collection[Delivery] = (),
+    ) -> list[Delivery]:
+        """Count a run, and have its ``suspects`` run again in halves.
+
+        Returns the requests that were kept, and have now turned out to be bad.
+        """
+        self.running.discard(run)
+        self.outages.end_probe(run.key, run)
+        again = only(run.flush, suspects.__contains__) if suspects else None
+        search = run.search
+        if again and search is None:
+            search = self._new_search(again, now)
+        bad: list[Delivery] = []
+        failed = health is Health.FAILED
+        if search is not None:
+            search.replaced.update(again.replaced if again else {})
+            found = search.record(health, again.items if again else [], len(run.flush.items) == 1)
+            bad = members(_from_search(search, found))
+            # Counted each time, one bad request that is tried again would pause its key.
+            failed = self._resume(search, now) and (search.stalls == 1 or run.key in self.outages)
+        if health is Health.PASSED:
+            self._passed(run)
+        elif failed and self.rules.max_outage:
+            self.outages.failed(run.key, now, run.probe or search is not None)
+        return bad
+
+    def _resume(self, search: Search[Delivery], now: float) -> bool:
+        """Queue a search's next part, and say whether it has stalled."""
+        # What is kept blocks an ordered key, so only the search can try the requests behind it.
+        if self.rules.keep_order and search.needs_more and (more := self._behind(search.key, now)):
+            search.replaced.update(more.replaced)
+            search.add(more.items)
+        stalled = search.stall_if_stuck(now)
+        if search:
+            self.reruns.insert(0, Run(_from_search(search, search.take()), search.key, search))
+        return stalled
+
+    def repeat(self, run: Run, deliveries: Collection[Delivery]) -> None:
+        """Have part of a run that has ended go again, before the rest of its key."""
+        flush = replace(only(run.flush, deliveries.__contains__), reason=Reason.ISOLATION)
+        self.reruns.insert(0, Run(flush, run.key))
+        self._repeated = True
+
+    def rerun_crashed(self, run: Run, deliveries: Collection[Delivery], now: float) -> None:
+        flush = replace(only(run.flush, deliveries.__contains__), reason=Reason.ISOLATION)
+        parts = chunks(flush.items, smaller(len(flush.items)))
+        reruns = [_after_crash(part_of(flush, list(part)), now) for part in parts]
+        if self.rules.keep_order:
+            self.reruns[:0] = reruns
+        else:
+            self.reruns += reruns
+
+    def _new_search(self, flush: Flush[Delivery], now: float) -> Search[Delivery]:
+        rules = self.rules
+        return Search(len(flush.items), flush.items[0].key, now, rules.max_outage, rules.keep_order)
+
+    def _behind(self, key: Hashable, now: float) -> Flush[Delivery] | None:
+        for run in self.reruns:
+            if run.key == key and not run.last_chance:
+                if run.search is not None:
+                    return None
+                self.reruns.remove(run)
+                return run.flush
+        return self.buffer.take(now, set(self.buffer.waiting_keys()) - {key})
+
+    def _passed(self, run: Run) -> None:
+        self.outages.passed(run.key, run.began)
+        for other in () if self.rules.keep_order else (*self.reruns, *self.running):
+            search = other.search
+            if search is not None and search.key == run.key and search.since <= run.began:
+                search.on_pass()
 
 
-def members(flush: Flush[Delivery]) -> list[Delivery]:
-    """List a batch's requests, each after those that it has replaced."""
-    if not flush.replaced:
-        return flush.items
-    return [each for item in flush.items for each in (*flush.replaced.get(item, ()), item)]
+def _is_kept(run: Run) -> bool:
+    return run.search is not None and run.search.keeps_failures and run.search.stalls > 0
 
 
-def only(flush: Flush[Delivery], wanted: Callable[[Delivery], bool]) -> Flush[Delivery]:
-    """Keep some of a batch. Where the newest with a value goes, the next newest takes its place."""
-    if not flush.replaced:
-        return replace(flush, items=list(filter(wanted, flush.items)))
-    alike = ([*filter(wanted, (*flush.replaced.get(item, ()), item))] for item in flush.items)
-    kept = {each[-1]: each[:-1] for each in alike if each}
-    return replace(
-        flush, items=list(kept), replaced={item: old for item, old in kept.items() if old}
-    )
+def _after_crash(flush: Flush[Delivery], now: float) -> Run:
+    first = flush.items[0]
+    wait = first.crashes.backoff if first.crashes else 0
+    return Run(flush, first.key, not_before=now + wait if wait else -math.inf)
+
+
+def _from_search(search: Search[Delivery], items: list[Delivery]) -> Flush[Delivery]:
+    replaced = {item: search.replaced.pop(item) for item in items if item in search.replaced}
+    return Flush(items, Reason.ISOLATION, 0, replaced)
 
 
 def is_on_trial(delivery: Delivery) -> bool:

@@ -8,9 +8,8 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -18,35 +17,24 @@ from celery import signals, states, uuid
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.nodenames import gethostname
-from celery.utils.saferepr import saferepr
 from kombu.serialization import prepare_accept_content
-from kombu.utils.encoding import safe_repr
 
 from .. import telemetry
 from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..core.chunks import CHUNK, abridged, chunks
-from ..message import build_request
-from ..request import Outcome, SimpleRequest, Status
+from ..core.outage import Health
+from ..message import build_request, unreadable_request
+from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures
 from .failures import safely
-from .protocol import Batch, Report
+from .protocol import Batch, Ending, Report, report_of
 from .record import WITHDRAWN, Mode, Recorder
 
 logger = logging.getLogger(__name__)
 
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
-
-
-@dataclass
-class Run:
-    """What came of calling the body once."""
-
-    outcomes: list[Outcome]
-    retval: Any = None
-    error: Exception | None = None
-    #: The same outcomes, and those of the requests that were replaced.
-    every: dict[SimpleRequest, Outcome] = field(default_factory=dict)
+_PASSES = Status.SUCCEEDED, Status.ACKED, Status.UNANSWERED
 
 
 def apply_batches_task(
@@ -61,16 +49,19 @@ def local_batch(id: str | None = None, split: bool = False) -> Batch:
     return Batch(id or uuid(), gethostname(), split=split)
 
 
-def body_failed(statuses: Set[Status]) -> bool:
-    """Say whether isolation counts a run whose requests ended like this as a failure."""
-    return Status.SUSPECTED in statuses or statuses == {Status.FAILED}
-
-
 def run_in_pool(task: Any, batch: Batch) -> Report:
     """Be the pool's job."""
     began = time.monotonic()
+    ending = run_items(task, batch)
+    report = report_of(ending, task, batch, time.monotonic() - began)
+    _drop_tracebacks([ending.error, *(r._outcome.value for r in ending.every if r._outcome)])
+    return report
+
+
+def run_items(task: Any, batch: Batch) -> Ending:
+    """Decode a batch and run it. The outcomes are in the order of its items."""
     outcomes = [WITHDRAWN] * len(batch.items)
-    requests = _build(task, batch, range(len(outcomes)), outcomes)
+    requests = _build(task, batch, range(len(outcomes)))
     if task.acks_late and task.app.conf.worker_deduplicate_successful_tasks:
         again = [request for request in requests.values() if request.redelivered]
         done = Recorder(task, pipeline=batch.fast_path).succeeded(again)
@@ -81,12 +72,13 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
     def withdrawn() -> set[SimpleRequest]:
         return {requests[p] for p in batch.withdrawals.read() if p in requests}
 
-    if requests:
-        run = trace(task, batch, newest_of(requests, batch.alike), withdrawn=withdrawn)
-        for position, request in requests.items():
-            outcomes[position] = run.every[request]
-        _drop_tracebacks([run.error, *(r._outcome.value for r in requests.values() if r._outcome)])
-    return Report([_as_text(o, task, batch.events) for o in outcomes], time.monotonic() - began)
+    if not requests:
+        return Ending(outcomes)
+    ending = trace(task, batch, newest_of(requests, batch.alike), withdrawn=withdrawn)
+    for position, request in requests.items():
+        outcomes[position] = ending.every[request]
+    ending.outcomes = outcomes
+    return ending
 
 
 def newest_of(requests: dict[int, SimpleRequest], alike: Sequence[int]) -> list[SimpleRequest]:
@@ -108,7 +100,7 @@ def record_unfinished(
     lock: AbstractContextManager[Any],
     error: Exception | None = None,
     began: float | None = None,
-) -> list[Outcome]:
+) -> Ending:
     """Give outcomes to requests whose run died with ``error``, or never began.
 
     The lock is held for a few at a time. ``began`` is given if the run took its span with it.
@@ -119,33 +111,33 @@ def record_unfinished(
     recorder = Recorder(task, pipeline=batch.fast_path)
     for part in chunks([n for n, outcome in enumerate(wanted) if outcome is not WITHDRAWN], CHUNK):
         with lock, recorder.watch:
-            requests = _build(task, batch, part, outcomes)
+            requests = _build(task, batch, part)
             for position, request in requests.items():
-                places[position], request._outcome = request, wanted[position]
+                places[position] = request
+                request._outcome = wanted[position]
             done = recorder.succeeded(list(requests.values()))
             every.update(dict.fromkeys(done, _SUCCEEDED))
             every.update(recorder.record([r for r in requests.values() if r not in done]))
         if len(part) == CHUNK:
             time.sleep(0.001)  # for whoever waits for the lock, or on a green pool for its turn
     held = list(places.values())
+    ending = Ending(outcomes, error=error, every=every, errors=recorder.errors)
     with lock, telemetry.observe(task, batch, held, began, span=began is not None) as observe:
-        failures.conclude(task, batch, every, error)
+        failures.conclude(task, batch, every, error, recorder.errors)
         observe(error, every)
         if error:
-            _announce_failure(task, batch.id, (held,), error, every)
+            _announce_failure(task, batch.id, (held,), error, ending)
     if expired := [request.id for request in held if every[request].status is Status.EXPIRED]:
         logger.info(
             "Discarding %d expired requests of %s: %s", len(expired), task.name, abridged(expired)
         )
     for position, request in places.items():
-        outcomes[position] = _as_text(every[request], task, batch.events)
-    return outcomes
+        outcomes[position] = every[request]
+    return ending
 
 
-def _build(
-    task: Any, batch: Batch, positions: Iterable[int], outcomes: list[Outcome]
-) -> dict[int, SimpleRequest]:
-    """Return the requests that are still wanted by position, and mark the malformed ones."""
+def _build(task: Any, batch: Batch, positions: Iterable[int]) -> dict[int, SimpleRequest]:
+    """Return the requests that are still wanted by position. A malformed one has failed already."""
     accept = prepare_accept_content(task.app.conf.accept_content)
     requests, withdrawn = {}, batch.withdrawals.read()
     with _no_collection():
@@ -156,9 +148,8 @@ def _build(
                     requests[position] = build_request(decode(data), task, batch.hostname, accept)
                 except Exception as exc:
                     raise_soft_limit_in(exc)
-                    outcomes[position] = Outcome(Status.INVALID, safe_repr(exc))
-    for position, request in requests.items() if batch.sources else ():
-        request._source = batch.sources[position]
+                    about = batch.ids[position], task, batch.hostname, exc
+                    requests[position] = unreadable_request((decode, data), *about)
     return requests
 
 
@@ -182,23 +173,13 @@ def _drop_tracebacks(values: Iterable[Any]) -> None:
             error.__traceback__, error = None, error.__context__
 
 
-def _as_text(outcome: Outcome, task: Any, events: bool) -> Outcome:
-    status, value, traceback, _ = outcome
-    if value is None or status is Status.INVALID:
-        return outcome
-    if status is Status.SUCCEEDED:
-        return Outcome(status, saferepr(value, task.resultrepr_maxsize)) if events else _SUCCEEDED
-    cause = value.exc if isinstance(value, Retry) else value
-    return Outcome(status, safe_repr(cause), traceback if events else None)
-
-
 def trace(
     task: Any,
     batch: Batch,
     requests: Sequence[SimpleRequest],
     mode: Mode = Mode.WORKER,
     withdrawn: Callable[[], set[SimpleRequest]] = set,
-) -> Run:
+) -> Ending:
     """Call the body with the requests, and carry out their outcomes."""
     valid = [request for request in requests if not request._invalid]
     args = (list(valid),)  # the body may empty its list
@@ -242,27 +223,61 @@ def _run(
     args: tuple[list[SimpleRequest]],
     mode: Mode,
     withdrawn: Callable[[], set[SimpleRequest]],
-) -> Run:
+) -> Ending:
     recorder = Recorder(task, requests, mode, pipeline=batch.fast_path)
-    run = Run([])
+    run = Ending([], errors=recorder.errors)
+    given = list(args[0])
+    error: Exception | None = None
     with recorder.watch:
         try:
-            if args[0] or not requests:
-                recorder.start(args[0])
+            if given or not requests:
+                recorder.start(given)
                 task.app.loader.on_task_init(batch.id, task)
                 task.before_start(batch.id, args, {})
                 run.retval = task(*args)
         except Exception as exc:
-            run.error = exc
-        if mode is Mode.EAGER and run.error is None and requests[0]._outcome is None:
+            error = exc
+        waiting = [r for r in given if r._outcome is None and r.id not in recorder.watch.results]
+        if error is None and task.has_payload:
+            # A body that has sorted its list returns the values in that order.
+            error = _answer(args[0] if len(args[0]) == len(given) else given, waiting, run.retval)
+        elif error is None and mode is Mode.EAGER and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
-        run.every = recorder.record(requests, run.error, batch.split, withdrawn())
-    failures.conclude(task, batch, run.every, run.error)
+        run.error = error
+        unexpected = run.cause is not None and not isinstance(
+            run.cause, (Ignore, Reject, *task.throws)
+        )
+        split = batch.split or (batch.keep and unexpected)
+        run.every = recorder.record(requests, error, split, withdrawn())
+    failures.conclude(task, batch, run.every, error, run.errors)
     run.outcomes = [run.every[request] for request in requests]
+    if any(outcome.status in _PASSES for outcome in run.outcomes):
+        run.health = Health.PASSED
+    elif unexpected and (waiting or isinstance(error, Retry)):
+        run.health = Health.FAILED
     return run
 
 
-def _announce(task: Any, context: Any, run: Run, runtime: float) -> tuple[str, Any]:
+def _answer(
+    given: list[SimpleRequest], waiting: list[SimpleRequest], returned: Any
+) -> Exception | None:
+    """Give an outcome to the requests for which a ``batch_task`` body has returned without one."""
+    if not isinstance(returned, list):
+        for request in waiting:
+            request._outcome = _SUCCEEDED
+    elif len(returned) == len(given):
+        values = dict(zip(given, returned, strict=True))
+        for request in waiting:
+            request._outcome = Outcome(Status.SUCCEEDED, values.get(request))
+    else:
+        error = ValueError(f"The body returned {len(returned)} values for {len(given)} requests")
+        for request in waiting:  # and not split or retried, for the body has done its work
+            request.fail(error)
+        return error
+    return None
+
+
+def _announce(task: Any, context: Any, run: Ending, runtime: float) -> tuple[str, Any]:
     """Fire the hooks and signals once for the batch, and return its state and value."""
     call = context.id, context.args, context.kwargs
     error = run.error
@@ -280,31 +295,35 @@ def _announce(task: Any, context: Any, run: Run, runtime: float) -> tuple[str, A
         return states.REJECTED, error
 
     # Each request counts its own retries, so the batch failed only if none had one left.
-    retry = next((e.value for e in run.outcomes if e.status is Status.RETRIED), None)
+    retried = next((each for each in run.outcomes if each.status is Status.RETRIED), None)
+    retry = retried and retried.value
     failed = [o.value for o in run.outcomes if o.status in (Status.FAILED, Status.SUSPECTED)]
     if isinstance(error, Retry) and not (retry or failed):
         retry = error
-    if retry and (isinstance(error, Retry) or retry.exc is error):
+    if retry and (isinstance(error, Retry) or (retried and cause_of(retried) is error)):
         einfo = exception_info(error)
-        safely(task.on_retry, retry.exc, *call, einfo)
+        safely(task.on_retry, run.cause, *call, einfo)
         signals.task_retry.send(sender=task, request=context, reason=retry, einfo=einfo)
         return states.RETRY, retry
     if isinstance(error, Retry):
         error = next((cause for cause in failed if cause is not None), error.exc or error)
-    _announce_failure(task, context.id, context.args, error, run.every)
+    _announce_failure(task, context.id, context.args, error, run)
     return states.FAILURE, error
 
 
 def _announce_failure(
-    task: Any, batch_id: str, args: Any, error: BaseException, every: dict[SimpleRequest, Outcome]
+    task: Any, batch_id: str, args: Any, error: BaseException, ending: Ending
 ) -> None:
     """Log a failed batch, and fire its hooks and ``task_failure``, unless it is to be split."""
+    every = ending.every
     if any(outcome.status is Status.SUSPECTED for outcome in every.values()):
-        logger.info("Batch %s[%s] raised %.500r, and is split", task.name, batch_id, error)
+        what = "is split" if len(every) > 1 else "will run again"
+        text = ending.errors[error].text
+        logger.info("Batch %s[%s] raised %.500s, and %s", task.name, batch_id, text, what)
         safely(task.after_return, states.FAILURE, error, batch_id, args, {}, None)
         return
     failed = [request.id for request, outcome in every.items() if outcome.status is Status.FAILED]
-    failures.log_batch(task, batch_id, error, failed)
+    failures.log_batch(task, batch_id, error, failed, ending.errors)
     einfo = exception_info(error)
     safely(task.on_failure, error, batch_id, args, {}, einfo)
     signals.task_failure.send(

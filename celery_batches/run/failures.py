@@ -1,52 +1,60 @@
-"""See to it that each final failure is seen: its dead letter, its line in the log, its hook."""
+"""See to it that each failure is seen: its line in the log, and if it is final, its hook."""
 
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kombu.utils.encoding import safe_repr
-
-from .. import dead_letters
 from ..core.chunks import abridged, chunks
 from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..signals import request_failed
+from .errors import Errors, Rendered
 from .protocol import Batch
 
 logger = logging.getLogger(__name__)
 
 #: Equal failures get lines with this many ids, and this many lines. At DEBUG all are listed.
-_IDS, _LINES = 40, 5
-_REJECTED = Status.REJECTED
+_IDS = 40
+_LINES = 5
 
 
-def conclude(task: Any, batch: Batch, outcomes: dict[SimpleRequest, Outcome], error: Any) -> None:
-    """A request whose dead letter the broker does not take is unrecorded, and runs again."""
+def conclude(
+    task: Any, batch: Batch, outcomes: dict[SimpleRequest, Outcome], error: Any, errors: Errors
+) -> None:
+    statuses = {outcome.status for outcome in outcomes.values()}
+    if Status.REJECTED in statuses and error is None:
+        ids = [request.id for request, each in outcomes.items() if each.status is Status.REJECTED]
+        logger.warning("%s rejected %d requests: %s", task.name, len(ids), abridged(ids))
+    if Status.RETRIED in statuses:
+        _log_retries(task, outcomes, errors)
     failures = failures_in(outcomes) if batch.final else {}
-    if failures and batch.dead_letter_queue:
-        letters = {r: dead_letters.Letter(*r._source, exc) for r, exc in failures.items()}
-        try:
-            (batch.send_letters or dead_letters.publish)(task.app, batch.dead_letter_queue, letters)
-        except Exception as exc:
-            logger.exception("Could not publish to %s", batch.dead_letter_queue)
-            for request in letters if task.acks_late else ():
-                outcomes[request] = Outcome(Status.UNRECORDED, exc)
-                del failures[request]
-    rejected = [request.id for request, each in outcomes.items() if each.status is _REJECTED]
-    if rejected and error is None:
-        logger.warning("%s rejected %d requests: %s", task.name, len(rejected), abridged(rejected))
-    if failures:
-        _log(task, failures, error)
+    _log_failures(task, failures, error, errors)
     for request, cause in failures.items():
         safely(task.on_request_failure, request, cause)
         request_failed.send(sender=task, request=request, exc=cause, exception=cause)
 
 
-def _log(task: Any, failures: dict[SimpleRequest, BaseException], error: Any) -> None:
+def _log_retries(task: Any, outcomes: dict[SimpleRequest, Outcome], errors: Errors) -> None:
+    equal: dict[tuple[str, bool], list[str]] = {}
+    for request, outcome in outcomes.items():
+        if outcome.status is Status.RETRIED:
+            cause = (outcome.options or {}).get("error")
+            expected = cause is None or isinstance(cause, tuple(task.throws))
+            text = "the body asked for it" if cause is None else errors[cause].text
+            equal.setdefault((text, expected), []).append(request.id)
+    for number, ((text, expected), ids) in enumerate(equal.items()):
+        level = logging.DEBUG if number >= _LINES else logging.INFO if expected else logging.WARNING
+        line = "Retrying %d requests of %s after %.1000s: %s"
+        logger.log(level, line, len(ids), task.name, text, abridged(ids))
+
+
+def _log_failures(
+    task: Any, failures: dict[SimpleRequest, BaseException], error: Any, errors: Errors
+) -> None:
     """The body's own ``error`` gets its traceback from the batch's line."""
     equal: dict[str, list[SimpleRequest]] = {}
     for request, exc in failures.items():
         # Celery names the request in MaxRetriesExceededError.
-        equal.setdefault(safe_repr(exc).replace(f"[{request.id}]", ""), []).append(request)
+        equal.setdefault(errors[exc].text.replace(f"[{request.id}]", ""), []).append(request)
     shown = {type(error)}
     for text, requests in equal.items():
         exc = failures[requests[0]]
@@ -61,18 +69,26 @@ def _log(task: Any, failures: dict[SimpleRequest, BaseException], error: Any) ->
                     level, "%d more requests of %s failed with %.1000s", more, task.name, text
                 )
             line = "Request of %s failed with %.1000s: %s", task.name, text, ", ".join(part)
-            logger.log(level if number < _LINES else logging.DEBUG, *line, exc_info=trace)
+            _log(level if number < _LINES else logging.DEBUG, line, trace, errors[exc])
             trace = None
 
 
-def log_batch(task: Any, batch_id: str, error: BaseException, failed: Sequence[str]) -> None:
+def log_batch(
+    task: Any, batch_id: str, error: BaseException, failed: Sequence[str], errors: Errors
+) -> None:
     expected = isinstance(error, tuple(task.throws))
-    logger.log(
-        logging.INFO if expected else logging.ERROR if failed else logging.WARNING,
-        "Batch %s[%s] raised %r; failed requests: %s",
-        *(task.name, batch_id, error, abridged(failed) or "none"),
-        exc_info=None if expected else error,
-    )
+    level = logging.INFO if expected else logging.ERROR if failed else logging.WARNING
+    words = task.name, batch_id, errors[error].text, abridged(failed) or "none"
+    line = "Batch %s[%s] raised %s; failed requests: %s", *words
+    _log(level, line, None if expected else error, errors[error])
+
+
+def _log(level: int, line: tuple[Any, ...], error: BaseException | None, shown: Rendered) -> None:
+    """``logging`` would print all of a long error."""
+    if error is not None and shown.is_cut:
+        logger.log(level, f"{line[0]}\n%s", *line[1:], shown.traceback)
+    else:
+        logger.log(level, *line, exc_info=error)
 
 
 def safely(function: Callable[..., Any], *args: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..compat.confirms import confirming
 from .backend import Watch, refusal
 
 
@@ -20,7 +21,7 @@ def run_ordinary(task: Any, test_first: bool, trace: Callable[..., Any], *args: 
     """Be the pool's job. Celery sends a chain before it stores, so each rerun would send it."""
     if test_first and (error := refusal(task.backend)):
         return Unrecorded(repr(error))
-    with Watch(task) as watch:
+    with Watch(task) as watch, confirming(task.app):
         try:
             result = trace(*args)
         except Exception:

@@ -2,14 +2,20 @@
 
 import contextlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..core.buffer import Flush
+from celery.exceptions import Retry
+from celery.utils.saferepr import saferepr
+
+from ..core.flush import Flush
+from ..core.outage import Health
 from ..message import Item
-from ..request import Outcome, SimpleRequest
+from ..request import Outcome, SimpleRequest, Status, cause_of
+from .errors import Errors
 
 
 class Withdrawals:
@@ -50,6 +56,8 @@ class Batch:
     id: str
     hostname: str
     items: list[Item] = field(default_factory=list, repr=False)
+    #: Their ids, which are known even if they do not decode.
+    ids: list[str] = field(default_factory=list, repr=False)
     withdrawals: Withdrawals = field(default_factory=Withdrawals, repr=False)
     reason: str = ""
     wait: float = 0
@@ -57,23 +65,22 @@ class Batch:
     alike: list[int] = field(default_factory=list, repr=False)
     #: If the body raises, leave the requests open, for the batch to be split.
     split: bool = False
+    #: The same for a batch of one, which is kept until it is known that something else passes.
+    keep: bool = False
     #: Events are on, so the report needs the reprs of results.
     events: bool = False
     fast_path: bool = False
     #: A request that fails is not requeued.
     final: bool = True
-    #: With a dead-letter queue: each item's own queue and message, and a stand-in for publishing.
-    dead_letter_queue: str | None = None
-    sources: list[tuple[str | None, Item]] = field(default_factory=list, repr=False)
-    send_letters: Callable[..., None] | None = None
     #: The main process has no provider of metrics, so the run records its own.
     measure: bool = True
     fill: float | None = None
     lag: float | None = None
 
-    def plan(self, flush: Flush[Any], isolating: bool) -> None:
+    def plan(self, flush: Flush[Any], split: bool, keep: bool) -> None:
         self.reason, self.wait = flush.reason.value, flush.wait
-        self.split = isolating and len(flush.items) > 1
+        self.split = split
+        self.keep = keep
         if flush.replaced:
             self.alike = [len(flush.replaced.get(item, ())) + 1 for item in flush.items]
 
@@ -82,8 +89,56 @@ class Batch:
 Observer = Callable[[Exception | None, Mapping[SimpleRequest, Outcome]], None]
 
 
+@dataclass
+class Ending:
+    """What came of a batch."""
+
+    outcomes: list[Outcome]
+    retval: Any = None
+    #: What the body raised, or what its run died of.
+    error: Exception | None = None
+    health: Health = Health.UNKNOWN
+    #: The outcomes by request, with those of the requests that were replaced.
+    every: dict[SimpleRequest, Outcome] = field(default_factory=dict)
+    errors: Errors = field(default_factory=Errors)
+
+    @property
+    def cause(self) -> BaseException | None:
+        """The error, or what ``self.retry`` was given."""
+        return self.error.exc if isinstance(self.error, Retry) else self.error
+
+
 class Report(NamedTuple):
     """An outcome for each of the batch's items. Their values are text, so it always pickles."""
 
     outcomes: list[Outcome]
     runtime: float
+    health: Health = Health.UNKNOWN
+    #: What it failed with, as text, and pickled if its request is kept.
+    cause: str | None = None
+    error: bytes | None = None
+
+
+_SUCCEEDED = Outcome(Status.SUCCEEDED)
+
+
+def report_of(ending: Ending, task: Any, batch: Batch, runtime: float) -> Report:
+    def as_text(outcome: Outcome) -> Outcome:
+        status, value, traceback, _ = outcome
+        if status is Status.SUCCEEDED:
+            shown = batch.events and value is not None
+            return (
+                Outcome(status, saferepr(value, task.resultrepr_maxsize)) if shown else _SUCCEEDED
+            )
+        if value is None:
+            return outcome
+        cause = cause_of(outcome)
+        text = "None" if isinstance(cause, Retry) else ending.errors[cause].text
+        return Outcome(status, text, traceback if batch.events else None)
+
+    report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health)
+    if ending.cause is None or ending.health is not Health.FAILED:
+        return report
+    rendered = ending.errors[ending.cause]
+    pickled = pickle.dumps(rendered.stored) if batch.keep else None
+    return report._replace(cause=rendered.text, error=pickled)

@@ -7,30 +7,32 @@ batch that died and for requests that never ran.
 import contextlib
 import logging
 import os
-import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
+from amqp.exceptions import MessageNacked
 from celery import Task, signals, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
-from celery.utils.serialization import get_pickleable_exception
 from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601
 from kombu.exceptions import EncodeError, OperationalError
 
 from .. import payloads
 from ..compat import REJECT_IS_A_FAILURE
+from ..compat.confirms import confirming
 from ..compat.tasks import connection_errors, ignores_result, raise_soft_limit_in
 from ..request import Outcome, SimpleRequest, Status, cause_of, context_of
 from . import backend, bulk
 from .backend import Watch
 from .bulk import Write
+from .errors import Errors
 
 logger = logging.getLogger(__name__)
 
 ACKED, SUSPECTED, WITHDRAWN = map(Outcome, (Status.ACKED, Status.SUSPECTED, Status.WITHDRAWN))
+_NO_CAUSE = Outcome(Status.RETRIED)
 
 Step = Callable[[SimpleRequest, Outcome], Outcome]
 
@@ -83,6 +85,8 @@ class Recorder:
         self.watch = Watch(task, requests, dry=mode is Mode.DRY)
         self._writer = bulk.writer_for(self.backend) if pipeline else None
         self._reads_in_bulk = self._writer is bulk.store_in_redis
+        self._acks_late = task.acks_late
+        self._has_backend = not isinstance(self.backend, DisabledBackend)
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
         self._typed = getattr(task, "has_payload", False)
         self._pickles = self.backend.serializer == "pickle"
@@ -94,7 +98,7 @@ class Recorder:
         #: What the body stored by itself, by id.
         self._by_body: dict[str, tuple[str, Any]] = {}
         self._tested_ids: set[tuple[str, int]] = set()
-        self._tracebacks: dict[int, tuple[BaseException, BaseException, str]] = {}
+        self.errors = Errors()
 
     def start(self, requests: Sequence[SimpleRequest]) -> None:
         if self.mode is not Mode.WORKER or not self.task.track_started:
@@ -130,18 +134,24 @@ class Recorder:
                 outcomes.append(WITHDRAWN if older in withdrawn else self._share(outcome, older))
             requests.append(request)
             outcomes.append(outcome)
-        self._carry_out(requests, outcomes)
+        with confirming(self.task.app):
+            self._carry_out(requests, outcomes)
         return dict(zip(requests, outcomes, strict=True))
 
     def _carry_out(self, requests: list[SimpleRequest], outcomes: list[Outcome]) -> None:
         steps: dict[Status, Step] = {
             Status.SUCCEEDED: self._succeed,
             Status.FAILED: self._fail,
+            Status.INVALID: self._fail,
             Status.RETRIED: self._retry,
             Status.REJECTED: self._reject,
             Status.EXPIRED: self._expire,
         }
-        todo = [n for n, outcome in enumerate(outcomes) if outcome.status in steps]
+        todo = [
+            n
+            for n, outcome in enumerate(outcomes)
+            if outcome.status in steps and not self._needs_nothing(requests[n], outcome)
+        ]
         if self._writer and todo and not self._outage:
             for n in todo:  # Celery sends these before it stores the result
                 if outcomes[n].status is Status.SUCCEEDED and _has_links(requests[n]):
@@ -156,6 +166,11 @@ class Recorder:
             request, outcome = requests[n], outcomes[n]
             if request not in self._stored or request.errbacks:
                 outcomes[n] = self._attempt(steps[outcome.status], request, outcome)
+
+    def _needs_nothing(self, request: SimpleRequest, outcome: Outcome) -> bool:
+        if outcome.status is not Status.SUCCEEDED or request.chord or _has_links(request):
+            return False
+        return not self._has_backend or ignores_result(self.task, request)
 
     def succeeded(self, requests: Sequence[SimpleRequest]) -> set[SimpleRequest]:
         """Ask the backend for which an earlier run, or one that was cut short, stored a result."""
@@ -208,7 +223,9 @@ class Recorder:
                 return SUSPECTED
             spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
             return self._failure(outcome.value or spent)
-        return self._failure(outcome.value) if outcome.status is Status.FAILED else outcome
+        if outcome.status in (Status.FAILED, Status.INVALID):
+            return self._failure(outcome.value)._replace(status=outcome.status)
+        return outcome
 
     def _share(self, outcome: Outcome, older: SimpleRequest) -> Outcome:
         """Return what a request's outcome means for one that it has replaced."""
@@ -226,7 +243,7 @@ class Recorder:
     def _attempt(self, step: Step, request: SimpleRequest, outcome: Outcome) -> Outcome:
         # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
         # But a request that is acked already has only its retry to bring it back.
-        if self._outage and (self.task.acks_late or outcome.status is not Status.RETRIED):
+        if self._outage and (self._acks_late or outcome.status is not Status.RETRIED):
             return self._unrecorded(outcome, self._outage)
         try:
             return step(request, outcome)
@@ -244,12 +261,12 @@ class Recorder:
 
     def _unrecorded(self, outcome: Outcome, outage: Outcome) -> Outcome:
         """What is acked already will not run again, so its failure is final, stored or not."""
-        if self.task.acks_late or outcome.status not in (Status.FAILED, Status.RETRIED):
+        if self._acks_late or outcome.status not in (Status.FAILED, Status.RETRIED):
             return outage
         return self._failure(outage.value) if outcome.status is Status.RETRIED else outcome
 
     def _is_outage(self, error: Exception, request: SimpleRequest) -> bool:
-        if error is self.watch.outage or isinstance(error, OperationalError):
+        if error is self.watch.outage or isinstance(error, (OperationalError, MessageNacked)):
             return True
         # A subclass may write in ways that the watch does not see.
         unseen = self._keeps_error(request) and not isinstance(error, EncodeError)
@@ -296,7 +313,7 @@ class Recorder:
         writes = request.id not in self._by_body and (self._keeps_result(request) or request.chord)
         if (
             self.mode is Mode.WORKER
-            and self.task.acks_late
+            and self._acks_late
             and writes
             and shape not in self._tested_ids
         ):
@@ -321,14 +338,13 @@ class Recorder:
         return outcome
 
     def _retry(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        exc = outcome.value
-        text = self._failure(exc).traceback if exc else None
+        _, exc, text, about = self._failure(outcome.value) if outcome.value else _NO_CAUSE
         with self._as_current(request) as context:
             try:  # RETRY goes in first, or it could overwrite what the next run stores
                 if self._keeps_error(request) and not self._outage:
                     self.backend.mark_as_retry(request.id, exc, text, request=context)
             except Exception as cause:
-                if self.task.acks_late:
+                if self._acks_late:
                     raise
                 logger.exception("Could not record the retry of %s[%s]", request.name, request.id)
                 if cause is self.watch.outage:
@@ -340,7 +356,7 @@ class Recorder:
                 retry = Task.retry(self.task, exc=exc, throw=False, **options)
             except Reject as refusal:  # how Celery says that it could not publish
                 raise refusal.reason from None
-        return Outcome(Status.RETRIED, retry, text)
+        return Outcome(Status.RETRIED, retry, text, about)
 
     def _reject(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         if not REJECT_IS_A_FAILURE or request.id in self._by_body:
@@ -356,13 +372,8 @@ class Recorder:
         return outcome
 
     def _failure(self, error: BaseException) -> Outcome:
-        """A whole batch often fails with one error, which is formatted once."""
-        if id(error) not in self._tracebacks:
-            text = "".join(traceback.format_exception(error))
-            stored = get_pickleable_exception(payloads.storable(error))
-            self._tracebacks[id(error)] = error, stored, text
-        _, stored, text = self._tracebacks[id(error)]
-        return Outcome(Status.FAILED, stored, text, {"error": error})
+        rendered = self.errors[error]
+        return Outcome(Status.FAILED, rendered.stored, rendered.traceback, {"error": error})
 
     def _write_for(self, request: SimpleRequest, outcome: Outcome) -> Write | None:
         # Were the run killed between storing a chord's members and counting them, it would hang.

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..request import Outcome, SimpleRequest, Status
+from ..run.errors import shorten
 from ..run.protocol import Batch, Observer
 
 
@@ -54,6 +55,6 @@ def batch_span(
             if error is not None:
                 span.record_exception(error)
                 span.set_attribute("error.type", type(error).__qualname__)
-                span.set_status(trace.StatusCode.ERROR, str(error))
+                span.set_status(trace.StatusCode.ERROR, shorten(str(error)))
 
         yield observer

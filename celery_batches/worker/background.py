@@ -1,4 +1,4 @@
-"""A thread for calls to the result backend, so that the consumer does not wait for them."""
+"""A thread for slow calls, so that the consumer does not wait for them."""
 
 import logging
 import os
@@ -14,16 +14,17 @@ from ..compat.tasks import close_django_connections
 
 logger = logging.getLogger(__name__)
 
-#: Held while that thread works. The pool replaces a dead process just then, and a process that is
-#: forked while a library holds a lock of its own would hang on it.
-FORK_LOCK = threading.Lock()
 #: Seconds for which a fork waits, as when the backend is down.
 _FORK_WAIT = 0.5
 
 
 class Background:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, name: str) -> None:
         self._app = app
+        self._name = name
+        #: To be held while the thread works. The pool replaces a dead process just then, and one
+        #: that is forked while a library holds a lock of its own would hang on it.
+        self.lock = threading.Lock()
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
         self._started = self._forking = False
 
@@ -36,7 +37,7 @@ class Background:
                 os.register_at_fork(
                     before=self._before_fork, after_in_parent=after, after_in_child=after
                 )
-            threading.Thread(target=self._run, name="batches-record", daemon=True).start()
+            threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
     def _run(self) -> None:
         self._app.set_current()
@@ -51,10 +52,10 @@ class Background:
             close_django_connections()
 
     def _before_fork(self) -> None:
-        in_main = threading.current_thread().name != "batches-record"
-        self._forking = in_main and self._started and FORK_LOCK.acquire(timeout=_FORK_WAIT)
+        in_main = threading.current_thread().name != self._name
+        self._forking = in_main and self._started and self.lock.acquire(timeout=_FORK_WAIT)
 
     def _after_fork(self) -> None:
         if self._forking:
             self._forking = False
-            FORK_LOCK.release()
+            self.lock.release()

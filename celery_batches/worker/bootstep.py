@@ -62,7 +62,7 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _consume(self, start: Callable[[], None]) -> None:
         startup.check_app(self._consumer.app)
         startup.spare_dead_letters(self._consumer)
-        if any(hasattr(task, "batches_tracked") for task in self._consumer.app.tasks.values()):
+        if _has_our_tasks(self._consumer.app):
             runtime_of(self._consumer)
         # ``close`` is too late to hand back, for the pool is closed by then, and it is skipped
         # when the shutdown comes during a reconnect.
@@ -113,8 +113,14 @@ def runtime_of(consumer: Any) -> Runtime:
     return step.runtime
 
 
+def _has_our_tasks(app: Any) -> bool:
+    return any(hasattr(task, "batches_tracked") for task in app.tasks.values())
+
+
 def _add_step(sender: Any, **_: Any) -> None:
     stop_signals.share_memory()
+    if _has_our_tasks(sender.app):
+        brokers.set_timeouts(sender.app)
     sender.app.steps["consumer"].add(BatchesStep)
 
 

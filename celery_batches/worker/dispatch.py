@@ -12,33 +12,42 @@ from celery import uuid
 from celery.exceptions import TimeLimitExceeded
 from celery.worker import state
 
-from ..core.buffer import Flush, Reason
 from ..core.chunks import chunks
+from ..core.flush import Flush, Reason, members, only
 from ..core.inflight import Delivery, Event, State
-from ..core.isolation import Search
-from ..core.schedule import is_on_trial, members, only
+from ..core.schedule import Run
 from ..message import Item, as_parts, parts_of_request
 from ..request import Outcome, Status
 from ..run.batch import run_in_pool
 from ..run.protocol import Withdrawals
+from .last_chance import LastChances
 from .leases import Leases
 from .pool import Pool
-from .receive import may_be_revoked
+from .receive import Receiver, may_be_revoked
 from .report import BatchJob, Reporter
 from .requests import Requests
-from .task_queue import TaskQueue, TaskTable
+from .task_queue import Arrival, TaskQueue, TaskTable
 
 logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
     def __init__(
-        self, tasks: TaskTable, pool: Pool, requests: Requests, leases: Leases, reporter: Reporter
+        self,
+        tasks: TaskTable,
+        pool: Pool,
+        requests: Requests,
+        leases: Leases,
+        reporter: Reporter,
+        receiver: Receiver,
     ) -> None:
         self._tasks, self._pool, self._requests = tasks, pool, requests
         self._leases, self._reporter = leases, reporter
         self._registry, self._loop = pool.registry, pool.loop
         self._settler = pool.settler
+        self._history = pool.settler.history
+        self._receiver = receiver
+        self._last_chances = LastChances(pool, self._launch_alone)
         #: The batch that an override of ``flush`` is looking at.
         self._offered: Flush[Delivery] | None = None
         self._submitted = 0
@@ -64,12 +73,12 @@ class Dispatcher:
             now = time.monotonic()
             self.update_budget()
             for queue in queues:
-                if queue.uncounted and (due := queue.schedule.gathered(now)):
-                    uncounted, queue.uncounted = queue.uncounted, set()
-                    self._settler.replace_by_copies([d for d in due if d in uncounted], True)
                 self._registry.move(queue.schedule.advance(now), Event.DUE)
                 if queue.failed:
                     self._reporter.record_failed(queue)
+            if not self._loop.stopping:
+                self._last_chances.advance(queues, now)
+            for queue in () if pool.is_reserved else queues:
                 if not queue.claiming and queue.next_flush(now) <= now:
                     queue.claiming = True
                     pool.claim(partial(self._start, queue))
@@ -90,7 +99,9 @@ class Dispatcher:
         offered, handle = self._offered or Flush([], Reason.INTERVAL, 0), None
         held = list(filter(_is_held, dict.fromkeys(map(self._delivery_of, requests))))
         for part in chunks(held, queue.options.flush_every):
-            handle = self._submit(queue, only(replace(offered, items=list(part)), _is_held))
+            run = Run(only(replace(offered, items=list(part)), _is_held), part[0].key)
+            queue.schedule.start(run, time.monotonic())
+            handle = self._submit(queue, run)
         return handle
 
     def _delivery_of(self, request: Any) -> Delivery:
@@ -105,26 +116,30 @@ class Dispatcher:
     def _start(self, queue: TaskQueue) -> bool:
         """Form a batch for a free slot, and say whether that was used."""
         queue.claiming = False
-        now, before = time.monotonic(), self._submitted
-        if taken := queue.take(now):
-            flush, search = taken
-            self._check(members(flush), now)
-            flush = only(flush, _is_held)
-            if flush.items and search is None and flush.items[0].crashes:
-                flush = self._see_to_trials(queue, flush)
-            if queue.own_flush and flush.items and search is None:
-                self._offer(queue, flush)
-            else:
-                self._submit(queue, flush, search)
+        before = self._submitted
+        if not self._pool.is_reserved and (run := queue.take(time.monotonic())):
+            self._launch(queue, run)
         return self._submitted > before
 
-    def _see_to_trials(self, queue: TaskQueue, flush: Flush[Delivery]) -> Flush[Delivery]:
-        """Only a request that is on trial can be blamed for a crash, so the worker holds one."""
-        if queue.schedule.needs_trial(flush):
-            self._settler.set_on_trial(members(flush), True)
-        elif is_on_trial(flush.items[0]):
-            self._settler.set_on_trial(queue.schedule.waiting_trials(), False)
-        return only(flush, _is_held)
+    def _launch(self, queue: TaskQueue, run: Run) -> None:
+        self._check(members(run.flush), run.began)
+        run.flush = only(run.flush, _is_held)
+        items = run.flush.items
+        if queue.own_flush and items and run.search is None and items[0].started is None:
+            self._offer(queue, run)
+        else:
+            self._submit(queue, run)
+
+    def _launch_alone(self, queue: TaskQueue, run: Run) -> None:
+        (delivery,) = run.flush.items
+        self._history.write_ahead([delivery], alone=True, short_of=None)
+        self._receiver.classify(queue, Arrival(delivery, delivery.message.parts(), None))
+        self._history.remember([delivery])
+        run.key = delivery.key
+        if delivery in queue.failed:
+            queue.schedule.end(run, run.began)
+        else:
+            self._launch(queue, run)
 
     def _check(self, deliveries: list[Delivery], now: float) -> None:
         """Take deliveries from the buffer, and let go of those that are not to run after all."""
@@ -136,8 +151,9 @@ class Dispatcher:
             if unusual and d.state is State.HELD and may_be_revoked(d, wall):
                 self._requests.is_revoked(d)
 
-    def _offer(self, queue: TaskQueue, flush: Flush[Delivery]) -> None:
-        self._offered = flush
+    def _offer(self, queue: TaskQueue, run: Run) -> None:
+        queue.schedule.end(run, run.began)  # what the override passes on is a run of its own
+        self._offered = flush = run.flush
         try:
             for delivery in flush.items:
                 delivery.request = self._requests.celery_request(delivery)
@@ -153,7 +169,8 @@ class Dispatcher:
         newest = set(flush.items)  # where it has not run one, the next newest runs
         left = only(flush, lambda delivery: _is_held(delivery) and delivery not in newest)
         self._registry.move(members(left), Event.SPLIT)
-        queue.schedule.split(left, None, failed=False)
+        if left.items:
+            queue.schedule.repeat(Run(left, run.key), set(members(left)))
         count = sum(map(_is_held, flush.items))
         if count and queue.first_time("kept"):
             logger.warning(
@@ -162,24 +179,24 @@ class Dispatcher:
                 *(queue.name, count),
             )
 
-    def _submit(
-        self, queue: TaskQueue, flush: Flush[Delivery], search: Search[Delivery] | None = None
-    ) -> Any:
+    def _submit(self, queue: TaskQueue, run: Run) -> Any:
         pool, task, schedule = self._pool, queue.task, queue.schedule
-        items = self._items(queue, members(flush))
+        items = self._items(queue, members(run.flush))
         if not items:
-            schedule.resume(search)
+            schedule.end(run, run.began)
             return None
-        flush, id, deliveries = only(flush, items.__contains__), uuid(), list(items)
+        run.flush = flush = only(run.flush, items.__contains__)
+        id, deliveries = uuid(), list(items)
         batch = self._reporter.new_batch(queue, id, items)
         batch.withdrawals = Withdrawals(None if pool.in_process else id)
-        batch.plan(flush, queue.options.isolate_failures and (search is None or search.may_split))
+        batch.plan(flush, *schedule.leaves_failures_open(run))
         batch.fill = len(flush.items) / queue.options.flush_every
         grace = self._tasks.grace(queue.name)
-        job = BatchJob(task, id, deliveries, grace, queue, batch, flush, search)
-        if schedule.running:
+        job = BatchJob(task, id, deliveries, grace, queue, batch, run, self._history)
+        if len(schedule.running) > 1:
             self._warn_of_overlap(queue)
-        schedule.running[job] = flush
+        short_of = None if pool.is_reserved else queue.options.max_crashes
+        self._history.write_ahead(deliveries, len(flush.items) == 1, short_of)
         hard, soft = _time_limits(task, self._requests.consumer.controller, flush.items)
         returned = partial(self._loop.post, self._reporter.returned, job)
         pool.add(job)
@@ -198,7 +215,7 @@ class Dispatcher:
             )
         except Exception as exc:
             logger.exception("The pool would not take batch %s[%s]", task.name, id)
-            self._reporter.crashed(job, exc)
+            self._reporter.died(job, exc)
             return None
         self._submitted += 1
         return job.handle
@@ -247,7 +264,7 @@ class Dispatcher:
             "%s time limit (%ss) exceeded for %s[%s]", kind, timeout, job.task.name, job.id
         )
         if not soft:
-            self._loop.post(self._reporter.crashed, job, TimeLimitExceeded(timeout))
+            self._loop.post(self._reporter.died, job, TimeLimitExceeded(timeout))
 
 
 def _is_held(delivery: Delivery) -> bool:

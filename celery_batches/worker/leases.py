@@ -11,28 +11,29 @@ from ..brokers import Broker
 from ..compat.check import warn_once
 from ..compat.consumer import cancel_etas
 from ..core.inflight import IN_POOL, Delivery, State
-from ..options import Options
+from ..options import Options, is_given
+from ..request import Outcome, Status
 from ..signals import lease_lost
 from ..telemetry.metrics import measure
+from .pool import Pool
 from .renewal import Renewer
 from .requests import Requests
-from .settle import Settler, describe
+from .settle import describe
 from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
 
 # Shares of RabbitMQ's consumer timeout: a batch is flushed, a message that still waits is
-# replaced by a copy, a run is warned about.
-FLUSH_SHARE, _REPLACE, _WARN = 0.4, 0.5, 0.8
+# replaced by a copy, a run is warned about, a batch that has run for that long is ended.
+FLUSH_SHARE, _REPLACE, _WARN, _END = 0.4, 0.5, 0.8, 0.95
 _REPLACED_AT_ONCE, _MOST_REQUEUES = 2000, 10
 
 
 class Leases:
-    def __init__(
-        self, tasks: TaskTable, renewer: Renewer, settler: Settler, requests: Requests
-    ) -> None:
-        self._tasks, self._renewer, self._settler = tasks, renewer, settler
-        self._requests, self._connector = requests, settler.connector
+    def __init__(self, tasks: TaskTable, renewer: Renewer, pool: Pool, requests: Requests) -> None:
+        self._tasks, self._renewer, self._settler = tasks, renewer, pool.settler
+        self._requests, self._connector = requests, pool.settler.connector
+        self._pool = pool
         #: The runs that have been warned about.
         self._late: set[int] = set()
         self._next_check = 0.0
@@ -41,7 +42,7 @@ class Leases:
         # Messages that came under an earlier, shorter lease may still be held.
         leases = filter(None, (options.lease, self._renewer.shortest))
         self._renewer.shortest = min(leases, default=None)
-        if options.lease and not task.acks_late:
+        if options.lease and not task.acks_late and is_given(task, "lease"):
             warn_once(
                 f"{task.name} has a lease but not acks_late, so only its waiting messages are "
                 "protected: a crash loses the work that is running"
@@ -50,8 +51,11 @@ class Leases:
     def connected(self, broker: Broker) -> None:
         if broker.open_leases:
             self._renewer.start(broker.open_leases, self._not_renewed)
-        elif self._renewer.shortest and broker.consumer_timeout() == math.inf:
+        elif broker.consumer_timeout() == math.inf and any(map(self._wants_lease, self._tasks)):
             warn_once("Leases do nothing on this transport")
+
+    def _wants_lease(self, name: str) -> bool:
+        return bool(self._tasks.leases[name]) and is_given(self._tasks[name], "lease")
 
     def longest_wait(self) -> float:
         """Return how long a request may stay ready. A copy would begin its interval anew."""
@@ -72,8 +76,9 @@ class Leases:
         now = time.monotonic()
         if now < self._next_check or (shortest := broker.consumer_timeout()) == math.inf:
             return
-        self._next_check = now + shortest / 20
+        self._next_check = now + shortest / 40
         timeout_of = functools.cache(broker.consumer_timeout)
+        self._end_overlong(broker, now)
 
         def past(share: float, delivery: Delivery) -> bool:
             return now - delivery.received > share * timeout_of(delivery.queue)
@@ -96,6 +101,26 @@ class Leases:
                 self._next_check = now + shortest / 20
             self._cancel_etas()
 
+    def _end_overlong(self, broker: Broker, now: float) -> None:
+        """Fail a batch that could never be acked in time, however often it ran."""
+        for job in self._pool.jobs:
+            queue, claimed = (
+                self._tasks.queues.get(job.task.name),
+                [d for d in job.live if d.claimed],
+            )
+            if not (queue and claimed and claimed[0].started) or job.recording:
+                continue
+            source = claimed[0].queue
+            timeout = broker.consumer_timeout(source)
+            if broker.knows_consumer_timeout(source) and now - claimed[0].started > _END * timeout:
+                text = f"The batch outlasted RabbitMQ's consumer_timeout of {timeout:g}s"
+                failure = Outcome(Status.FAILED, TimeoutError(text))
+                for delivery in self._pool.abort(job):
+                    self._requests.fail(queue, delivery, failure)
+                for delivery in job.deliveries:
+                    if delivery.lost:  # it has yet to come back
+                        self._settler.history.complete(delivery, repr(failure.value))
+
     def _requeue_ordered(self, broker: Broker, old: list[Delivery]) -> list[Delivery]:
         """A copy would lose its place, so where order matters, all that is ready is requeued.
 
@@ -106,8 +131,6 @@ class Leases:
                 held = self._settler.registry.snapshot()
                 ready = [d for d in held if d.task == name and d.state is State.READY and d.claimed]
                 if all(broker.redeliveries(d.message.parts()) < _MOST_REQUEUES for d in ready):
-                    for delivery in ready:
-                        queue.note_requeue(delivery)
                     self._settler.hand_back(ready)
         return [delivery for delivery in old if delivery.state is not State.DONE]
 

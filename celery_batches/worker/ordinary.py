@@ -87,6 +87,8 @@ class Ordinary:
                 ):
                     wait = eta.timestamp() - time.time()
                     warn_of_wait(broker, name, self._tasks.options[name], wait, "an ETA")
+                    if wait > 0 and broker.nears_delivery_limit(delivery):
+                        self._loop.post(self._settler.replace_by_copies, [delivery], True)
                 if limits := time_limits_in(message.headers):
                     message.headers["timelimit"] = list(limits)
                 return handler(message, body, *callbacks, *rest)
@@ -100,7 +102,7 @@ class Ordinary:
         while self._unrecorded and self._unrecorded[0][0] <= now:
             due.append(self._unrecorded.popleft()[1])
         if due:
-            self._settler.requeue_unrecorded(due)
+            self._settler.requeue(due)
 
     def follow(
         self, job: OrdinaryJob, target: Any, args: Any, options: dict[str, Any]
@@ -131,13 +133,17 @@ class Ordinary:
             self._loop.call(self._ready, serial, request)
         elif self._loop.stopping:
             state.task_ready(request)  # it returns to its queue when the connection closes
+        elif self._pool.is_reserved:
+            self._pool.put_off(request, partial(self._on_request, process, request))
         elif self._pool.must_claim():
             self._pool.claim(lambda: process(request) or True)  # type: ignore[func-returns-value]
         else:
             process(request)
 
     def _ready(self, serial: int, request: Any) -> None:
-        if delivery := self._registry.get(serial):
+        if self._pool.is_reserved:
+            self._pool.put_off(request, partial(self._ready, serial, request))
+        elif delivery := self._registry.get(serial):
             self._registry.move([delivery], Event.DUE)
             delivery.request = request
             self._pool.claim(partial(self._start, delivery, request))

@@ -74,6 +74,8 @@ class Pool:
         self._jobs: dict[Job, None] = {}
         self._submitting: Job | None = None
         self._demand: list[_Demand] = []
+        #: While one run is to have the worker to itself: the ordinary tasks that wait for that.
+        self._put_off: dict[Any, Callable[[], None]] | None = None
         self._next_look = self._next_widening = 0.0
         pools.mend(consumer)
         hooks.POOL_APPLY.wrap(pool, self._apply)
@@ -89,6 +91,34 @@ class Pool:
 
     def is_busy(self) -> bool:
         return bool(self._jobs or self._slots.claims)
+
+    def runs_in_consumer(self) -> bool:
+        """Say whether a task is running that can keep the consumer's thread from its turn."""
+        return self._slots.kind in (PoolKind.SOLO, PoolKind.GREEN) and bool(self._slots.in_use)
+
+    @property
+    def is_reserved(self) -> bool:
+        return self._put_off is not None
+
+    def reserve(self) -> None:
+        """Have no new work claim a slot."""
+        self._put_off = self._put_off or {}
+
+    def put_off(self, request: Any, resume: Callable[[], None]) -> None:
+        self._put_off = self._put_off or {}
+        self._put_off[request] = resume
+
+    def end_reservation(self) -> None:
+        waiting = self._put_off or {}
+        self._put_off = None
+        for resume in waiting.values():
+            resume()
+
+    def is_idle(self) -> bool:
+        """Say whether nothing runs, or is about to, whoever's task it is."""
+        ordinary = {*state.reserved_requests, *state.active_requests}
+        ordinary.difference_update(self._demand, self._put_off or ())
+        return not (ordinary or self.is_busy() or self._slots.in_use)
 
     def must_claim(self) -> bool:
         """Say whether a task that is not ours has to wait its turn for a slot."""
@@ -117,6 +147,7 @@ class Pool:
     def clear_claims(self) -> None:
         """Celery does the same with its own when the connection is lost."""
         self._slots.claims.clear()
+        self._put_off = None
         if self._semaphore:
             pools.forget_waiting_tasks(self._semaphore)
 

@@ -1,7 +1,6 @@
 """From a batch task's message to its place in the buffer, whichever way it came."""
 
 import math
-import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +8,10 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 from celery import signals
-from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from ..brokers import Broker, Receive
-from ..core.crashes import HEADER, Crashes, Suspect
+from ..core.crashes import HEADER, Crashes
 from ..core.inflight import Delivery, Event, State
 from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
 from ..request import Outcome, Status
@@ -21,13 +19,13 @@ from . import events, startup
 from .loop import TICK
 from .requests import Requests
 from .settle import Settler
-from .task_queue import TaskQueue, TaskTable, classify, reads_requests
+from .task_queue import Arrival, Place, TaskQueue, TaskTable, classify, reads_requests
 
 
 class Needs(NamedTuple):
     """What this process must read of even a plain message. All else is left to the pool."""
 
-    #: To reject a malformed one, which an early ack would forestall.
+    #: To reject a malformed one that gets no dead letter, which an early ack would forestall.
     body: bool
     headers: bool
     events: bool
@@ -77,6 +75,7 @@ class Receiver:
         lease_ends = now + broker.first_claim(lease) if lease else math.inf
         new, reads = partial(Delivery, name), any(needs)
         register, add, revoked = self._registry.add, queue.buffer.add, state.revoked or ()
+        arrivals = queue.arrivals
 
         def receive(message: RawMessage, id: str, source: str, plain: bool) -> None:
             delivery = new(
@@ -85,7 +84,7 @@ class Receiver:
             register(delivery)
             if name not in sources[source]:
                 self._note_source(broker, delivery)
-            if reads or not plain or id in revoked:
+            if reads or not plain or arrivals or id in revoked:
                 self._read_and_buffer(queue, delivery, needs, plain)
             elif add(delivery, now):
                 self._loop.wake()
@@ -95,7 +94,8 @@ class Receiver:
     def _needs(self, queue: TaskQueue, broker: Broker) -> Needs:
         options, with_events = queue.options, events.enabled(self._consumer, queue.task)
         return Needs(
-            body=not queue.task.acks_late and broker.tells_reject_from_ack,
+            body=broker.tells_reject_from_ack
+            and not (options.acks_late or options.dead_letter_queue),
             headers=bool(
                 with_events or options.flush_key or options.flush_weight or options.coalesce
             ),
@@ -113,7 +113,7 @@ class Receiver:
     def _read_and_buffer(
         self, queue: TaskQueue, delivery: Delivery, needs: Needs, plain: bool
     ) -> None:
-        requests, options, eta, simple = self._requests, queue.options, None, None
+        requests, eta = self._requests, None
         try:
             parts = delivery.message.parts(body_only=plain and not needs.headers)
             headers = parts.headers
@@ -124,9 +124,7 @@ class Receiver:
                 eta = _take_headers(delivery, headers)
             if needs.request:
                 delivery.request = requests.celery_request(delivery)
-            if reads_requests(options):
-                simple = requests.simple(delivery, parts)
-            elif needs.body and not delivery.request:
+            elif needs.body:
                 read_call(parts, requests.accept)
         except Exception as exc:
             requests.reject_malformed(delivery, exc)
@@ -140,56 +138,52 @@ class Receiver:
             events.received(self._consumer, delivery, headers)
         if delivery.state is State.DONE:  # the user's code has settled it
             return
-        try:
-            place = classify(options, simple, length_hint(parts.body))
-        except Exception as exc:
-            queue.failed[delivery] = Outcome(Status.FAILED, exc)
+        arrival = Arrival(delivery, parts, eta if eta and eta > delivery.received else None)
+        returned = not plain and self._has_returned(parts)
+        if returned and queue.options.acks_late and delivery.claimed:
+            delivery.crashes = Crashes()
+        if returned or queue.arrivals:
+            queue.arrivals.append(arrival)
             self._loop.wake()
-            return
-        delivery.key = place[0]
-        if eta is not None and eta > delivery.received:
-            self._registry.move([delivery], Event.DEFER)
-            queue.buffer.schedule(delivery, eta, *place)
-            if eta - delivery.received > queue.longest_eta and (broker := self._connector.latest):
-                queue.longest_eta = eta - delivery.received + 0.1
-                startup.warn_of_wait(broker, queue.name, options, eta - delivery.received, "an ETA")
-            self._loop.wake_at(min(eta, delivery.received + TICK))
-        elif not plain and (crashes := self._crashes(queue, delivery, parts)):
-            if options.max_crashes and crashes.alone >= options.max_crashes:
-                text = f"The request has killed its worker {crashes.alone} times"
-                queue.failed[delivery] = Outcome(Status.FAILED, WorkerLostError(text))
-            else:
-                suspect = Suspect(delivery, delivery.id, crashes, *place)
-                queue.schedule.add_suspect(suspect, delivery.received)
-            self._loop.wake()
-        elif queue.buffer.add(delivery, delivery.received, *place):
-            self._loop.wake()
+        elif place := self.classify(queue, arrival):
+            self.buffer(queue, arrival, place)
 
-    def _crashes(self, queue: TaskQueue, delivery: Delivery, parts: Parts) -> Crashes | None:
-        """Return what is known of the crashes that a message was in, if it is a suspect."""
-        broker, options = self._connector.latest, queue.options
-        if not (broker and queue.task.acks_late):
+    def _has_returned(self, parts: Parts) -> bool:
+        headers, broker = parts.headers, self._connector.latest
+        flagged = headers.get("redelivered") or parts.delivery_info.get("redelivered")
+        return bool(flagged or HEADER in headers or (broker and broker.redeliveries(parts)))
+
+    def classify(self, queue: TaskQueue, arrival: Arrival) -> Place | None:
+        """Return a request's key, weight and value, or else see to its failure."""
+        delivery, parts, _ = arrival
+        try:
+            simple = (
+                self._requests.simple(delivery, parts) if reads_requests(queue.options) else None
+            )
+        except Exception as exc:
+            self._requests.reject_malformed(delivery, exc)
             return None
-        asked = bool(options.isolate_failures or options.max_crashes)
-        # A copy goes to the back of its queue, so this is only for a task that has asked for it.
-        copied = asked and broker.counts_by_copies and not queue.keeps_order
-        count, free = broker.redeliveries(parts), max(broker.harmless_redeliveries, not asked)
-        requeues, alone = queue.requeued.get(delivery.id, (0, 0))
-        count -= requeues if broker.harmless_redeliveries else 0
-        if copied:
-            count, free = min(count, 1), 1
-        elif count > 0 and broker.harmless_redeliveries:
-            queue.schedule.reverse = random.random() < 0.5
-        crashes = Crashes.read(parts.headers.get(HEADER), count, free)
-        if alone > (crashes.alone if crashes else 0):
-            crashes = Crashes(crashes.held if crashes else alone, alone)
-        if copied and count > 0:
-            queue.uncounted.add(delivery)
-            crashes = crashes or Crashes()
-        elif crashes == Crashes():
+        try:
+            place = classify(queue.options, simple, length_hint(parts.body))
+        except Exception as exc:
+            self._requests.fail(queue, delivery, Outcome(Status.FAILED, exc))
             return None
-        delivery.crashes = crashes
-        return crashes
+        delivery.key = place[0]
+        return place
+
+    def buffer(self, queue: TaskQueue, arrival: Arrival, place: Place) -> None:
+        delivery, _, eta = arrival
+        if eta is None:
+            if queue.buffer.add(delivery, delivery.received, *place):
+                self._loop.wake()
+            return
+        self._registry.move([delivery], Event.DEFER)
+        queue.buffer.schedule(delivery, eta, *place)
+        wait = eta - delivery.received
+        if wait > queue.longest_eta and (broker := self._connector.latest):
+            queue.longest_eta = wait + 0.1
+            startup.warn_of_wait(broker, queue.name, queue.options, wait, "an ETA")
+        self._loop.wake_at(min(eta, delivery.received + TICK))
 
 
 def may_be_revoked(delivery: Delivery, wall_time: float) -> bool:

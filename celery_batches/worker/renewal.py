@@ -29,6 +29,9 @@ OnLost = Callable[[list[Delivery]], None]
 
 class Renewer:
     def __init__(self, registry: Registry, loop: Loop, options: Mapping[str, Options]) -> None:
+        #: Says whether the consumer has stopped working, so that nothing it holds would end.
+        self.is_stuck: Callable[[], bool] = lambda: False
+        self._has_swept = False
         self._registry, self._loop, self._options = registry, loop, options
         self._open: Callable[[], LeaseClient] | None = None
         #: The shortest lease of any task.
@@ -77,7 +80,7 @@ class Renewer:
             leases.close()
 
     def _lead(self, leases: LeaseClient) -> None:
-        if self.shortest:
+        if self.shortest and not self.is_stuck():
             period = leases.period(self.shortest)
             self._plan(leases, period)
             began = time.monotonic()
@@ -139,5 +142,7 @@ class Renewer:
     def _sweep(self, leases: LeaseClient) -> None:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + 0.35
-            if count := leases.sweep(self._registry.snapshot):
+            count = leases.sweep(self._registry.snapshot, first=not self._has_swept)
+            self._has_swept = True
+            if count:
                 self._loop.post(logger.warning, "Returned %d messages whose lease ran out", count)

@@ -1,87 +1,93 @@
-"""From the end of a batch's run, whatever it was, to an action for each delivery."""
+"""From the end of a batch's run, whatever it was, to what ``core.policy`` decides for it."""
 
 import contextlib
 import logging
+import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from celery import uuid
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 
-from ..compat import TIMEOUT_REQUEUES
 from ..compat.consumer import terminating
 from ..compat.pool import exception_in
-from ..compat.tasks import acks_on
-from ..core.buffer import Flush, Reason
 from ..core.crashes import Crashes
+from ..core.flush import Flush, Reason, members, swapped
 from ..core.inflight import BrokerAction, Delivery, Event, State
-from ..core.isolation import Search
-from ..core.schedule import only
+from ..core.outage import Health
+from ..core.policy import Action, Verdict, decide
+from ..core.schedule import Run
 from ..message import Item, published_at
 from ..options import Settings
 from ..request import Outcome, Status
-from ..run.batch import body_failed, record_unfinished
-from ..run.protocol import Batch, Report
+from ..run.batch import record_unfinished
+from ..run.errors import shorten
+from ..run.protocol import Batch, Report, report_of
 from ..run.record import WITHDRAWN
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from ..telemetry.otel import has_opentelemetry
 from . import events
-from .background import FORK_LOCK, Background
+from .background import Background
+from .history import History
+from .letters import Letters
 from .pool import Job, Pool
 from .requests import Requests
-from .settle import Settler
 from .task_queue import TaskQueue
 
 logger = logging.getLogger(__name__)
 
-#: The others are acked.
-_ACTIONS = {Status.REJECTED: BrokerAction.REJECT, Status.REQUEUED: BrokerAction.REQUEUE}
+#: Seconds of running after which the connection may have ended unnoticed, as on the solo pool.
+_LONG_RUN = 5
 
 
 @dataclass(eq=False)
 class BatchJob(Job):
     queue: TaskQueue
     batch: Batch
-    flush: Flush[Delivery]
-    search: Search[Delivery] | None = None
-    killed: bool = False
+    run: Run
+    history: History
     #: False for requests that failed before they could run.
     ran: bool = True
+    #: If it died: of what, what that means for its requests, and whether they count it as a crash.
+    error: Exception | None = None
+    verdict: Verdict | None = None
+    crashed: bool = False
     began: float = field(default_factory=time.monotonic)
 
     def withdraw(self, positions: list[int]) -> None:
         self.batch.withdrawals.add(positions)
 
     def on_end(self) -> None:
-        self.queue.schedule.running.pop(self, None)
+        self.history.remember(delivery for delivery in self.deliveries if delivery.crashes)
 
     def on_abort(self) -> None:
         self.batch.withdrawals.close()
-        self.queue.schedule.resume(self.search)
+        self.queue.schedule.end(self.run, time.monotonic())
 
 
 class Reporter:
     def __init__(
-        self, consumer: Any, settings: Settings, pool: Pool, settler: Settler, requests: Requests
+        self, settings: Settings, pool: Pool, requests: Requests, letters: Letters
     ) -> None:
-        self._consumer, self._settings, self._pool = consumer, settings, pool
-        self._settler, self._requests = settler, requests
-        self._background = Background(consumer.app)
+        self._consumer = requests.consumer
+        self._settings = settings
+        self._pool = pool
+        self._settler = pool.settler
+        self._history = pool.settler.history
+        self._requests = requests
+        self._letters = letters
+        self._background = Background(self._consumer.app, "batches-record")
 
     def new_batch(self, queue: TaskQueue, id: str, items: dict[Delivery, Item]) -> Batch:
         batch = Batch(id, self._consumer.hostname, list(items.values()))
+        batch.ids = [delivery.id for delivery in items]
         batch.events = events.enabled(self._consumer, queue.task)
         batch.fast_path = self._settings.fast_path
-        batch.measure, batch.dead_letter_queue = not has_provider(), queue.options.dead_letter_queue
-        if batch.dead_letter_queue:
-            # An item that is made from a Request no longer has the message as it came.
-            batch.sources = [
-                (d.queue, (d.message.decode, d.message.data) if d.request else item)
-                for d, item in items.items()
-            ]
+        batch.measure = not has_provider()
         if has_opentelemetry():
             with contextlib.suppress(Exception):  # the pool will say what is wrong with it
                 sent = published_at(next(iter(items)).message.parts())
@@ -90,7 +96,7 @@ class Reporter:
 
     def accepted(self, job: BatchJob, pid: int) -> None:
         task, started = job.task, self._pool.start(job, pid)
-        if not task.acks_late:
+        if not job.queue.policy.acks_late:
             self._settler.settle_through_requests(started, BrokerAction.ACK)
         if started:
             state.total_count[task.name] += job.first_runs
@@ -104,14 +110,13 @@ class Reporter:
             error = exception_in(result)
             if not isinstance(error, Exception):  # an exit, or a green pool's word for a kill
                 error = WorkerLostError(f"Worker exited prematurely: {error!r}")
-            self.crashed(job, error)
+            self.died(job, error)
         elif not job.recording:
-            self._conclude(job, result, _on_failure(job.task, "failure"))
+            self._conclude(job, result)
 
-    def crashed(self, job: BatchJob, error: Exception) -> None:
-        """Give each request what Celery gives a task that timed out or lost its process."""
-        task, pool = job.task, self._pool
-        timeout, lost = isinstance(error, TimeLimitExceeded), isinstance(error, WorkerLostError)
+    def died(self, job: BatchJob, error: Exception) -> None:
+        """See to a run that timed out or lost its process, and so has recorded nothing."""
+        pool, lost = self._pool, isinstance(error, WorkerLostError)
         if job.recording or job not in pool:
             return
         if lost and pool.returns_lost_run(job):
@@ -120,26 +125,27 @@ class Reporter:
         if terminating():  # killed by a cold shutdown, not by its own doing
             pool.cancel(job)
             return
-        on_failure, job.killed = _on_failure(task, "timeout" if timeout else "failure"), True
-        retries = lost and getattr(task, "retry_on_worker_lost", False)
-        if timeout:
-            returns = task.acks_late and on_failure is BrokerAction.REJECT and TIMEOUT_REQUEUES
+        if lost:
+            status = Status.CRASHED
+        elif job.batch.split or job.batch.keep:
+            status = Status.SUSPECTED
         else:
-            asked = task.reject_on_worker_lost or job.queue.options.max_crashes
-            returns = lost and task.acks_late and asked
-        may_split = len(job.flush.items) > 1 and (job.search is None or job.search.may_split)
-        returns = returns and not self._is_spent(job)
-        if job.batch.split or ((returns or retries) and may_split):
-            outcome = Outcome(Status.SUSPECTED)
-        elif retries:
-            outcome = Outcome(Status.RETRIED, error, options={})
-        elif returns and lost:
-            outcome = Outcome(Status.REQUEUED)
-        else:
-            outcome = Outcome(Status.FAILED, error)
-            on_failure = BrokerAction.REQUEUE if returns else on_failure
+            status = Status.TIMED_OUT if isinstance(error, TimeLimitExceeded) else Status.FAILED
+        alone = len(job.run.flush.items) == 1
+        before = (alone and job.deliveries[-1].crashes) or Crashes()
+        job.error = error
+        job.verdict = verdict = decide(status, job.queue.policy, before.after_crash(alone))
+        job.crashed = status is not verdict.status and verdict.action in (
+            Action.RERUN,
+            Action.REQUEUE,
+        )
+        for delivery in job.deliveries if job.crashed else ():
+            delivery.crashes = (delivery.crashes or Crashes()).after_crash(alone)
+        job.batch.final = verdict.action is not Action.REQUEUE
+        outcome = Outcome(verdict.status, error, options={})
         wanted = [WITHDRAWN if d.state is State.DONE else outcome for d in job.deliveries]
-        self._record(job, wanted, on_failure, error)
+        # A request that has died alone before says nothing new about the others.
+        self._record(job, wanted, Health.UNKNOWN if before.alone else Health.FAILED)
 
     def record_failed(self, queue: TaskQueue) -> None:
         """Fail the requests that could not be given to the pool."""
@@ -148,102 +154,142 @@ class Reporter:
             return
         failed, queue.failed = queue.failed, {}
         deliveries = self._pool.registry.move(failed, Event.TAKE)
+        if not deliveries:
+            return
         items = {d: (d.message.decode, d.message.data) for d in deliveries}
         batch = self.new_batch(queue, uuid(), items)
-        flush = Flush(deliveries, Reason.SIZE, 0)
-        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, flush, ran=False)
+        run = Run(Flush(list(deliveries), Reason.SIZE, 0))
+        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, run, self._history)
+        job.ran = False
         self._pool.add(job)
-        wanted = [failed[delivery] for delivery in deliveries]
-        self._record(job, wanted, _on_failure(queue.task, "failure"), None)
+        most = queue.options.max_crashes
+        blamed = [d for d in deliveries if most and d.crashes and d.crashes.alone >= most]
+        self._history.write_ahead(blamed, alone=True, short_of=None)
+        self._record(job, [failed[delivery] for delivery in deliveries], Health.UNKNOWN)
 
-    def _record(
-        self,
-        job: BatchJob,
-        wanted: Sequence[Outcome],
-        on_failure: BrokerAction,
-        error: Exception | None,
-    ) -> None:
+    def _record(self, job: BatchJob, wanted: Sequence[Outcome], health: Health) -> None:
         """Record outcomes on another thread. The job stays in the pool's list until that ends."""
         job.recording, job.grace = True, None
         self._pool.release(job)
         task, batch, runtime = job.task, job.batch, time.monotonic() - job.began
-        batch.final = on_failure is not BrokerAction.REQUEUE
         began = job.began if job.ran and not self._pool.in_process else None
+        lock = self._background.lock
 
         def record() -> None:
-            outcomes = [Outcome(Status.UNRECORDED)] * len(wanted)
+            report = Report([Outcome(Status.UNRECORDED)] * len(wanted), runtime)
             try:
-                outcomes = record_unfinished(task, batch, wanted, FORK_LOCK, error, began)
+                ending = record_unfinished(task, batch, wanted, lock, job.error, began)
+                ending.health = health
+                report = report_of(ending, task, batch, runtime)
             finally:
-                self._settler.loop.post(self._conclude, job, Report(outcomes, runtime), on_failure)
+                self._settler.loop.post(self._conclude, job, report)
 
         self._background.call(record)
 
-    def _repeats(self, job: BatchJob) -> bool:
-        """Say whether what is not recorded runs again here. In its queue it would be overtaken."""
-        ordered = job.ran and job.queue.options.max_batches_per_key and job.task.acks_late
-        return bool(ordered) and not self._settler.loop.stopping
-
-    def _is_spent(self, job: BatchJob) -> bool:
-        """Say whether the run was of one request, which has shown that it would do the same again.
-
-        One that merely came alone gets a second run, for the cause may not have been its own.
-        """
-        (first, *others), options = job.flush.items, job.queue.options
-        before = first.crashes.alone if first.crashes else 0
-        if others or not (options.isolate_failures or options.max_crashes):
-            return False
-        if options.max_crashes:
-            return before + 1 >= options.max_crashes
-        again = (request.redelivered for request in self._requests.readable([first]))
-        return bool(job.search is not None or before or any(again))
-
-    def _mark_killed(self, job: BatchJob, deliveries: list[Delivery]) -> None:
-        """Tell other workers too, through a copy. Later it is requeued, so that a delivery limit
-        or redrive policy acts, unless ``max_crashes`` needs the count."""
-        options, unmarked = job.queue.options, []
-        for delivery in deliveries:
-            before = delivery.crashes or Crashes()
-            delivery.crashes = Crashes(before.held + 1, before.alone + (len(job.flush.items) == 1))
-            if (options.max_crashes or not before.alone) and not job.queue.keeps_order:
-                unmarked.append(delivery)
-        self._settler.replace_by_copies(unmarked, redelivered=True)
-
-    def _conclude(self, job: BatchJob, report: Report, on_failure: BrokerAction) -> None:
+    def _conclude(self, job: BatchJob, report: Report) -> None:
         if not self._pool.end(job):
             return
-        queue, batch, deliveries = job.queue, job.batch, job.deliveries
+        queue, batch = job.queue, job.batch
         batch.withdrawals.close()
-        by_status = self._settle(job, report, on_failure)
+        by_status = _by_status(job.deliveries, report.outcomes)
+        counts = {status: len(group) for status, group in by_status.items()}
         backoff = queue.backoff if job.ran else queue.failed_backoff
         backoff.record(time.monotonic(), failed=Status.UNRECORDED in by_status)
-        counts = {status: len(group) for status, group in by_status.items()}
         queue.outcomes.update(counts)
         if not batch.measure:
             count_requests(queue.name, counts)
+        if events.enabled(self._consumer, job.task):
+            pairs = zip(job.deliveries, report.outcomes, strict=True)
+            events.ended(self._consumer, pairs, report.runtime, job.id if job.ran else None)
+        for delivery, outcome in (
+            zip(job.deliveries, report.outcomes, strict=True) if Status.INVALID in by_status else ()
+        ):
+            if outcome.status is Status.INVALID:
+                self._requests.announce_malformed(delivery, outcome.value)
+
+        by_action: dict[Action, list[Delivery]] = {}
+        policy = (
+            queue.policy if job.ran and not self._settler.loop.stopping else queue.policy_to_leave
+        )
+        for status, group in by_status.items():
+            known = job.verdict if job.verdict and job.verdict.status is status else None
+            action = (known or decide(status, policy)).action
+            if status is not Status.WITHDRAWN or any(d.state is not State.DONE for d in group):
+                by_action.setdefault(action, []).extend(group)
+        if job.ran:
+            self._reschedule(
+                job, report, by_action.pop(Action.RERUN, []), Status.UNRECORDED in counts
+            )
+        dead = by_action.pop(Action.DEAD_LETTER, None)
+        for action, group in by_action.items():
+            self._settle(job, group, action, report.runtime)
+        announce = partial(self._announce, job, report.runtime, by_status)
+        if dead:
+            self._send_letters(job, report, set(dead), announce)
+        else:
+            announce()
+
+    def _settle(self, job: BatchJob, group: list[Delivery], action: Action, runtime: float) -> None:
+        if action is not Action.ACK and events.enabled(self._consumer, job.task):
+            events.rejected(self._consumer, group, requeue=action is Action.REQUEUE)
+        if action is Action.REQUEUE:
+            if self._settler.loop.stopping and job.queue.keeps_order:
+                job.queue.returned_keys.update(delivery.key for delivery in group)
+            self._history.remember(delivery for delivery in group if delivery.claimed)
+            self._settler.requeue(group)
+        else:
+            self._settler.finish(group, BrokerAction(action.value), runtime > _LONG_RUN)
+
+    def _send_letters(self, job: BatchJob, report: Report, dead: set[Delivery], then: Any) -> None:
+        errors = {}
+        for delivery, outcome in zip(job.deliveries, report.outcomes, strict=True):
+            if delivery in dead and delivery.lost:  # it may yet succeed on another worker
+                self._history.complete(delivery, str(outcome.value))
+            elif delivery in dead:
+                errors[delivery] = str(outcome.value)
+        self._letters.add(job.queue, errors, then)
+
+    def _reschedule(
+        self, job: BatchJob, report: Report, again: list[Delivery], unrecorded: bool
+    ) -> None:
+        """Tell the schedule how the run went, and give it back what is to run again."""
+        queue, run, now = job.queue, job.run, time.monotonic()
+        schedule = queue.schedule
+        staying = set(self._pool.registry.move(again, Event.SPLIT))
+        if staying:  # some may have been delivered again during the run
+            run.flush = swapped(
+                run.flush, dict(zip(members(run.flush), job.deliveries, strict=True))
+            )
+        for delivery in staying if report.error else ():
+            delivery.error = _unpickled(report)
+        halved = (
+            staying if not (job.crashed or (unrecorded and queue.policy.reruns_in_place)) else ()
+        )
+        before = schedule.condition(run.key)
+        for delivery in schedule.end(run, now, report.health, halved):
+            error = delivery.error or RuntimeError("The request failed alone")
+            queue.failed[delivery] = Outcome(Status.FAILED, error)
+        if staying and job.crashed:
+            schedule.rerun_crashed(run, staying, now)
+        elif staying and not halved:
+            schedule.repeat(run, staying)
+        queue.log_outage(run.key, before, report.cause)
+
+    def _announce(
+        self, job: BatchJob, runtime: float, by_status: dict[Status, list[Delivery]]
+    ) -> None:
         if not job.ran:
             return
+        queue, batch, size = job.queue, job.batch, len(job.run.flush.items)
         if not batch.measure:
-            measure_batch(queue.name, batch, len(job.flush.items), report.runtime)
-
-        suspects = set(self._pool.registry.move(by_status.get(Status.SUSPECTED, ()), Event.SPLIT))
-        again = set()
-        if self._repeats(job) and (unrecorded := by_status.get(Status.UNRECORDED)):
-            # As one part with the suspects, which keeps their order.
-            again = suspects | {*self._pool.registry.move(unrecorded, Event.SPLIT)}
-        if again:
-            queue.schedule.repeat(only(job.flush, again.__contains__), job.search)
-        elif suspects or job.search is not None:
-            failed = body_failed(by_status.keys() - {Status.INVALID}) or job.killed
-            queue.schedule.split(only(job.flush, suspects.__contains__), job.search, failed)
-
+            measure_batch(queue.name, batch, size, runtime)
         queue.reasons[batch.reason] += 1
-        queue.flushed += len(job.flush.items)
+        queue.flushed += size
         if logger.isEnabledFor(logging.INFO):
             logger.info(
                 "Batch %s[%s]: size %d, flushed by %s, waited %.3fs, ran %.3fs: %s",
-                *(queue.name, batch.id, len(deliveries), batch.reason, batch.wait, report.runtime),
-                ", ".join(f"{count} {status.value}" for status, count in counts.items()),
+                *(queue.name, batch.id, len(job.deliveries), batch.reason, batch.wait, runtime),
+                ", ".join(f"{len(group)} {status.value}" for status, group in by_status.items()),
             )
         if Status.UNANSWERED in by_status and queue.first_time("unanswered"):
             logger.warning(
@@ -252,46 +298,20 @@ class Reporter:
                 *(queue.name, by_status[Status.UNANSWERED][0].id),
             )
 
-    def _settle(
-        self, job: BatchJob, report: Report, on_failure: BrokerAction
-    ) -> dict[Status, list[Delivery]]:
-        consumer, pairs = self._consumer, list(zip(job.deliveries, report.outcomes, strict=True))
-        by_status: dict[Status, list[Delivery]] = {}
-        status, group = None, []
-        for delivery, outcome in pairs:
-            if outcome.status is not status:  # hashing an enum is slow, and most are alike
-                status, group = outcome.status, by_status.setdefault(outcome.status, [])
-            group.append(delivery)
-        if Status.INVALID in by_status:
-            for delivery, outcome in pairs:
-                if outcome.status is Status.INVALID:
-                    self._requests.reject_malformed(delivery, outcome.value)
 
-        if reporting := events.enabled(consumer, job.task):
-            events.ended(consumer, pairs, report.runtime, job.id if job.ran else None)
-        if job.batch.dead_letter_queue and job.batch.final:  # or the broker might keep it too
-            on_failure = BrokerAction.ACK
-        actions = {**_ACTIONS, Status.FAILED: on_failure, Status.UNRECORDED: BrokerAction.REQUEUE}
-        for status, group in by_status.items():
-            if status is Status.INVALID or (status is Status.UNRECORDED and self._repeats(job)):
-                continue
-            action = actions.get(status, BrokerAction.ACK)
-            if reporting and action is not BrokerAction.ACK:
-                events.rejected(consumer, group, requeue=action is BrokerAction.REQUEUE)
-            if action is BrokerAction.REQUEUE:
-                if self._settler.loop.stopping and job.queue.keeps_order:
-                    job.queue.returned_keys.update(delivery.key for delivery in group)
-                if job.killed and status is not Status.UNRECORDED:
-                    self._mark_killed(job, group)
-                for delivery in group:
-                    if delivery.claimed:
-                        job.queue.note_requeue(delivery)
-            if status is Status.UNRECORDED:
-                self._settler.requeue_unrecorded(group)
-            elif status is not Status.SUSPECTED:
-                self._settler.settle_through_requests(group, action)
-        return by_status
+def _by_status(deliveries: list[Delivery], outcomes: list[Outcome]) -> dict[Status, list[Delivery]]:
+    by_status: dict[Status, list[Delivery]] = {}
+    status, group = None, []
+    for delivery, outcome in zip(deliveries, outcomes, strict=True):
+        if outcome.status is not status:  # hashing an enum is slow, and most are alike
+            status, group = outcome.status, by_status.setdefault(outcome.status, [])
+        group.append(delivery)
+    return by_status
 
 
-def _on_failure(task: Any, kind: str) -> BrokerAction:
-    return BrokerAction.ACK if acks_on(task, kind) else BrokerAction.REJECT
+def _unpickled(report: Report) -> BaseException:
+    try:
+        error: BaseException = pickle.loads(report.error or b"")
+    except Exception:  # its class may be known only in the pool
+        return RuntimeError(shorten(report.cause or ""))
+    return error

@@ -13,11 +13,18 @@ from kombu.serialization import prepare_accept_content
 
 from ..compat import hooks
 from ..core.inflight import BrokerAction, Delivery, Event, State
-from ..message import Parts, RawMessage, build_request, parts_of_request, read_call, to_protocol_2
+from ..message import (
+    Parts,
+    RawMessage,
+    build_request,
+    malformed,
+    parts_of_request,
+    read_call,
+    to_protocol_2,
+)
 from ..request import Outcome, SimpleRequest, Status
-from ..telemetry.metrics import count_requests
 from .settle import Settler, describe
-from .task_queue import TaskTable
+from .task_queue import TaskQueue, TaskTable
 
 logger = logging.getLogger(__name__)
 
@@ -112,11 +119,8 @@ class Requests:
 
     def is_revoked(self, delivery: Delivery) -> bool:
         """If the request is revoked or has expired, see to it as Celery does."""
-        if delivery.expires <= time.time() and not delivery.request:  # together with any others
-            if delivery.state is State.HELD:
-                self._settler.registry.move([delivery], Event.SPLIT)
-            self._tasks.queues[delivery.task].failed[delivery] = Outcome(Status.EXPIRED)
-            self._settler.loop.wake()
+        if delivery.expires <= time.time() and not delivery.request:
+            self.fail(self._tasks.queues[delivery.task], delivery, Outcome(Status.EXPIRED))
             return True
         try:
             request = self.celery_request(delivery)
@@ -131,17 +135,28 @@ class Requests:
         self._settler.settle_through_requests([delivery], BrokerAction.ACK)
         return True
 
-    def reject_malformed(self, delivery: Delivery, cause: Exception | str) -> None:
-        text = cause if isinstance(cause, str) else repr(cause)
+    def reject_malformed(self, delivery: Delivery, error: Exception) -> None:
+        """A batch task's message fails as a request does. Any other is rejected, as by Celery."""
+        error = malformed(error)
+        if queue := self._tasks.queues.get(delivery.task):
+            self.fail(queue, delivery, Outcome(Status.INVALID, error))
+        else:
+            self.announce_malformed(delivery, repr(error), error)
+            self._settler.settle([delivery], BrokerAction.REJECT)
+
+    def announce_malformed(self, delivery: Delivery, text: str, error: Any = None) -> None:
         logger.error("Rejecting malformed message %s[%s]: %s", delivery.task, delivery.id, text)
-        self._settler.settle([delivery], BrokerAction.REJECT)
-        if text is not cause and (queue := self._tasks.queues.get(delivery.task)):
-            queue.outcomes[Status.INVALID] += 1  # the pool's are counted with their batch
-            count_requests(queue.name, {Status.INVALID: 1})
         if signals.task_rejected.receivers:
             with contextlib.suppress(Exception):  # kombu too may be unable to read it
-                message, exc = self._kombu_message(delivery), None if text is cause else cause
-                signals.task_rejected.send(sender=self.consumer, message=message, exc=exc)
+                message = self._kombu_message(delivery)
+                signals.task_rejected.send(sender=self.consumer, message=message, exc=error)
+
+    def fail(self, queue: TaskQueue, delivery: Delivery, outcome: Outcome) -> None:
+        """Give a request that is not in the pool its outcome, together with any others."""
+        if delivery.state is State.HELD:
+            self._settler.registry.move([delivery], Event.SPLIT)
+        queue.failed[delivery] = outcome
+        self._settler.loop.wake()
 
     def _kombu_message(self, delivery: Delivery) -> Any:
         broker = self._settler.connector.latest

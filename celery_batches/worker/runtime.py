@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -22,10 +22,12 @@ from . import startup
 from .control import Commands
 from .dispatch import Dispatcher
 from .leases import Leases
+from .letters import Letters
 from .loop import TICK, Loop
 from .ordinary import Ordinary
 from .pool import Pool
 from .receive import Receiver
+from .redelivery import Redeliveries
 from .renewal import Renewer
 from .report import Reporter
 from .requests import Requests
@@ -34,6 +36,10 @@ from .shutdown import Shutdown
 from .task_queue import TaskQueue, TaskTable
 
 logger = logging.getLogger(__name__)
+
+#: Seconds without a tick after which leases are left to run out, and the same between connections.
+_STUCK = 10
+_AWAY = 90
 
 
 class Runtime:
@@ -55,15 +61,18 @@ class Runtime:
         self._settler = settler = Settler(registry, loop, connector, tasks, renewer)
         self._requests = requests = Requests(consumer, tasks, settler)
         self._pool = pool = Pool(consumer, settings, settler)
-        self._leases = leases = Leases(tasks, renewer, settler, requests)
-        self._receiver = Receiver(consumer, tasks, settler, requests)
-        self._reporter = reporter = Reporter(consumer, settings, pool, settler, requests)
-        self._dispatcher = Dispatcher(tasks, pool, requests, leases, reporter)
+        self._leases = leases = Leases(tasks, renewer, pool, requests)
+        self._letters = letters = Letters(consumer.app, settler)
+        self._receiver = receiver = Receiver(consumer, tasks, settler, requests)
+        self._redeliveries = Redeliveries(pool, receiver, letters)
+        self._reporter = reporter = Reporter(settings, pool, requests, letters)
+        self._dispatcher = Dispatcher(tasks, pool, requests, leases, reporter, receiver)
         self._ordinary = Ordinary(tasks, pool, settler, requests, leases)
-        self.shutdown = Shutdown(tasks, pool, settler, requests, self.disconnect)
+        self.shutdown = Shutdown(tasks, pool, settler, requests, letters, self.disconnect)
         self.shutdown.watchdog.connections = connections
         self.commands = Commands(consumer, tasks, pool, settler, requests)
 
+        renewer.is_stuck = self._is_stuck
         self._prefetch_owed: deque[None] = deque()
         consumers.mend(consumer, self._owe_prefetch)
         watch_app(consumer.app)
@@ -99,7 +108,8 @@ class Runtime:
         for queue in self.tasks.queues.values():
             self._configure(queue)
         self._leases.connected(broker)
-        self._check_copies(broker)
+        if first:
+            self._check_queues(broker)
         self.tasks.can_hand_back = broker.hands_back
         for caveat in broker.caveats:
             warn_once(caveat)
@@ -118,15 +128,17 @@ class Runtime:
             if flushed:
                 self._pool.recover(flushed)
             return
-        broker.lost()
+        broker.lost(self.registry.snapshot())
         # Their messages will be delivered again, and 5.6 may leave the timers running.
         consumers.cancel_etas(self._consumer, lambda request: True)
         self.loop.run_posted()
         if not broker.keeps_claims:
+            self._letters.leave_to_others(lambda delivery: delivery.claimed)
             self._settler.forget_claims()
         self._pool.recover(flushed)
         if not self.loop.stopping:
-            self._settler.hand_back([d for d in self.registry.snapshot() if d.state not in IN_POOL])
+            waiting = [d for d in self.registry.snapshot() if d.state not in IN_POOL]
+            self._settler.hand_back([d for d in waiting if d not in self._letters])
         self._pool.clear_claims()
         self._budget.queues.clear()
         for queue in self.tasks.queues.values():
@@ -161,10 +173,17 @@ class Runtime:
             interval = queue.options.flush_interval
             startup.warn_of_wait(broker, queue.name, queue.options, interval, "flush_interval")
 
-    def _check_copies(self, broker: Broker) -> None:
+    def _check_queues(self, broker: Broker) -> None:
         names = list(filter(self.tasks.needs_copies, self.tasks))
         missing = broker.refuses_copies() if names else None
         self.tasks.can_copy = missing is None
+        routes = consumers.queues_by_task(self._consumer.app)
+        consumed = {queue.name for queue in broker.consumer.queues}
+        tasks_in = Counter(routes.values())
+        for name, queue in self.tasks.queues.items():
+            queue.shares_queue = tasks_in[routes.get(name, "")] > 1
+        ours = [queue for name, queue in self.tasks.queues.items() if routes.get(name) in consumed]
+        self._letters.check([queue for queue in ours if queue.options.dead_letter_queue], missing)
         if missing:
             logger.warning(
                 "The broker's user lacks %s, which %s need to queue a message again. Until it is "
@@ -172,6 +191,13 @@ class Runtime:
                 "to its end; and dead letters and copies are refused.",
                 *(missing, ", ".join(names)),
             )
+
+    def _is_stuck(self) -> bool:
+        """Say whether there are no ticks, for no good reason. The lease thread asks."""
+        if self.shutdown.finished.is_set() or self._pool.runs_in_consumer():
+            return False
+        limit = max((self._renewer.shortest or 0) / 3, _STUCK if self._connector.live else _AWAY)
+        return time.monotonic() > self.loop.last_tick + limit
 
     def _owe_prefetch(self) -> None:
         """Have the next tick restore a step of the prefetch. Safe from any thread."""
@@ -182,17 +208,34 @@ class Runtime:
         return self._receiver.receivers()
 
     def _tick(self) -> None:
-        loop, settler, queues = self.loop, self._settler, self.tasks.queues.values()
         self._pool.look_for_dead_processes()
-        loop.run_posted()
+        self.loop.run_posted()
         self._pool.cancel_dropped()
         broker = self._connector.live
-        if loop.stopping or broker is None:
+        if self.loop.stopping or broker is None:
             if flushing := self.shutdown.flushing:
+                for queue in flushing if broker else ():
+                    self._sort_out(broker, queue)
                 self._dispatcher.dispatch(flushing)
-            settler.send()
+            self._settler.send()
             return
+        # Any step may read the connection, and so be the one at which it turns out to be closed.
+        # The steps after that fail in all kinds of ways, on which Celery would end the worker.
+        try:
+            broker.check()
+            self._work(broker)
+        except broker.connection_errors:
+            raise
+        except Exception:
+            broker.check()
+            raise
 
+    def _sort_out(self, broker: Any, queue: TaskQueue) -> None:
+        if queue.arrivals:
+            self._redeliveries.sort_out(broker, queue)
+
+    def _work(self, broker: Broker) -> None:
+        loop, settler, queues = self.loop, self._settler, self.tasks.queues.values()
         metrics.watch(self.registry)
         self._ordinary.requeue_unrecorded()
         settler.send(fatal=broker.connection_errors)
@@ -205,13 +248,17 @@ class Runtime:
             self._prefetch_owed.pop()
             consumers.restore_prefetch(self._consumer)
         broker.fetch()
+        for queue in queues:
+            self._sort_out(broker, queue)
         self._leases.outrun_consumer_timeout(broker)
         self._dispatcher.dispatch(queues)
         settler.send(fatal=broker.connection_errors)
 
         now = time.monotonic()
+        self._letters.send()
+        self._letters.review(now)
         # Without an event loop a tick cuts a poll of the broker short, so there they are rationed.
         if self._consumer.hub or len(self.registry) or settler.owing or self._budget.queues:
             loop.wake_at(now + TICK)
-        for queue in queues:
+        for queue in () if self._pool.is_reserved else queues:
             loop.wake_at(queue.next_event(now))

@@ -12,6 +12,7 @@ from ..core.chunks import abridged
 from ..core.crashes import Crashes
 from ..core.inflight import BrokerAction, Delivery, Registry, State
 from ..telemetry.metrics import measure
+from .history import History
 from .loop import Loop
 from .renewal import Renewer
 from .task_queue import TaskTable
@@ -32,6 +33,7 @@ class Settler:
     ) -> None:
         self.registry, self.loop, self.connector = registry, loop, connector
         self._queues, self._renewer = tasks.queues, renewer
+        self.history = History(connector)
         self._retry_at = 0.0
         self._timed_out = -math.inf
 
@@ -72,6 +74,26 @@ class Settler:
                 direct.append(delivery)
         self.settle(direct, action)
 
+    def finish(
+        self, deliveries: Sequence[Delivery], action: BrokerAction, ran_long: bool = False
+    ) -> None:
+        """Settle requests for good. One that the broker has taken back is not to run again."""
+        now, broker = time.monotonic(), self.connector.latest
+        unusual = [
+            d for d in deliveries if ran_long or d.fingerprint or d.lost or d.lease_ends <= now
+        ]
+        for delivery in deliveries:
+            delivery.finished = True
+        self.history.erase(unusual)
+        for delivery in unusual:
+            if delivery.lost or (
+                delivery.claimed and delivery.lease and delivery.lease_ends <= now
+            ):
+                self.history.complete(delivery)
+        if (claimed := [d for d in unusual if d.claimed]) and broker and not broker.keeps_claims:
+            self.history.acked(claimed[0].task, claimed)
+        self.settle_through_requests(deliveries, action)
+
     def replace_by_copies(self, deliveries: Sequence[Delivery], redelivered: bool) -> bool:
         """Ack those of which the broker takes a copy, and say whether that was all of them.
 
@@ -90,39 +112,53 @@ class Settler:
             self.send()  # now, for a crash before that would leave both
         return not left
 
-    def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> None:
+    def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> bool:
         for delivery in deliveries:
             delivery.crashes = (delivery.crashes or Crashes())._replace(on_trial=int(on_trial))
-        self.replace_by_copies(deliveries, redelivered=True)
+        return self.replace_by_copies(deliveries, redelivered=True)
 
-    def requeue_unrecorded(self, deliveries: Sequence[Delivery]) -> None:
-        """Have requests run again whose outcome could not be recorded, however long that lasts."""
-        if broker := self.connector.live:
-            counted = [d for d in deliveries if d.claimed and broker.counts_requeues(d)]
-            self.replace_by_copies(counted, redelivered=True)
+    def requeue(self, deliveries: Sequence[Delivery]) -> None:
+        """Have requests run again, however often that is, and even if they have been acked."""
+        self.registry.hand_back([delivery for delivery in deliveries if not delivery.claimed])
+        self._replace_worn(deliveries)
         self.settle_through_requests(deliveries, BrokerAction.REQUEUE)
+
+    def _replace_worn(self, deliveries: Sequence[Delivery]) -> None:
+        if broker := self.connector.live:
+            # A batch task's message is seen to when it comes back.
+            others = (d for d in deliveries if d.claimed and d.task not in self._queues)
+            self.replace_by_copies(list(filter(broker.nears_delivery_limit, others)), True)
 
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:
         # The broker might count that as a crash.
         self.set_on_trial([d for d in deliveries if d.crashes and d.crashes.on_trial], False)
+        self._replace_worn(deliveries)
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
         self.registry.hand_back(leaving)
         for task, count in Counter(delivery.task for delivery in leaving).items():
             measure("hand_backs", count, task)
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
+        claimed = [delivery for delivery in deliveries if delivery.claimed]
+        for delivery in claimed:
+            delivery.lost = True
         if broker := self.connector.latest:
-            broker.forget([delivery for delivery in deliveries if delivery.claimed])
+            broker.forget(claimed)
         self.registry.forget(self._leaving(deliveries))
 
     def forget_claims(self) -> None:
         """Drop all that the broker has taken back with a lost connection."""
         self.forget([delivery for delivery in self.registry.snapshot() if delivery.claimed])
+        self.history.doubt_acks()
+        for delivery in self.registry.owed.get(BrokerAction.ACK, ()):
+            if delivery.finished:  # and not replaced by a copy
+                self.history.complete(delivery)
         for action in set(BrokerAction) - {BrokerAction.REPUBLISH}:
             self.registry.owed.pop(action, None)
 
     def send(self, fatal: tuple[type[BaseException], ...] = ()) -> None:
         """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
+        self.history.flush()  # first, for whoever gets a message next may look at once
         owed, broker = self.registry.owed, self.connector.latest
         if not (owed and broker) or time.monotonic() < self._retry_at:
             return

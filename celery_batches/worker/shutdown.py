@@ -26,6 +26,7 @@ from ..core.drain import Drain, JobAction, Phase
 from ..core.inflight import IN_POOL, Delivery, State
 from ..run import stop_signals
 from ..signals import task_rescheduled
+from .letters import Letters
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
@@ -50,17 +51,20 @@ class Shutdown:
         pool: Pool,
         settler: Settler,
         requests: Requests,
+        letters: Letters,
         disconnect: Callable[[bool], None],
     ) -> None:
         self._tasks, self._pool, self._settler, self._requests = tasks, pool, settler, requests
         self._consumer, self._loop = requests.consumer, pool.loop
         self._connector = settler.connector
+        self._letters = letters
         self._disconnect = partial(disconnect, False)
         self._enabled = self._connector.host.settings.hands_back
         #: Celery's handlers for the cold signals that have come.
         self._postponed: list[Callable[[], None]] = []
         #: The tasks whose ready requests are still being run.
         self.flushing: list[TaskQueue] = []
+        self._drained = False
         self.finished = threading.Event()
         self.watchdog = Watchdog(
             self._loop, self._connector, self._waits_for_work, self._has_work_to_ack
@@ -75,6 +79,7 @@ class Shutdown:
             self._on_stop()
             if self._enabled and self._connector.latest:
                 self._drain(cold)
+                self._drained = True
                 let_idle_processes_exit(self._consumer.pool)
         finally:
             self.flushing = []
@@ -91,11 +96,12 @@ class Shutdown:
         self._loop.adopt()
         self._loop.run_posted()
         deadline = time.monotonic() + PATIENCE
-        while any(job.recording for job in self._pool.jobs) and time.monotonic() < deadline:
+        while self._is_recording() and time.monotonic() < deadline:
             time.sleep(0.02)
             self._loop.run_posted()
         for job in self._pool.jobs:
             self._pool.end(job)
+        self._letters.give_up()
         settler.hand_back([d for d in settler.registry.snapshot() if d.returnable])
         if not settler.has_timed_out:
             settler.send_last()
@@ -105,6 +111,10 @@ class Shutdown:
                 broker.restore_orphans()
         except Exception as exc:
             logger.error("Other messages stay held until their visibility timeout: %r", exc)
+
+    def _is_recording(self) -> bool:
+        publishing = self._letters.are_due and not (self._drained or self._settler.has_timed_out)
+        return publishing or any(job.recording for job in self._pool.jobs)
 
     def postpone_cold_signals(self) -> None:
         """From 5.5 a cold signal's handler stops the pool, wherever it has interrupted us."""
@@ -145,6 +155,7 @@ class Shutdown:
         pool.clear_claims()
         for queue in self._tasks.queues.values():
             queue.claiming = False
+        self._letters.send(at_once=True)
         self._stop_fetching()  # first, or this worker would take back what it returns
         for terminate in self._run_loop():
             now = time.monotonic()
@@ -157,6 +168,7 @@ class Shutdown:
             self._loop.run_posted()
             self.flushing = [q for q in self._tasks.queues.values() if self._flushes(q, drain, now)]
             waiting = [d for d in pool.registry.snapshot() if d.state not in IN_POOL]
+            waiting = [d for d in waiting if d not in self._letters]
             kept = self._to_flush(waiting, began)
             returned = [delivery for delivery in waiting if delivery not in kept]
             for job in pool.jobs:
@@ -169,8 +181,10 @@ class Shutdown:
             broker = self._connector.live
             working = bool(kept or pool.jobs or (drain.is_cold and state.active_requests))
             polling = bool(broker and broker.fetching) and len(self._postponed) < 2
-            owing = settler.owing and not settler.has_timed_out
+            owing = (settler.owing or self._letters.are_due) and not settler.has_timed_out
             if drain.phase(now, working, polling, owing) is Phase.DONE:
+                self._letters.leave_to_others(lambda delivery: delivery.claimed)
+                settler.send()
                 return
 
     def _flushes(self, queue: TaskQueue, drain: Drain, now: float) -> bool:
@@ -181,11 +195,13 @@ class Shutdown:
     def _to_flush(self, waiting: list[Delivery], began: float) -> set[Delivery]:
         """Choose what is still to run here. Nothing overtakes a request that is handed back."""
         queues, kept = {queue.name: queue for queue in self.flushing}, set()
+        paused = {name: queue.schedule.waiting_out() for name, queue in queues.items()}
         for d in waiting:
             queue = queues.get(d.task)
             if not queue or d.state is State.SCHEDULED or d.key in queue.returned_keys:
                 continue
-            if d.state is State.READY and not d.crashes and d.received <= began:
+            is_held_up = d.key in paused[d.task] or (d.crashes and d.crashes.held)
+            if d.state is State.READY and not is_held_up and d.received <= began:
                 kept.add(d)
             elif queue.keeps_order:
                 queue.returned_keys.add(d.key)

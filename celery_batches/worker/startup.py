@@ -26,6 +26,7 @@ _PAIRS = {
     "lease_max": "lease",
     "shutdown_grace": "reschedule_on_shutdown",
     "max_crashes": "acks_late",
+    "dead_letter_ttl": "dead_letter_queue",
 }
 
 
@@ -72,6 +73,8 @@ def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
             warn_of_wait(broker, name, options, options.flush_interval, "flush_interval")
         words.append("acks late" if task.acks_late else "acks early")
         words.append(f"lease {options.lease:g}s" if options.lease else "no lease")
+        if options.dead_letter_queue:
+            words.append(f"dead letters in {options.dead_letter_queue}")
         if missing := [feature for feature, lacking in lacks.items() if lacking]:
             words.append(f"this broker has no {' or '.join(missing)}")
         logger.info(
@@ -80,7 +83,7 @@ def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
     if solo and broker.consumer_timeout() < math.inf and consumer.connection.heartbeat:
         warn_once(
             "The solo pool sends RabbitMQ no heartbeats while a task runs, so a long batch loses "
-            "the connection and runs again. Use -P prefork or -P threads, or set broker_heartbeat=0"
+            "the connection and can run twice. Use prefork or threads, or set broker_heartbeat=0"
         )
 
 
@@ -107,7 +110,7 @@ def _mistakes(task: Any) -> Iterator[str]:
     ]
     given = {name: value for owner in (*classes[::-1], task) for name, value in vars(owner).items()}
     for name, value in given.items():
-        if option := _OPTIONS.get(name):
+        if name != "acks_late" and (option := _OPTIONS.get(name)):  # which Celery has too
             if not takes(task, option) and value and is_valid(option, value):
                 yield f"{name} does nothing without the base class {option.metadata['on']}"
         elif hasattr(task, "batches_tracked") and name not in dir(Task):  # hasattr would bind it
@@ -118,8 +121,6 @@ def _mistakes(task: Any) -> Iterator[str]:
         if takes(task, _OPTIONS[name]) and given.get(name) and not getattr(task, other):
             yield f"{name} does nothing by itself. Set {other} too"
     options = Options.of(task)
-    if options.max_crashes and options.max_batches_per_key:
-        yield "with max_batches_per_key, max_crashes does not count the death of a whole worker"
     if options.flush_on_shutdown and options.reschedule_on_shutdown and not options.shutdown_grace:
         yield "with reschedule_on_shutdown, flush_on_shutdown has no time. Set shutdown_grace"
 

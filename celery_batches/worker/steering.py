@@ -4,7 +4,7 @@ from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
 
-from ..core.buffer import Reason
+from ..core.flush import Reason
 from ..options import LIVE, checked
 from .task_queue import TaskQueue
 

@@ -1,28 +1,46 @@
 """The tasks that are ours, and for each batch task, what the worker keeps beside its schedule."""
 
+import logging
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery.worker.request import Request
 from kombu.utils.imports import symbol_by_name
 
+from ..compat import TIMEOUT_REQUEUES
+from ..compat.tasks import acks_on
 from ..core.backoff import Backoff
-from ..core.buffer import DISTINCT, Flush, Limits
+from ..core.buffer import DISTINCT, Limits
 from ..core.inflight import Delivery
-from ..core.isolation import Search
+from ..core.policy import Policy
 from ..core.prefetch import Share
-from ..core.schedule import Rules, Schedule
+from ..core.schedule import Condition, Rules, Run, Schedule
+from ..message import Parts
 from ..options import LIVE, Options
 from ..request import Outcome, Status
+
+logger = logging.getLogger(__name__)
 
 #: Keys that may be filling at once, for each unit of ``worker_prefetch_multiplier``.
 _KEYS = 8
 #: Half of the largest AMQP prefetch, so that part-filled keys cannot use it all.
 _MOST_READY = 32_768
-_MOST_REMEMBERED = 10_000
+
+#: A request's key, weight and value.
+Place = tuple[Hashable, float, Any]
+
+
+class Arrival(NamedTuple):
+    """A request that has been read, but has no place yet."""
+
+    delivery: Delivery
+    parts: Parts
+    #: On the monotonic clock, if it is still to come.
+    eta: float | None
 
 
 def limits_of(options: Options, multiplier: int, longest_wait: float = math.inf) -> Limits:
@@ -43,7 +61,24 @@ def rules_of(options: Options) -> Rules:
         most if options.flush_key else min(most, for_key),
         for_key,
         keep_order=bool(options.max_batches_per_key or options.coalesce),
-        trials=bool(options.max_crashes and not options.max_batches_per_key),
+        isolate_failures=options.isolate_failures,
+        max_crashes=options.max_crashes,
+        max_outage=options.max_outage,
+    )
+
+
+def policy_of(task: Any, options: Options) -> Policy:
+    return Policy(
+        acks_late=options.acks_late,
+        has_dead_letters=bool(options.dead_letter_queue),
+        max_crashes=options.max_crashes,
+        isolate_failures=options.isolate_failures,
+        reruns_in_place=bool(options.max_batches_per_key),
+        acks_on_failure=acks_on(task, "failure"),
+        acks_on_timeout=acks_on(task, "timeout"),
+        requeues_on_timeout=TIMEOUT_REQUEUES,
+        reject_on_worker_lost=bool(task.reject_on_worker_lost),
+        retry_on_worker_lost=bool(getattr(task, "retry_on_worker_lost", False)),
     )
 
 
@@ -52,7 +87,7 @@ def reads_requests(options: Options) -> bool:
     return bool(options.flush_key or options.coalesce or (options.flush_weight and options.weigh))
 
 
-def classify(options: Options, request: Any, size: int) -> tuple[Hashable, float, Any]:
+def classify(options: Options, request: Any, size: int) -> Place:
     """Call the user's functions, and return the request's key, weight and value."""
     if request and request._invalid:
         raise request._invalid
@@ -74,16 +109,16 @@ class TaskQueue:
         self.buffer = self.schedule.buffer
         #: The requests that failed or expired before they could run.
         self.failed: dict[Delivery, Outcome] = {}
-        #: The suspects that must be published again, for their broker keeps no exact count.
-        self.uncounted: set[Delivery] = set()
+        #: Requests that were delivered before, and any behind them, until the next tick.
+        self.arrivals: list[Arrival] = []
+        self.unsent_letters = 0
+        #: Other tasks are sent to its queue too.
+        self.shares_queue = False
         #: For batches and for failures, while outcomes cannot be recorded. The work would spin.
         self.backoff, self.failed_backoff = Backoff(), Backoff()
         #: A claim for a slot is under way.
         self.claiming = False
         self.own_flush = False
-        #: By id, for the latest that this worker requeued: how often, and how often they had
-        #: killed their run alone. A broker does not tell a requeue from a crash.
-        self.requeued: OrderedDict[str, tuple[int, int]] = OrderedDict()
         #: At a shutdown: the keys of which something has gone back, and must not be overtaken.
         self.returned_keys: set[Hashable] = set()
         self.reasons: Counter[str] = Counter()
@@ -97,6 +132,9 @@ class TaskQueue:
         self.task, self.options = task, options
         self.request_class = symbol_by_name(task.Request)
         self._given = [getattr(task, name) for name in LIVE]
+        self.policy = policy_of(task, options)
+        #: The same for requests that cannot stay here.
+        self.policy_to_leave = replace(self.policy, reruns_in_place=False)
         self.schedule.rules = rules_of(options)
         self.buffer.set_limits(limits_of(options, self._consumer.prefetch_multiplier, longest_wait))
 
@@ -114,18 +152,21 @@ class TaskQueue:
         return self.own_flush or self.request_class is not Request
 
     def share(self, slots: int, held_bytes: int, spare_bytes: int, most_bytes: int) -> Share:
-        share = self.schedule.share(slots)
         if len(self.buffer):
             self._message_size = held_bytes / len(self.buffer)
-        window = min(share.window, math.ceil(most_bytes / (self._message_size or 1)))
-        return share._replace(window=window, limit=share.limit if spare_bytes > 0 else 0)
+        fit = math.ceil(most_bytes / (self._message_size or 1))
+        # What waits out an outage is best left in the broker, unless other work is behind it.
+        in_the_way = self.shares_queue or self.options.flush_key
+        share = self.schedule.share(slots, min(fit // 2, _MOST_READY) if in_the_way else 0)
+        has_room = spare_bytes > 0 and self.unsent_letters < min(fit, _MOST_READY)
+        return share._replace(window=min(share.window, fit), limit=share.limit if has_room else 0)
 
     def backlog(self, now: float) -> int:
         """Estimate how many batches could start now."""
         if self.next_flush(now) > now:
             return 0
         most = self.schedule.rules.max_batches - len(self.schedule.running)
-        batches = len(self.schedule.searches) + len(self.buffer) // self.options.flush_every
+        batches = len(self.schedule.reruns) + len(self.buffer) // self.options.flush_every
         return int(min(max(batches, 1), most))
 
     def next_flush(self, now: float) -> float:
@@ -138,7 +179,7 @@ class TaskQueue:
         """Return when the queue next needs a tick."""
         return min(self.schedule.next_event(), math.inf if self.claiming else self.next_flush(now))
 
-    def take(self, now: float) -> tuple[Flush[Delivery], Search[Delivery] | None] | None:
+    def take(self, now: float) -> Run | None:
         if self.next_flush(now) > now or ((bucket := self._bucket()) and not bucket.can_consume(1)):
             return None
         return self.schedule.take(now)
@@ -146,13 +187,23 @@ class TaskQueue:
     def discard(self, delivery: Delivery) -> None:
         self.buffer.discard(delivery)
         self.failed.pop(delivery, None)
-        self.uncounted.discard(delivery)
 
-    def note_requeue(self, delivery: Delivery) -> None:
-        requeues, _ = self.requeued.pop(delivery.id, (0, 0))
-        self.requeued[delivery.id] = requeues + 1, delivery.crashes.alone if delivery.crashes else 0
-        if len(self.requeued) > _MOST_REMEMBERED:
-            self.requeued.popitem(last=False)
+    def log_outage(self, key: Hashable, before: Condition, cause: str | None) -> None:
+        """Say what the latest run has changed. The key is left out, for it is an argument."""
+        after = self.schedule.condition(key)
+        who = (
+            self.name
+            if key is None or Condition.TASK_PAUSED in (before, after)
+            else f"A key of {self.name}"
+        )
+        if after > before and after is Condition.KEPT:
+            text = "%s: nothing of a batch passes, so it is kept for up to %gs. The cause is %s"
+            logger.warning(text, who, self.options.max_outage, cause)
+        elif after > before:
+            text = "%s has an outage, and is paused until one request passes. The cause is %s"
+            logger.warning(text, who, cause)
+        elif after < before:
+            logger.warning("%s: the outage is over", who)
 
     def first_time(self, warning: str) -> bool:
         new = warning not in self._warned
@@ -188,5 +239,4 @@ class TaskTable(dict[str, Any]):
     def needs_copies(self, name: str) -> bool:
         options = self.options[name]
         hands_back_acked = options.reschedule_on_shutdown and not self[name].acks_late
-        always = options.lease or options.max_crashes or options.dead_letter_queue
-        return bool(always or options.isolate_failures or hands_back_acked)
+        return bool(name in self.queues or options.lease or hands_back_acked)

@@ -1,4 +1,4 @@
-"""celery-batches 0.11 and 1.0.1, installed out of the way, to run beside this package."""
+"""0.11 and our own releases, installed out of the way, to run beside this package."""
 
 import fcntl
 import subprocess
@@ -6,8 +6,9 @@ import sys
 
 from .programs import HOME, ROOT
 
-#: Version 1.0.1, whose Redis keys and delivery tags are format v1.
-RELEASED = "728eb77"
+#: 1.0.1 has the Redis keys and delivery tags of format v1, and 1.1.0 the dead letters.
+V1_0 = "728eb77"
+V1_1 = "435f6da"
 
 
 def environment():
@@ -25,14 +26,14 @@ def environment():
     return {"PYTHONPATH": str(target)}
 
 
-def released():
-    """Return the variables with which a worker imports 1.0.1, from the repository's history."""
-    target = HOME / f"celery-batches-{RELEASED}"
+def released(commit):
+    """Return the variables with which a worker imports a release, from the repository's history."""
+    target = HOME / f"celery-batches-{commit}"
     HOME.mkdir(exist_ok=True)
     with open(HOME / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            archive = ["git", "archive", f"--prefix={target.name}/", RELEASED, "celery_batches"]
+            archive = ["git", "archive", f"--prefix={target.name}/", commit, "celery_batches"]
             files = subprocess.check_output(archive, cwd=ROOT)
             subprocess.run(["tar", "x"], input=files, cwd=HOME, check=True)
     return {"PYTHONPATH": str(target)}

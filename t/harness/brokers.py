@@ -1,5 +1,6 @@
 """Private brokers on loopback ports. Each keeps its messages through a restart."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,9 @@ from pytest_celery import CeleryTestBroker
 
 from . import programs
 from .process import LocalProcess, free_port, listening, wait_for
+
+#: The harness's batch tasks, whose dead-letter queues have the same names in every test.
+TASKS = "batch", "other"
 
 
 class Broker(CeleryTestBroker):
@@ -90,12 +94,17 @@ class Redis(Broker):
 
 
 class RabbitMQ(Broker):
-    def __init__(self, folder, config=""):
+    vhost = "/"
+
+    def __init__(self, folder, config="", vhosts=()):
         folder = Path(folder)
         self.scripts, prefix = programs.rabbitmq()
         self.port, epmd_port = free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         (folder / "plugins").write_text("[].")
+        if vhosts:
+            (folder / "definitions.json").write_text(json.dumps(_definitions(["/", *vhosts])))
+            config += f"load_definitions = {folder / 'definitions.json'}\n"
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
             "distribution.listener.interface = 127.0.0.1\n"
@@ -140,6 +149,15 @@ class RabbitMQ(Broker):
         super().stop()
         wait_for(lambda: not any(map(_alive, children)), "RabbitMQ to stop")
 
+    def reset(self):
+        super().reset()
+        self.delete_task_queues()
+
+    def delete_task_queues(self):
+        with self.connect() as connection:
+            for name in (f"{task}.{kind}" for task in TASKS for kind in ("dead", "crashes")):
+                connection.default_channel.queue_delete(name)
+
     def restart(self):
         self.stop()
         self.start()
@@ -151,7 +169,9 @@ class RabbitMQ(Broker):
         return done.stdout
 
     def held(self, queue):
-        rows = self.ctl("list_queues", "name", "messages_unacknowledged").splitlines()
+        rows = self.ctl(
+            "list_queues", "-p", self.vhost, "name", "messages_unacknowledged"
+        ).splitlines()
         return sum(int(row.split()[1]) for row in rows if row.split()[0] == queue)
 
     def teardown(self):
@@ -160,15 +180,25 @@ class RabbitMQ(Broker):
 
 
 class SharedRabbitMQ(RabbitMQ):
-    """A RabbitMQ that another process runs. It may be asked about, but not stopped."""
+    """A virtual host of a RabbitMQ that another process runs. It may not be stopped."""
 
     def __init__(self, port, env):
         self.scripts, _ = programs.rabbitmq()
-        self.port, self.url = port, f"amqp://guest:guest@127.0.0.1:{port}//"
+        self.port, self.vhost = port, os.environ["PYTEST_XDIST_WORKER"]
+        self.url = f"amqp://guest:guest@127.0.0.1:{port}/{self.vhost}"
         Broker.__init__(self, SimpleNamespace(env=env))
 
     def reset(self):
-        pass
+        self.delete_task_queues()
+
+
+def _definitions(vhosts):
+    allowed = {"user": "guest", "configure": ".*", "write": ".*", "read": ".*"}
+    return {
+        "users": [{"name": "guest", "password": "guest", "tags": "administrator"}],
+        "vhosts": [{"name": name} for name in vhosts],
+        "permissions": [{"vhost": name, **allowed} for name in vhosts],
+    }
 
 
 def _alive(process):
@@ -231,6 +261,12 @@ class Sqs(Broker):
             self.port,
         ]
         super().__init__(LocalProcess("moto", command, folder, ready=lambda: listening(self.port)))
+
+    def reset(self):
+        super().reset()
+        for url in self.client.list_queues().get("QueueUrls", ()):
+            if url.endswith("-dead"):
+                self.client.delete_queue(QueueUrl=url)
 
     def _count(self, queue, attribute):
         url = self.client.get_queue_url(QueueName=queue)["QueueUrl"]

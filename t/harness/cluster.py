@@ -9,7 +9,7 @@ from pathlib import Path
 import kombu.pools
 from pytest_celery import CeleryTestWorker
 
-from .brokers import RabbitMQ, Redis
+from .brokers import RabbitMQ, Redis, Sqs
 from .ledger import Ledger
 from .process import PATIENCE, LocalProcess, wait_for
 from .settings import make_app
@@ -160,6 +160,17 @@ class Cluster:
             timeout,
         )
         return self.numbers(event, **match)
+
+    def dead(self, task="batch"):
+        """Count the letters in a task's default dead-letter queue."""
+        return self.broker.depth(f"{task}-dead" if isinstance(self.broker, Sqs) else f"{task}.dead")
+
+    def letters(self, task="batch"):
+        """Take them out of it, as kombu's messages."""
+        with self.broker.connect() as connection:
+            channel = connection.default_channel
+            found = (channel.basic_get(f"{task}.dead", no_ack=True) for _ in range(self.dead(task)))
+            return [channel.message_to_python(message) for message in found]
 
     def assert_nothing_left(self):
         """Check that the broker has no message, waiting or held, once the workers are gone."""

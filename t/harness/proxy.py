@@ -91,6 +91,12 @@ class Proxy:
                 link.silent = True
                 _shut(link.client)
 
+    def silence(self):
+        """Drop all that either end sends, and tell neither. New connections work."""
+        with self._lock:
+            for link in self._links:
+                link.silent = True
+
     def black_hole(self):
         """Drop all that either end sends, on new connections too, and tell neither."""
         with self._lock:

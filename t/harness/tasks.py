@@ -4,6 +4,8 @@
 The batch tasks use only what 0.11 has, unless a request asks for an outcome.
 """
 
+import ctypes
+import functools
 import os
 import signal
 import sys
@@ -24,6 +26,8 @@ def take_time(kwargs):
         ledger.wait_at_gate(kwargs["gate"])
     if "sleep" in kwargs:
         time.sleep(kwargs["sleep"])
+    if "hold_gil" in kwargs:
+        ctypes.PyDLL(None).sleep(kwargs["hold_gil"])
     end = time.monotonic() + kwargs.get("spin", 0)
     while time.monotonic() < end:
         pass
@@ -38,6 +42,10 @@ def misbehave(task, do, number, retries):
     """End the whole run, as the same statement would in any task."""
     if do == "kill-once":
         do = "kill" if len(ledger.read("start")) == 1 else None
+    if do in ("outage", "fatal-outage") and not (ledger.folder / "outage.open").exists():
+        if do == "outage":
+            raise ConnectionError("down")
+        do = "kill"
     if do == "kill-worker":  # as a container's OOM kill does
         os.killpg(0, signal.SIGKILL)
     if do == "kill":
@@ -46,6 +54,10 @@ def misbehave(task, do, number, retries):
         sys.exit(3)
     elif do == "raise":
         raise ValueError(f"bad {number}")
+    elif do == "long-error":
+        raise ValueError("a row of a hundred bytes".ljust(100) * 2000)
+    elif do == "deep-error":
+        raise ValueError(functools.reduce(lambda inner, _: [inner], range(100_000), []))
     elif do == "unreachable":
         raise ConnectionError(f"bad {number}")
     elif do == "flaky" and retries < 2:
@@ -108,8 +120,15 @@ def run_one(self, number, do=None, show=False, **kwargs):
     return result_for(number)
 
 
+def key_of(request):
+    if request.kwargs["key"] == "kill-worker":
+        ledger.write("fatal key")
+        os.killpg(0, signal.SIGKILL)
+    return request.kwargs["key"]
+
+
 NAMED = {
-    "flush_key": lambda request: request.kwargs["key"],
+    "flush_key": key_of,
     "coalesce": lambda request: request.kwargs["doc"],
     "weigh": lambda request: request.kwargs["weight"],
     "autoretry_for": (ConnectionError,),

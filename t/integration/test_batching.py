@@ -137,7 +137,7 @@ def test_a_batch_queue_can_be_cancelled_and_added_again(cluster):
 
 
 def test_a_message_that_an_open_brpop_takes_from_a_cancelled_queue_goes_back(cluster):
-    conf = {"broker_transport_options": {"polling_interval": 30}}
+    conf = {"broker_transport_options": {"polling_interval": 30}, "batches_lease": None}
     worker = cluster.worker("--without-mingle", conf=conf)  # whose own BRPOP would last as long
     wait_for(lambda: cluster.broker.client.info()["blocked_clients"], "the BRPOP")
     worker.ask("cancel_consumer", queue=cluster.queue)

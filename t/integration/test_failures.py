@@ -128,11 +128,12 @@ def test_a_request_is_not_acked_until_its_dead_letter_is_confirmed(cluster):
     options = {"flush_every": 1, "acks_late": True, "dead_letter_queue": dead}
     worker = cluster.worker(module=ON_CALL, batch=options)
     cluster.send("batch", range(2), do="fail")
-    worker.wait_for_log("1 unrecorded")
-    assert cluster.numbers("hook") == [0]
+    worker.wait_for_log("Could not publish 1 dead letters")
+    worker.holds(1)
     with cluster.broker.connect() as connection:
         connection.default_channel.queue_purge(dead)
-    assert cluster.wait(2, "hook") == [0, 1]
+    worker.holds(0)
+    assert cluster.numbers("hook") == cluster.numbers("start") == [0, 1]
     assert cluster.broker.depth(dead) == 1
 
 
@@ -173,7 +174,9 @@ def test_with_early_acks_a_failure_is_seen_though_the_backend_is_down(cluster, p
     dead = f"dead-{cluster.queue[1:]}"
     conf = {"result_backend": proxy.reroute(cluster.broker.url)}
     worker = cluster.worker(
-        module=ON_CALL, conf=conf, batch={"flush_every": 3, "dead_letter_queue": dead}
+        module=ON_CALL,
+        conf=conf,
+        batch={"flush_every": 3, "acks_late": False, "dead_letter_queue": dead},
     )
     proxy.close()
     cluster.send("batch", range(3), do="fail")

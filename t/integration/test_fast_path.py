@@ -160,7 +160,7 @@ def test_the_readmes_example_takes_the_fast_path_on_a_plain_worker(cluster, back
     app, name = cluster.app, "t.integration.apps.readme.ingest"
     results = [app.send_task(name, [{"sensor": "a", "value": n}]) for n in range(500)]
     worker = cluster.worker(module="t.integration.apps.readme")
-    assert [result.get(timeout=30) for result in results] == list(range(500))
+    assert [result.get(timeout=30) for result in results] == [None] * 500
     # Celery's own prefetch comes through kombu, and a read can end inside a message.
     assert len(cluster.ledger.read("parsed")) < 50
     worker.holds(0)

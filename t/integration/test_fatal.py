@@ -29,7 +29,7 @@ def restart_until(cluster, done, most, **arguments):
 @pytest.mark.core
 @on("redis", "rabbitmq", "quorum")
 def test_a_request_that_kills_its_process_ends_up_alone_and_backs_off(cluster):
-    conf = {"task_acks_late": True, "task_reject_on_worker_lost": True, **QUICK}
+    conf = {"batches_max_crashes": None, "task_reject_on_worker_lost": True, **QUICK}
     cluster.send("batch", [FATAL], do="kill")
     cluster.send("batch", range(200))
     cluster.worker(concurrency=4, conf=conf, batch={"flush_every": 16, "flush_interval": 0.03})
@@ -44,7 +44,7 @@ def test_a_request_that_kills_its_process_ends_up_alone_and_backs_off(cluster):
 
 @on("redis", "rabbitmq")
 def test_another_worker_does_not_mix_a_fatal_request_with_new_ones(cluster):
-    options = {"flush_interval": 0.2, "acks_late": True, "reject_on_worker_lost": True}
+    options = {"flush_interval": 0.2, "max_crashes": None, "reject_on_worker_lost": True}
     first = cluster.worker(conf=QUICK, batch=options)
     cluster.send("batch", [FATAL], do="kill")
     first.wait_for_log("1 requeued")
@@ -101,7 +101,7 @@ def test_with_no_option_the_brokers_count_narrows_a_batch_that_kills_the_worker(
 
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
 @on("redis", "rabbitmq", "quorum")
-def test_a_hand_back_keeps_batches_full_and_a_crash_narrows_only_what_was_held(cluster, signal):
+def test_a_hand_back_or_a_single_crash_keeps_batches_full(cluster, signal):
     options = {"flush_interval": NEVER, "acks_late": True, "lease": 1, "isolate_failures": True}
     options["reschedule_on_shutdown"] = True
     # Sent first: a quorum queue redelivers what is on its way as the worker changes its prefetch.
@@ -116,8 +116,7 @@ def test_a_hand_back_keeps_batches_full_and_a_crash_narrows_only_what_was_held(c
     cluster.wait(20)
     cluster.send("batch", range(20, 40))
     assert cluster.wait(40) == list(range(40))
-    sizes = list(map(len, cluster.batches()))
-    assert sizes == [10] * 4 or (signal, sizes) == ("SIGKILL", [5] * 4 + [10] * 2)
+    assert list(map(len, cluster.batches())) == [10] * 4
     cluster.assert_nothing_left()
 
 
@@ -128,5 +127,65 @@ def test_a_last_attempt_is_split_before_anything_fails(cluster, backend, do):
     cluster.worker(batch={"flush_every": 4, "isolate_failures": True, **options})
     assert [result.get(timeout=30) for result in good] == [2, 4, 6]
     assert str(bad.get(timeout=30, propagate=False)) == "bad 0"
-    assert list(map(len, cluster.batches("start"))) == [4, 4, 4, 2, 1, 1, 2]
+    assert list(map(len, cluster.batches("start"))) == [4, 4, 4, 2, 1, 1, 1, 2]
     cluster.assert_nothing_left()
+
+
+@on("redis", "rabbitmq", "quorum", "sqs")
+def test_a_request_that_kills_the_worker_takes_no_other_tasks_slow_request_with_it(cluster, broker):
+    cluster.configure(batches_lease=1, batches_flush_every=1)
+    if broker == "sqs":
+        cluster.configure(transport={"visibility_timeout": 2, "wait_time_seconds": 0})
+    cluster.send("other", [0], sleep=3)
+    cluster.send("batch", [FATAL], do="kill-worker", sleep=0.5)
+    restart_until(cluster, lambda: cluster.numbers() and runs_alone(cluster), 9, concurrency=2)
+    cluster.assert_nothing_left()
+    assert (cluster.numbers(), cluster.dead(), cluster.dead("other")) == ([0], 1, 0)
+
+
+def runs_alone(cluster):
+    return any("may have killed its worker" in w.logs() for w in cluster.workers) and cluster.dead()
+
+
+@pytest.mark.parametrize("where", ["flush_key", "an ordered body"])
+@on("redis", "rabbitmq", "quorum")
+def test_a_request_that_kills_the_worker_is_counted_with_keys_too(cluster, where):
+    cluster.send("batch", range(9), key="a")
+    fatal = {"key": "kill-worker"} if where == "flush_key" else {"key": "a", "do": "kill-worker"}
+    cluster.send("batch", [FATAL], **fatal)
+    cluster.send("batch", range(9, 19), key="a")
+    options = {"flush_key": True, "flush_interval": 0.5, "lease": 1, "max_batches_per_key": 1}
+
+    def done():
+        return len(cluster.numbers()) >= 19 and runs_alone(cluster)
+
+    restart_until(cluster, done, 7, batch=options)
+    cluster.assert_nothing_left()
+    assert list(itertools.chain(*cluster.batches())) == list(range(19))
+    assert "killed its worker 3 times" in cluster.letters()[0].headers["x-batches-error"]
+
+
+@across("*rabbitmq/prefork", "quorum/threads", "rabbitmq/gevent")
+def test_a_run_that_completes_ends_its_request_however_often_it_is_delivered(cluster, proxy, pool):
+    options = {"concurrency": 2, "pool": pool, "batch": {"flush_every": 1}}
+    worker = cluster.worker(conf=cluster.behind(proxy), **options)
+    cluster.send("batch", [0], gate="gate")
+    for _ in range(5):
+        worker.runs(1)
+        worker.reconnect(proxy.cut)
+    cluster.ledger.open_gate()
+    cluster.wait(1)
+    worker.holds(0)
+    cluster.assert_nothing_left()
+    assert (cluster.numbers("start"), cluster.dead()) == ([0], 0)
+
+
+@on("redis", "sqs")
+def test_a_body_that_holds_the_gil_past_its_lease_is_no_killer(cluster):
+    options = {"pool": "threads", "batch": {"flush_every": 1, "lease": 1}}
+    workers = [cluster.worker(**options) for _ in range(2)]
+    cluster.send("batch", [0], hold_gil=4)
+    cluster.wait(1)
+    cluster.assert_nothing_left()
+    assert cluster.dead() == 0
+    assert all(len(cluster.numbers("start", worker=each.name())) <= 1 for each in workers)

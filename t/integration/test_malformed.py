@@ -35,7 +35,9 @@ def publish(cluster, id, body, headers, task="batch"):
 
 @pytest.mark.parametrize("acks_late", [True, False])
 @on("redis", "rabbitmq")
-def test_a_malformed_message_is_logged_by_id_and_rejected_alone(cluster, broker, acks_late):
+def test_with_no_dead_letter_queue_a_malformed_message_is_logged_and_rejected_alone(
+    cluster, broker, acks_late
+):
     dead = cluster.add_queue("dead")
     cluster.queues[cluster.queue] |= {
         "x-dead-letter-exchange": dead,
@@ -46,7 +48,7 @@ def test_a_malformed_message_is_logged_by_id_and_rejected_alone(cluster, broker,
     for n, (id, (body, headers)) in enumerate(BAD.items()):
         cluster.send("batch", [n])
         publish(cluster, id, body, headers)
-    options = {"flush_interval": 0.2, "acks_late": acks_late}
+    options = {"flush_interval": 0.2, "acks_late": acks_late, "dead_letter_queue": None}
     worker = cluster.worker("-Q", cluster.queue, batch=options)
     assert cluster.wait(len(BAD)) == list(range(len(BAD)))
     for id in BAD:

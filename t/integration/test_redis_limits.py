@@ -153,7 +153,7 @@ def test_a_worker_never_returns_what_it_holds_itself(cluster):
 
 @pytest.mark.parametrize("killed", ["released", "current"])
 def test_workers_of_the_released_version_share_leases_with_ours(cluster, killed):
-    envs = {"released": baseline.released(), "current": None}
+    envs = {"released": baseline.released(baseline.V1_0), "current": None}
     options = both(acks_late=True, lease=2)
     first = cluster.worker(concurrency=2, env=envs.pop(killed), **options)
     cluster.send("batch", range(2), gate="gate")

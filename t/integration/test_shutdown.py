@@ -358,7 +358,15 @@ def test_a_copy_keeps_its_compression_and_serializer_but_not_its_delay(cluster):
 def test_a_worker_that_may_not_queue_copies_says_so_and_ends_no_acked_work(cluster):
     user = cluster.queue
     cluster.broker.ctl("add_user", user, "secret")
-    cluster.broker.ctl("set_permissions", user, ".*", f"{cluster.queue}|pidbox|celeryev", ".*")
+    cluster.broker.ctl(
+        "set_permissions",
+        "-p",
+        cluster.broker.vhost,
+        user,
+        ".*",
+        f"{cluster.queue}|pidbox|celeryev",
+        ".*",
+    )
     conf = {"broker_url": cluster.broker.url.replace("guest:guest", f"{user}:secret")}
     worker = cluster.worker(conf=conf, batch={"flush_every": 2, "reschedule_on_shutdown": True})
     assert "lacks write permission on the exchange amq.default, which batch need" in worker.logs()

@@ -7,7 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from celery_batches.core.buffer import DISTINCT, Buffer, Limits, Reason
+from celery_batches.core.buffer import DISTINCT, Buffer, Limits
+from celery_batches.core.flush import Reason
 
 KEYS = "abc"
 PLACES = st.tuples(st.sampled_from(KEYS), st.integers(0, 12), st.sampled_from([DISTINCT, 1, None]))

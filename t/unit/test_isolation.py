@@ -2,21 +2,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from celery_batches.core.isolation import Search
+from celery_batches.core.outage import Health
 
 
 def isolate(size, bad):
     """Return the requests that fail, and the number of extra runs."""
     search, failed, runs = Search(size), set(), 0
-    search.record(True, list(range(size)))
+    search.record(Health.FAILED, list(range(size)))
     while search:
         part, runs = search.take(), runs + 1
         if bad.isdisjoint(part):
-            search.record(False, [])
+            search.record(Health.PASSED, [])
         elif len(part) > 1 and search.may_split:
-            search.record(True, part)
+            search.record(Health.FAILED, part)
         else:
             failed.update(part)
-            search.record(True, [])
+            search.record(Health.FAILED, [])
     return failed, runs
 
 

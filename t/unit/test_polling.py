@@ -6,15 +6,13 @@ from celery_batches.core.polling import LINGER, SHORTEST_PAUSE, Command, Mode, P
 
 
 class PollingMachine(RuleBasedStateMachine):
-    last_woken = -1
-
     """Drives the policy as the Redis adapter does."""
 
-    @initialize(can=st.booleans(), must=st.booleans(), peek=st.booleans())
-    def begin(self, can, must, peek):
+    @initialize(can=st.booleans(), must=st.booleans(), tracked=st.booleans())
+    def begin(self, can, must, tracked):
         self.now, self.queues, self.stopped, self.interrupts = 0.0, ["a"], False, 0
         self.policy = policy = PollPolicy(0)
-        policy.can_poll, policy.must_poll, policy.can_peek = can, must, peek
+        policy.can_poll, policy.must_poll, policy.is_tracked = can, must, tracked
         self.last_empty = None
 
     @rule(seconds=st.sampled_from([0.001, 0.01, 0.2, 2]))
@@ -44,13 +42,14 @@ class PollingMachine(RuleBasedStateMachine):
         if self.stopped or (policy.can_poll and policy.must_poll):
             assert not policy.may_pop
 
-    @rule(found=st.booleans())
-    def reply(self, found):
-        if found and self.policy.command is Command.PEEK:
-            self.policy.on_peek(self.now)
-            assert self.policy.next_poll >= self.last_woken + SHORTEST_PAUSE
-            self.last_woken, self.last_empty = self.policy.next_poll, None
+    @rule()
+    def reply(self):
         self.policy.on_connection(waiting=False)
+
+    @rule()
+    def notice(self):
+        self.policy.on_notice(self.now)
+        assert self.policy.next_poll <= self.now + SHORTEST_PAUSE
 
     @rule()
     def interrupt(self):
@@ -67,7 +66,7 @@ class PollingMachine(RuleBasedStateMachine):
 
     @invariant()
     def an_open_queue_is_polled_soon(self):
-        soon = self.now + 0.201
+        soon = self.now + (1.001 if self.policy.is_tracked else 0.051)
         if self.queues and self.policy.mode(soon) is Mode.POLL and not self.policy.may_pop:
             assert self.policy.poll_is_due(soon, self.queues)
 
@@ -82,6 +81,17 @@ def test_kombu_is_left_to_itself_until_a_message_is_ours_and_brpop_returns_after
     policy.on_message(5)
     policy.on_connection(waiting=False)
     policy.on_poll(5, ["a"], taken=False, more=False)
-    assert policy.start_command(5, ["a"]) is Command.PEEK
+    assert policy.start_command(5, ["a"]) is Command.IDLE
     policy.on_connection(waiting=False)
     assert policy.start_command(5 + LINGER, ["a"]) is Command.BRPOP
+
+
+def test_messages_that_come_with_no_notice_are_counted_until_there_is_one():
+    policy = PollPolicy(0)
+    policy.is_tracked = True
+    for now in range(3):
+        policy.on_poll(now, ["a"], taken=True, more=False)
+    assert policy.missed == 2
+    policy.on_notice(3)
+    policy.on_poll(3, ["a"], taken=True, more=False)
+    assert policy.missed == 0

@@ -1,6 +1,7 @@
-"""Order by key, limits on batches, and the narrowing of crashes, with no broker."""
+"""Order by key, isolation, outages and the narrowing of crashes, with no broker."""
 
 import itertools
+import math
 from collections import Counter
 
 from hypothesis import given, settings
@@ -8,111 +9,199 @@ from hypothesis import strategies as st
 
 from celery_batches.core.buffer import Limits
 from celery_batches.core.crashes import Crashes, Suspect, narrow
-from celery_batches.core.inflight import Delivery
-from celery_batches.core.schedule import Rules, Schedule, members, only
+from celery_batches.core.flush import members
+from celery_batches.core.inflight import Delivery, State
+from celery_batches.core.outage import Health
+from celery_batches.core.schedule import Rules, Schedule
 
-steady = settings(derandomize=True, deadline=None, max_examples=200)
+steady = settings(derandomize=True, deadline=None, max_examples=300)
+CALLS = st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9).map(lambda n: n == 9)))
+
+
+class Worker:
+    """Drives a schedule. A run takes 10 ms, and fails if ``fails(requests, time)`` says so."""
+
+    def __init__(self, rules, fails, size=10, slots=1):
+        self.schedule = Schedule(Limits(size, 0.1), rules)
+        self.fails, self.slots, self.now = fails, slots, 0.0
+        self.runs, self.done, self.failed = [], [], []
+
+    def send(self, keys):
+        sent = [Delivery("t", str(n), n, self.now, key=key) for n, key in enumerate(keys)]
+        for delivery in sent:
+            self.schedule.buffer.add(delivery, self.now, delivery.key)
+        return sent
+
+    def work(self, until=1e6):
+        schedule = self.schedule
+        while (due := min(schedule.next_flush(), schedule.next_event())) < until:
+            self.now = max(self.now, due)
+            schedule.advance(self.now)
+            runs = list(filter(None, (schedule.take(self.now) for _ in range(self.slots))))
+            assert runs or min(schedule.next_flush(), schedule.next_event()) > self.now, "it spins"
+            if runs:
+                most = max(Counter(run.key for run in runs).values())
+                assert most <= schedule.rules.max_batches_per_key
+            self.now += 0.01
+            for run in runs:
+                self.end(run)
+        self.now = max(self.now, until)
+
+    def end(self, run):
+        items, fails = run.flush.items, self.fails(run.flush.items, self.now)
+        self.runs.append((self.now, items))
+        again = items if fails and any(self.schedule.leaves_failures_open(run)) else []
+        ended = [] if again else items
+        (self.failed if fails else self.done).extend(ended)
+        bad = self.schedule.end(
+            run, self.now, Health.FAILED if fails else Health.PASSED, set(again)
+        )
+        self.failed += bad
+        for delivery in *ended, *bad:
+            assert delivery.state is not State.DONE, "it has ended twice"
+            delivery.state = State.DONE
+
+
+def isolating(ordered=False, max_outage=900):
+    per_key = 1 if ordered else math.inf
+    return Rules(math.inf, per_key, ordered, isolate_failures=True, max_outage=max_outage)
 
 
 @steady
-@given(
-    st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), max_size=40),
-    st.integers(1, 4),
-    st.randoms(use_true_random=False),
-)
-def test_a_keys_requests_finish_in_order_and_never_overlap_through_isolation(calls, most, chance):
-    schedule = Schedule(Limits(4, 0), Rules(most, 1, keep_order=True))
-    waiting = [Delivery("t", str(n), bad, 0, key=key) for n, (key, bad) in enumerate(calls)]
-    sent, jobs, finished = list(waiting), [], []
-    while len(finished) < len(sent):
-        step = chance.randrange(3)
-        if step == 0 and waiting:
-            schedule.buffer.add(waiting[0], 0, waiting.pop(0).key)
-        elif taken := schedule.take(0):
-            jobs.append(taken)
-            schedule.running[id(taken[0])] = taken[0]
-            assert len(jobs) <= most
-            assert max(Counter(flush.items[0].key for flush, _ in jobs).values()) == 1
-        elif jobs:
-            flush, search = jobs.pop(chance.randrange(len(jobs)))
-            del schedule.running[id(flush)]
-            failed = any(delivery.message for delivery in flush.items)
-            again = failed and len(flush.items) > 1
-            finished += [] if again else flush.items
-            schedule.split(only(flush, lambda _, again=again: again), search, failed)
-        elif waiting:
-            schedule.buffer.add(waiting[0], 0, waiting.pop(0).key)
-        else:
-            raise AssertionError("nothing runs, and nothing can")
-    assert sorted(finished, key=lambda d: d.key) == sorted(sent, key=lambda d: d.key)
+@given(CALLS, st.integers(1, 4), st.booleans(), st.sampled_from([None, 900]))
+def test_exactly_the_bad_requests_fail_and_a_key_keeps_its_order(calls, slots, ordered, most):
+    worker = Worker(
+        isolating(ordered, most), lambda items, _: any(calls[d.message][1] for d in items), 4, slots
+    )
+    sent = worker.send(key for key, _ in calls)
+    worker.work()
+    assert set(worker.failed) == {d for d in sent if calls[d.message][1]}
+    good = [d for d in sent if not calls[d.message][1]]
+    assert set(worker.done) == set(good)
+    if ordered:
+        assert sorted(worker.done, key=lambda d: d.key) == sorted(good, key=lambda d: d.key)
 
 
 @steady
-@given(st.integers(2, 500), st.integers(1, 1000), st.data())
-def test_a_few_crashes_leave_the_fatal_request_alone(size, count, data):
-    fatal, left = data.draw(st.integers(0, count - 1)), set(range(count))
+@given(st.integers(1, 400), st.integers(1, 30), st.integers(1, 4), st.integers(0, 9), st.booleans())
+def test_with_isolation_an_outage_fails_nothing(count, keys, slots, start, ordered):
+    worker = Worker(isolating(ordered), lambda _, now: start / 100 <= now < 20.5, slots=slots)
+    sent = worker.send(n % keys for n in range(count))
+    worker.work(until=51)
+    assert (worker.failed, set(worker.done)) == ([], set(sent))
+    if ordered:
+        assert sorted(worker.done, key=lambda d: d.key) == sorted(sent, key=lambda d: d.key)
+
+
+def test_without_isolation_an_outage_costs_three_batches_and_a_probe_after_each_pause():
+    worker = Worker(Rules(max_outage=900), lambda _, now: now < 100)
+    worker.send([None] * 4000)
+    worker.work()
+    probes = [round(at) for at, items in worker.runs if len(items) == 1]
+    assert probes[:9] == [0, 1, 3, 7, 15, 31, 61, 91, 121]
+    assert (len(worker.failed), len(worker.done)) == (38, 3962)
+    assert [len(items) for _, items in worker.runs[13:]] == [10] * 396
+
+
+def test_an_outage_of_many_keys_costs_no_more_than_that_of_one():
+    worker = Worker(Rules(max_outage=900), lambda _, now: now < 100)
+    worker.send(n % 400 for n in range(4000))
+    worker.work()
+    assert (len(worker.failed), len(worker.done)) == (38, 3962)
+
+
+def test_keys_that_are_down_for_good_hold_up_no_other():
+    worker = Worker(Rules(max_outage=900), lambda items, _: items[0].key != "well")
+    worker.send("abcd" * 200)
+    worker.work(until=200)
+    assert len(worker.failed) < 4 * 45
+    sent = worker.send(["well"] * 100)
+    worker.work(until=201)
+    assert worker.done == sent
+
+
+def test_if_the_probe_passes_there_is_no_pause():
+    worker = Worker(Rules(max_outage=900), lambda items, _: items[0].message < 30)
+    worker.send([None] * 60)
+    worker.work(until=0.1)
+    assert [len(items) for _, items in worker.runs] == [10, 10, 10, 1, 9, 10, 10]
+
+
+def test_with_no_max_outage_nothing_is_paused():
+    worker = Worker(Rules(), lambda *_: True)
+    worker.send([None] * 100)
+    worker.work(until=1)
+    assert len(worker.failed) == 100
+
+
+def test_what_is_kept_fails_after_max_outage_and_pauses_nothing_meanwhile():
+    worker = Worker(isolating(max_outage=100), lambda items, _: items[0].key == "bad")
+    worker.send(["bad"])
+    worker.work(until=100)
+    assert (worker.failed, bool(worker.schedule.outages), len(worker.runs)) == ([], False, 8)
+    worker.work(until=101)
+    assert len(worker.failed) == 1
+
+
+def test_a_paused_key_takes_no_room_from_the_others():
+    worker = Worker(Rules(max_outage=900), lambda *_: True)
+    worker.schedule.buffer.set_limits(Limits(10, 0.1, room=80))
+    worker.send("a" * 1034)
+    worker.work(until=10)
+    held = 1034 - len(worker.failed)
+    assert worker.schedule.share(1, most_paused=5000).limit == held + 20
+    assert worker.schedule.share(1, most_paused=0).limit == 20
+
+
+@steady
+@given(st.integers(2, 5000), st.data())
+def test_a_few_crashes_leave_the_fatal_request_alone(size, data):
+    fatal, batch = data.draw(st.integers(0, size - 1)), range(size)
     for crashes in itertools.count(1):
-        suspects = [Suspect(n, str(n), Crashes(crashes)) for n in left]
-        batches = [flush.items for _, flush in narrow(suspects, Limits(size, 0), keep_order=False)]
-        assert sorted(itertools.chain(*batches)) == sorted(left)
-        assert max(map(len, batches)) <= size // 2
-        for batch in itertools.takewhile(lambda batch: fatal not in batch, batches):
-            left -= set(batch)
-        if left == {fatal}:
+        suspects = [Suspect(n, Crashes(crashes)) for n in batch]
+        batches = [flush.items for flush in narrow(suspects, Limits(size, 0), keep_order=False)]
+        assert sorted(itertools.chain(*batches)) == sorted(batch)
+        batch = next(each for each in batches if fatal in each)
+        if batch == [fatal]:
             break
-    assert crashes <= 6
+    assert crashes <= 4
 
 
 def test_suspects_that_must_keep_their_order_do():
-    suspects = [Suspect(n, str(-n), Crashes(n % 3 + 1), key=n % 2) for n in range(20)]
-    order = [n for _, flush in narrow(suspects, Limits(8, 0), True) for n in members(flush)]
+    suspects = [Suspect(n, Crashes(n % 3 + 1), key=n % 2) for n in range(20)]
+    order = [n for flush in narrow(suspects, Limits(8, 0), True) for n in members(flush)]
     assert sorted(order, key=lambda n: n % 2) == [*range(0, 20, 2), *range(1, 20, 2)]
 
 
-def test_only_a_redelivered_trial_proves_a_crash_and_a_first_hand_back_counts_for_nothing():
-    assert Crashes.read(None, 1, free=1) is None
-    assert Crashes.read(None, 1, free=0) == Crashes.read(None, 2, free=1) == Crashes(1)
-    assert Crashes.read([2, 1, 0], 30, free=1) == Crashes(32, 1)
-    assert Crashes.read([2, 1, 1], 0, free=1) == Crashes(2, 1, on_trial=1)
-    assert Crashes.read([2, 1, 1], 1, free=1) == Crashes(3, 2)
-    assert Crashes.read("junk", 0, free=0) is None
+def test_only_a_last_chance_can_bring_a_request_to_max_crashes():
+    assert Crashes(3, 2).after_crash(alone=True, short_of=3) == Crashes(4, 2)
+    assert Crashes(3, 2).after_crash(alone=True) == Crashes(4, 3)
+    assert Crashes.estimated(50, 500, max_crashes=3) == Crashes(50, 2)
+    assert Crashes.estimated(0, 1, max_crashes=1).is_last_chance(1) is False
+    assert Crashes.from_header([3, 2, 1], redeliveries=0) == Crashes(3, 2, on_trial=1)
+    assert Crashes.from_header([3, 2, 1], redeliveries=1) == Crashes(4, 3)
+    assert Crashes.from_header([3, 2, 0], redeliveries=1) == Crashes(3, 2)
+    assert Crashes.from_header("junk", redeliveries=1) == Crashes()
 
 
-def test_many_suspects_run_alone_without_waiting_for_trials():
-    schedule, waits = Schedule(Limits(10, 1), Rules(trials=True)), []
-    for n in range(100):
-        delivery = Delivery("task", str(n), None, 0, crashes=Crashes(2))
-        schedule.add_suspect(Suspect(delivery, delivery.id, delivery.crashes), 0)
+def test_a_last_chance_is_never_given_an_ordinary_slot():
+    schedule = Schedule(Limits(10, 0), Rules(max_crashes=3))
+    deliveries = [Delivery("t", str(n), None, 0, crashes=Crashes(3, n)) for n in (2, 0)]
+    for delivery in deliveries:
+        schedule.add_suspect(Suspect(delivery, delivery.crashes), 0)
     schedule.advance(1)
-    while taken := schedule.take(1):
-        waits.append(schedule.needs_trial(taken[0]))
-    assert waits == [False] * 79 + [True]
-
-
-def test_suspects_back_off_only_once_they_are_few():
-    def waits(count):
-        suspects = [Suspect(n, str(n), Crashes(held=9)) for n in range(count)]
-        return {wait for wait, _ in narrow(suspects, Limits(50, 1), keep_order=False)}
-
-    assert (waits(100), waits(2)) == ({0}, {30})
-
-
-def test_suspects_of_many_crashes_get_a_trial_however_many_they_are():
-    schedule = Schedule(Limits(10, 1), Rules(trials=True))
-    for n in range(100):
-        delivery = Delivery("task", str(n), None, 0, crashes=Crashes(8))
-        schedule.add_suspect(Suspect(delivery, delivery.id, delivery.crashes), 0)
-    schedule.advance(1)
-    assert schedule.needs_trial(schedule.take(1)[0])
+    assert (schedule.take(1).flush.items, schedule.take(1)) == (deliveries[1:], None)
+    assert schedule.last_chance(1).flush.items == deliveries[:1]
 
 
 def test_a_batch_that_keeps_running_again_takes_turns_with_other_keys():
-    schedule, keys = Schedule(Limits(1, 0), Rules(max_batches_per_key=1)), []
+    schedule, keys = Schedule(Limits(1, 0), Rules(max_batches_per_key=1, keep_order=True)), []
     for key in "aabc":
         schedule.buffer.add(Delivery("task", key, None, 0, key=key), 0, key)
     for _ in range(6):
-        flush, search = schedule.take(0)
-        keys.append(flush.items[0].key)
-        if keys[-1] == "a":
-            schedule.repeat(flush, search)
+        run = schedule.take(0)
+        keys.append(run.key)
+        schedule.end(run, 0)
+        if run.key == "a":
+            schedule.repeat(run, run.flush.items)
     assert ("".join(keys), len(schedule.buffer)) == ("abacaa", 1)

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import struct
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import amqp
@@ -14,6 +15,8 @@ from ...compat.check import absent
 from ...core.inflight import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
+from .closing import Closing
+from .crash_log import AmqpCrashLog
 from .frames import decode, peek
 from .reader import Offer, Reader
 from .windows import Windows, has_one_consumer, is_stream
@@ -33,19 +36,22 @@ _METHODS = {
 }
 #: A message of more bytes than this is soon counted against ``batches_buffer_bytes``.
 _LARGE = 1 << 16
+#: RabbitMQ's defaults: a consumer's timeout in seconds, and a quorum queue's deliveries.
+_CONSUMER_TIMEOUT = 1800
+_DELIVERY_LIMIT = 20
 
 
 class AmqpBroker(Broker):
     steers_queues = True
-    # A classic queue has only a flag. A quorum queue also counts a message that was on its way to
-    # a subscription that ended.
-    counts_by_copies, harmless_redeliveries = True, 2
+    has_crash_log = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._amqp = self.channel.connection
         self._connection = host.consumer.connection.clone()
-        self._windows = Windows(host, self.consumer)
+        self._closing = Closing(self.channel)
+        self._windows = Windows(host, self.consumer, self._closing.watch)
+        self._crash_log = self.crash_log = AmqpCrashLog(lambda: self._open(PATIENCE))
         #: Batch requests that count against the prefetch of Celery's own channel.
         self._on_main_channel: list[Delivery] = []
         if any(map(is_stream, self.consumer.queues)):
@@ -122,20 +128,46 @@ class AmqpBroker(Broker):
                 message.window.unacked -= 1
 
     def consumer_timeout(self, queue: str | None = None) -> float:
-        default = self.host.settings.consumer_timeout
-        arguments = [
-            q.queue_arguments or {} for q in self.consumer.queues if queue in (None, q.name)
-        ]
-        own = [each.get("x-consumer-timeout") for each in arguments]
-        return min((ms / 1000 if ms else default for ms in own), default=default)
+        names = [queue] if queue else [each.name for each in self.consumer.queues]
+        timeouts = (self._known_timeout(name) or _CONSUMER_TIMEOUT for name in names)
+        return min(timeouts, default=self.host.settings.consumer_timeout or _CONSUMER_TIMEOUT)
+
+    def knows_consumer_timeout(self, queue: str | None) -> bool:
+        return self._known_timeout(queue) is not None
+
+    def _known_timeout(self, queue: str | None) -> float | None:
+        own = self._argument(queue, "x-consumer-timeout")
+        given = own / 1000 if own else self.host.settings.consumer_timeout
+        return min(filter(None, (given, self.host.consumer_timeouts.get(queue))), default=None)
+
+    def _argument(self, queue: str | None, name: str) -> Any:
+        found = (each.queue_arguments for each in self.consumer.queues if each.name == queue)
+        return (next(found, None) or {}).get(name)
+
+    def check(self) -> None:
+        self._closing.check()
+
+    def lost(self, held: Sequence[Delivery]) -> None:
+        if timeout := self._closing.consumer_timeout:
+            late = (d for d in held if d.claimed and time.monotonic() - d.received > 0.9 * timeout)
+            self.host.consumer_timeouts.update((delivery.queue, timeout) for delivery in late)
+        self.close()
+
+    def close(self) -> None:
+        self._crash_log.close()
 
     def redeliveries(self, parts: Parts) -> int:
         count = parts.headers.get("x-delivery-count")  # from a quorum queue
         flagged = bool(parts.delivery_info.get("redelivered"))
         return count if flagged and isinstance(count, int) and count > 0 else flagged
 
-    def counts_requeues(self, delivery: Delivery) -> bool:
-        return bool(delivery.message.parts().headers.get("x-delivery-count"))
+    def nears_delivery_limit(self, delivery: Delivery, parts: Parts | None = None) -> bool:
+        parts = parts or delivery.message.readable_parts(delivery.task, delivery.id)
+        count = parts.headers.get("x-delivery-count")  # from a quorum queue
+        if not (isinstance(count, int) and count > 0):
+            return False
+        limit = self._argument(delivery.queue, "x-delivery-limit") or _DELIVERY_LIMIT
+        return bool(0 < limit <= 2 * count + 1)  # a lost connection may count more than once
 
     def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
         """Publish copies and wait for the confirms."""
@@ -181,21 +213,26 @@ class AmqpBroker(Broker):
         with self._own_connection(seconds):
             pass
 
-    @contextlib.contextmanager
-    def _own_connection(self, timeout: float) -> Iterator[Any]:
+    def _open(self, timeout: float) -> Any:
         """An alarm blocks a connection that publishes, so that must not be the consumer's."""
         options = {"confirm_publish": False, "read_timeout": timeout, "write_timeout": timeout}
         connection = self._connection.clone(heartbeat=0, connect_timeout=timeout)
         connection.transport_options = {**connection.transport_options, **options}
         own = connection.transport.establish_connection()
+        own.sock.settimeout(timeout)
+        return own
+
+    @contextlib.contextmanager
+    def _own_connection(self, timeout: float) -> Iterator[Any]:
+        own = self._open(timeout)
         try:
-            own.sock.settimeout(timeout)
             yield own
             own.close()
         finally:
             own.collect()
 
     def fetch(self) -> None:
+        self._crash_log.close_if_idle()
         if self._may_buffer and self.host.budget.queues:
             self._reader = self._reader or Reader(self._amqp, self.host.wake, self._make_offer)
             self._reader.dispatch()

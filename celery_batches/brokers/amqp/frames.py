@@ -9,9 +9,8 @@ import struct
 from typing import Any
 
 from amqp import serialization
-from kombu.compression import decompress
 
-from ...message import Parts
+from ...message import Parts, inflated
 
 _NULL, _TEXT = b"VS"
 _SIZED = b"SAFx"  # the types whose value begins with its length
@@ -60,9 +59,7 @@ def decode(frames: Frames, body_only: bool = False) -> Parts:
     table, others = header[start:end], header[: start - 4] + bytes(4) + header[end:]
     properties = serialization.decode_properties_basic(others, 12)[0]
     headers = properties["application_headers"] = _layout_of(table).read(table)
-    if compression := headers.get("compression"):
-        body = decompress(body, compression)
-    content = properties["content_type"], properties["content_encoding"], body
+    content = properties["content_type"], properties["content_encoding"], inflated(body, headers)
     return Parts(headers, properties, delivery_info, *content)
 
 

@@ -9,6 +9,7 @@ and for some ETAs.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from celery.worker import state
@@ -32,8 +33,9 @@ def is_stream(queue: Any) -> bool:
 
 
 class Windows:
-    def __init__(self, host: Host, consumer: Any) -> None:
+    def __init__(self, host: Host, consumer: Any, watch: Callable[[Any], Any]) -> None:
         self._host, self._consumer = host, consumer
+        self._watch = watch
         #: Our subscriptions by consumer tag, and the queue of any tag that has been seen.
         self._windows: dict[str, Window] = {}
         self._queues: dict[str, str] = {}
@@ -45,7 +47,7 @@ class Windows:
 
     @functools.cached_property
     def _channel(self) -> Any:
-        return self._consumer.channel.connection.channel()
+        return self._watch(self._consumer.channel.connection.channel())
 
     def source_of(self, tag: str) -> tuple[str | None, Window | None]:
         if tag not in self._queues:

@@ -38,7 +38,7 @@ _NEEDS = (
     *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
     *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
     *("qos.restore_by_tag", "_brpop_start", "handlers"),
-    "connection.cycle.poller.close",
+    *("connection.cycle.poller.close", "connection.cycle._fd_to_chan"),
 )
 
 
@@ -52,8 +52,7 @@ class StockRedisBroker(Broker):
 
 class RedisBroker(Broker):
     fallback = StockRedisBroker
-    keeps_claims = steers_queues = True
-    harmless_redeliveries = 0
+    keeps_claims = steers_queues = has_crash_log = True
     tells_reject_from_ack = False
 
     def __init__(self, host: Host) -> None:
@@ -64,9 +63,7 @@ class RedisBroker(Broker):
         self.visibility_timeout = float(self.channel.visibility_timeout)
         self._name = uuid.uuid4().hex[:16]
         self._numbers = itertools.count()
-        self._fetcher = Fetcher(
-            host, self.consumer, self._name, lambda key: self.store.interrupt(key)
-        )
+        self._fetcher = Fetcher(host, self.consumer, self._name, lambda: self.store)
         #: The queue that is delivering, and whether its messages are recorded already.
         self._source: tuple[str, bool] = "", False
         self._left_hub = False
@@ -87,6 +84,10 @@ class RedisBroker(Broker):
     @functools.cached_property
     def store(self) -> RedisStore:
         return RedisStore(self._connection)
+
+    @property
+    def crash_log(self) -> RedisStore:  # type: ignore[override]
+        return self.store
 
     @staticmethod
     def missing(consumer: Any) -> list[str]:
@@ -176,11 +177,11 @@ class RedisBroker(Broker):
     def stop_fetching(self) -> None:
         # Cancelling would leave the BRPOP open, and what it then popped would be lost.
         self._fetcher.stop()
-        if self.channel._in_poll and not self._fetcher.peeking:
+        if self.channel._in_poll:
             _finish_brpop(self.channel)
         super().stop_fetching()
 
-    def lost(self) -> None:
+    def lost(self, held: Sequence[Delivery]) -> None:
         self._fetcher.stop(interrupt=False)
         self._leave_for_next_connection()
         self.close()
@@ -203,7 +204,7 @@ class RedisBroker(Broker):
         leases = {task: milliseconds(lease) for task, lease in host.leases.items()}
         self._recorded_at = time.monotonic()
         try:
-            queue, priority, tags, envelopes, more = self.store.take(
+            queue, tags, envelopes, more = self.store.take(
                 limits, leases, host.budget.tasks, prefix
             )
         except redis.RedisError:
@@ -211,7 +212,7 @@ class RedisBroker(Broker):
             every = itertools.product(range(CHUNK), {0, *leases.values()})
             host.orphaned_tags += [(f"{prefix}{n:03d}.{lease}", True) for n, lease in every]
             raise
-        self._fetcher.on_poll(list(limits), (queue, priority) if tags else None, more)
+        self._fetcher.on_poll(list(limits), bool(tags), more)
         if tags:
             self.channel._queue_cycle.rotate(queue)
             pending = zip(tags, envelopes, strict=True)
@@ -280,8 +281,6 @@ class RedisBroker(Broker):
                 raise  # the error is its handler's
 
     def _read(self, read: Callable[[], Any]) -> Any:
-        if self._fetcher.peeking:
-            return self._fetcher.read_peek()
         self._source = "", False
         try:
             return read()

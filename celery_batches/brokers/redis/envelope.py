@@ -9,10 +9,9 @@ import binascii
 import json
 import re
 
-from kombu.compression import decompress
 from kombu.utils.json import loads
 
-from ...message import Parts
+from ...message import Parts, inflated
 
 _HEADERS = re.compile(
     rb'\{"lang": "py", "task": "([^"\\]*)", "id": "([^"\\]*)", ("shadow": null, "eta": null, '
@@ -46,7 +45,7 @@ def decode(envelope: bytes, body_only: bool = False) -> Parts:
     fields = loads(rest) if '"__type__"' in rest else _scan(rest)[0]
     headers, properties = fields["headers"], fields["properties"]
     body = binascii.a2b_base64(envelope[len(_START) : end] if end else fields["body"])
-    if compression := headers.get("compression"):
-        body = decompress(body, compression)
     route, kind = properties.get("delivery_info") or {}, fields.get("content-type")
-    return Parts(headers, properties, route, kind, fields.get("content-encoding"), body)
+    return Parts(
+        headers, properties, route, kind, fields.get("content-encoding"), inflated(body, headers)
+    )

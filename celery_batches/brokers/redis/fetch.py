@@ -9,19 +9,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import redis
-
 from ...compat import hooks
 from ...core.chunks import CHUNK
 from ...core.inflight import Delivery
 from ...core.polling import Command, Mode, PollPolicy
 from ..base import Host
-from .store import wake_key
+from .store import RedisStore, wake_key
+from .tracking import Tracking
 
 
 class Fetcher:
     def __init__(
-        self, host: Host, consumer: Any, name: str, interrupt: Callable[[str], None]
+        self, host: Host, consumer: Any, name: str, store: Callable[[], RedisStore]
     ) -> None:
         self._host, self._budget, self._consumer = host, host.budget, consumer
         self._channel = channel = consumer.channel
@@ -30,13 +29,14 @@ class Fetcher:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._ordinary: dict[str, Delivery] = {}
-        #: The queue and priority that a poll last took from, where the next message is likeliest.
-        self._last_list = "", 0
+        self._store = store
+        self._tracking: Tracking | None = None
+        self._can_track = True
         self._listening: list[str] = []
 
         # A BRPOP that leaves a queue out would keep it waiting for a second after it opens. So
         # it also listens on a private list, and a push to that ends it.
-        self._wake_key, self._interrupt = wake_key(channel, name), interrupt
+        self._wake_key = wake_key(channel, name)
         # kombu takes what follows the last ``sep`` for a priority, and that may be set to ":".
         channel.connection._callbacks[self._wake_key.rsplit(channel.sep, 1)[0]] = lambda _: None
 
@@ -44,10 +44,6 @@ class Fetcher:
         hooks.REDIS_CAN_CONSUME.replace(channel.qos, self._can_consume)
         hooks.REDIS_QUEUES.replace(channel._queue_cycle, self._for_brpop)
         hooks.REDIS_START.wrap(channel, self._start_command)
-
-    @property
-    def peeking(self) -> bool:
-        return bool(self._channel._in_poll) and self._policy.command is Command.PEEK
 
     def on_foreign(self, queue: str, tag: str) -> None:
         self._foreign[queue] = tag
@@ -68,6 +64,7 @@ class Fetcher:
             return {}
         queues = self._open()
         if policy.poll_is_due(now, queues):
+            self._track()
             return {queue: max(self._room(queue), 1) for queue in queues}
         if queues:
             self._host.wake_at(policy.next_poll)
@@ -77,30 +74,36 @@ class Fetcher:
                 self._host.wake_at(policy.next_poll)
         return {}
 
-    def on_poll(self, queues: list[str], source: tuple[str, int] | None, more: bool) -> None:
-        self._policy.on_poll(time.monotonic(), queues, source is not None, more)
-        self._last_list = source or self._last_list
+    def on_poll(self, queues: list[str], taken: bool, more: bool) -> None:
+        self._policy.on_poll(time.monotonic(), queues, taken, more)
         if more:
             self._host.wake()
         else:
             self._host.wake_at(self._policy.next_poll)
 
-    def read_peek(self) -> bool:
-        connection = self._channel._in_poll
-        try:
-            if connection.read_response():
-                self._policy.on_peek(time.monotonic())
-                self._host.wake()
-        except redis.ResponseError:  # BLMOVE is from Redis 6.2, and a full server refuses it
-            self._policy.can_peek = False
-        finally:
-            self._channel._in_poll = None
-        return True
-
     def stop(self, interrupt: bool = True) -> None:
         self._policy.stop()
+        if self._tracking:
+            self._tracking.close()
         if interrupt and self._policy.should_interrupt(self._update(), ()):
-            self._interrupt(self._wake_key)
+            self._store().interrupt(self._wake_key)
+
+    def _track(self) -> None:
+        """Ask for notices, and again if they have stopped, as when a connection went silent."""
+        policy = self._policy
+        if self._tracking and policy.missed > 1:
+            self._tracking.close()
+        if self._can_track and not (self._tracking and self._tracking.is_open):
+            policy.missed = 0
+            connection = self._store().track()
+            policy.is_tracked = self._can_track = connection is not None
+            if connection:
+                cycle, hub = self._channel.connection.cycle, self._host.consumer.hub
+                self._tracking = Tracking(connection, cycle, hub, self._on_notice)
+
+    def _on_notice(self) -> None:
+        self._policy.on_notice(time.monotonic())
+        self._host.wake()
 
     def _update(self) -> float:
         """Tell the policy how things stand, and return the time."""
@@ -147,7 +150,7 @@ class Fetcher:
             return bool(self._kombu_allows())
         queues = [] if mode is Mode.STOPPED else self._open()
         if policy.should_interrupt(now, queues):
-            self._interrupt(self._wake_key)
+            self._store().interrupt(self._wake_key)
         if policy.poll_is_due(now, queues):
             self._host.wake()
         # What a BRPOP has popped is nowhere else, so its reply is always read.
@@ -166,13 +169,7 @@ class Fetcher:
             return
         self._listening = queues = self._open()
         command = self._policy.start_command(self._update(), queues)
-        if command is Command.PEEK:
-            channel = self._channel
-            source = self._last_list if self._last_list[0] in queues else (queues[0], 0)
-            key = channel.global_keyprefix + channel._q_for_pri(*source)
-            channel._in_poll, channel._brpop_sent_at = connection, time.monotonic()
-            connection.send_command("BLMOVE", key, key, "RIGHT", "RIGHT", 1)
-        elif command is not Command.NONE:
+        if command is not Command.NONE:
             start_brpop(*args)
 
     def _for_brpop(self, count: int) -> list[str]:

@@ -17,6 +17,8 @@ entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are 
 ``celery-batches:v1:epoch``
     A hash that counts the calls which recorded messages, for each run of the server. If it has
     fewer than a worker has seen, Redis has lost that record, and no other worker has the message.
+``celery-batches:v1:crashes:<task>``
+    A hash from a request's fingerprint to its note in ``worker.history``, as a JSON list.
 """
 
 import contextlib
@@ -25,9 +27,10 @@ import logging
 import math
 import re
 import time
+import urllib.parse
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import redis
@@ -35,7 +38,7 @@ from kombu.utils.json import dumps
 
 from ...core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
 from ...core.inflight import Delivery
-from ..base import PATIENCE, open_channel
+from ..base import NOTES_LAST, PATIENCE, open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -176,6 +179,16 @@ redis.call('ZREM', index, unpack(tags))
 redis.call('ZREM', leases, unpack(tags))
 """
 
+# Changes the hash KEYS[5]. ARGV: its lifetime, then fields and values. An empty value deletes.
+_NOTE = """
+allow_when_full()
+for i = 2, #ARGV, 2 do
+  if ARGV[i + 1] == '' then redis.call('HDEL', KEYS[5], ARGV[i])
+  else redis.call('HSET', KEYS[5], ARGV[i], ARGV[i + 1]) end
+end
+redis.call('EXPIRE', KEYS[5], ARGV[1])
+"""
+
 # Ends a BRPOP that includes KEYS[5].
 _WAKE = """
 allow_when_full()
@@ -203,7 +216,6 @@ return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0,
 
 class Taken(NamedTuple):
     queue: str
-    priority: int
     tags: list[str]
     envelopes: list[bytes]
     #: Whether any of the queues has more.
@@ -275,6 +287,7 @@ class RedisStore:
             self._script, (_HOLD, _TAKE, _RENEW, _REMOVE)
         )
         self._restore, self._wake, self._expired = map(self._script, (_RESTORE, _WAKE, _EXPIRED))
+        self._note = self._script(_NOTE)
         #: As of the latest call that recorded a message.
         self.epoch: Any = None
         self._last_sweep = -math.inf
@@ -343,8 +356,7 @@ class RedisStore:
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
         place, more, tags, envelopes, epoch = self._take(keys, arguments)
         self.epoch = epoch or self.epoch
-        queue, step = lists[place - 1]
-        return Taken(queue, step, tags.decode().split(), envelopes, bool(more))
+        return Taken(lists[place - 1][0], tags.decode().split(), envelopes, bool(more))
 
     def remove(self, tags: Sequence[str]) -> None:
         for chunk in chunks(tags, 2 * CHUNK):
@@ -370,6 +382,38 @@ class RedisStore:
         """End a BRPOP that includes this private queue."""
         self._wake([*self._keys, self._prefix + queue])
 
+    def track(self) -> Any:
+        """Return a connection that hears when a key which this one has read changes, if allowed."""
+        pool = self._client.connection_pool
+        connection = pool.connection_class(**pool.connection_kwargs)
+        try:
+            connection.connect()
+            connection.send_command("CLIENT", "ID")
+            id = connection.read_response()
+            connection.send_command("SUBSCRIBE", "__redis__:invalidate")
+            # By hand, for redis-py reads this reply differently in each version and protocol.
+            if (reply := connection._sock.recv(1 << 10)).startswith(b"-"):
+                raise redis.ResponseError(reply.decode(errors="replace"))
+            self._client.execute_command("CLIENT", "TRACKING", "ON", "REDIRECT", id)
+        except BaseException as exc:
+            connection.disconnect()
+            if not isinstance(exc, redis.ResponseError):
+                raise
+            logger.info("Redis gives no notices, so its queues are polled: %s", exc)
+            return None
+        return connection
+
+    def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
+        values = self._client.hmget(self._notes_key(task), list(fingerprints))
+        return {key: json.loads(v) for key, v in zip(fingerprints, values, strict=True) if v}
+
+    def write(self, task: str, notes: Mapping[str, Any]) -> None:
+        pairs = [
+            part for key, note in notes.items() for part in (key, json.dumps(note) if note else "")
+        ]
+        for chunk in chunks(pairs, 8 * CHUNK):
+            self._note([*self._keys, self._notes_key(task)], [NOTES_LAST, *chunk])
+
     def period(self, lease: float) -> float:
         return float(min(lease, self._channel.visibility_timeout))
 
@@ -388,8 +432,11 @@ class RedisStore:
                     by_tag[tag].lease_ends = ends
         return lost
 
-    def sweep(self, own: Callable[[], Iterable[Delivery]]) -> int:
+    def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         now, expired = self._expired(self._keys)
+        if first:  # a new worker has seen no outage, but Redis knows when it was last down
+            self._gaps.append((now - self._uptime(), math.inf))
+            self._last_sweep = now
         gap, self._last_sweep = now - self._last_sweep, now
         if gap < 0:  # this is another server's clock
             self._gaps = deque([(now, math.inf)], self._gaps.maxlen)
@@ -414,6 +461,18 @@ class RedisStore:
     def _script(self, text: str) -> Any:
         return self._client.register_script(_PRELUDE + text)
 
+    def _notes_key(self, task: str) -> str:
+        # Braces in a task's name would be taken for the hash tag.
+        name = urllib.parse.quote(task)
+        return f"{self._prefix}{NAMESPACE}:crashes:{name}{_hash_tag(self._channel)}"
+
+    def _uptime(self) -> float:
+        """Return for how many milliseconds Redis has been running, if it tells."""
+        try:
+            return 1000 * float(self._client.info("server")["uptime_in_seconds"])
+        except (redis.ResponseError, KeyError):
+            return math.inf
+
     def _list(self, queue: str, priority: int) -> str:
         return f"{self._prefix}{self._channel._q_for_pri(queue, priority)}"
 
@@ -433,6 +492,7 @@ class RedisStore:
                         payload["properties"]["delivery_info"]["redelivered"] = True
                         key = self._list(queue, self._channel._get_message_priority(payload))
                         message = json.dumps(payload)
-                except (ValueError, KeyError, TypeError) as exc:
-                    logger.error("Dropping the unreadable message held as %s: %r", tag, exc)
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    message, _, ending = entry[1:-1].rpartition(b', "", ')  # as it came
+                    key = self._list(json.loads(ending), 0) if message else key
                 yield key, tag, message

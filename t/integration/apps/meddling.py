@@ -1,7 +1,10 @@
 """Commands that put the worker in states that races reach only now and then."""
 
+import threading
+
 from celery.worker.control import control_command
 
+from celery_batches.core import polling
 from t.harness.tasks import app
 
 __all__ = ["app"]
@@ -47,3 +50,16 @@ def replace_socket(state, task):
 
     connection.check_health = check_health
     return {"ok": "will replace"}
+
+
+@control_command()
+def hang(state):
+    threading.Event().wait()
+
+
+@control_command()
+def stop_polling(state):
+    """Leave the worker with nothing but Redis's notices."""
+    polling.TRACKED_PAUSE = polling.SHORTEST_PAUSE * 1e6
+    polling.PollPolicy._pause = lambda *_: polling.TRACKED_PAUSE
+    return {"ok": "stopped"}

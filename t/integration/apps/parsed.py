@@ -4,7 +4,7 @@ from kombu.message import Message
 
 from t.harness.tasks import app, ledger
 
-__all__ = ["app"]
+__all__ = ["app", "ledger"]
 
 build = Message.__init__
 

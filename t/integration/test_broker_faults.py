@@ -1,0 +1,210 @@
+"""The defaults on a broker that closes, refuses, drops or goes silent."""
+
+import time
+
+import pytest
+
+from t.harness.brokers import RabbitMQ
+from t.harness.marks import KAFKA, across, on
+from t.harness.options import NEVER
+from t.harness.process import wait_for
+
+MEDDLING = "t.integration.apps.meddling"
+FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
+
+
+def declare(cluster, name, **arguments):
+    with cluster.broker.connect() as connection:
+        channel = connection.default_channel
+        channel.queue_delete(name)
+        channel.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+
+
+@pytest.mark.parametrize("what", ["connection", "channel"])
+@across("*rabbitmq/prefork", "rabbitmq/gevent")
+def test_a_close_by_the_broker_at_each_step_of_a_tick_means_a_reconnect(cluster, pool, what):
+    worker = cluster.worker(
+        module="t.integration.apps.closing", pool=pool, batch={"flush_every": 2}
+    )
+    steps = worker.ask("list_steps")
+    for n, step in enumerate(steps):
+        worker.ask("close_before", step=step, what=what)
+        worker.reconnect(lambda n=n: cluster.send("batch", [2 * n, 2 * n + 1]))
+        wait_for(lambda n=n: len(set(cluster.numbers())) == 2 * n + 2, f"the batch after {step}")
+    assert [entry["step"] for entry in cluster.ledger.read("closed")] == steps
+    cluster.assert_nothing_left()
+
+
+@on("quorum")
+def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, proxy):
+    cluster.queues[cluster.queue]["x-delivery-limit"] = 4
+    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 4})
+    cluster.send("batch", range(2))
+    cluster.send("batch", [2], {"countdown": NEVER})
+    cluster.send("single", [3], {"countdown": NEVER})
+    for _ in range(6):
+        worker.holds(4)
+        worker.reconnect(proxy.cut)
+    worker.holds(4)
+    cluster.send("batch", range(4, 6))
+    assert cluster.wait(4) == [0, 1, 4, 5]
+
+
+@pytest.mark.parametrize("what", ["retry", "link"])
+@on("rabbitmq")
+def test_what_the_broker_refuses_before_an_ack_is_not_lost(cluster, what):
+    """The worker has no ``confirm_publish``, and the queue takes nothing until it is replaced."""
+    full = cluster.add_queue("full", **FULL)
+    declare(cluster, full, **FULL)
+    options = {"flush_every": 1, "autoretry_for": True, "retry_kwargs": {"queue": full}}
+    conf = {"broker_transport_options": {}}
+    worker = cluster.worker("-Q", cluster.queue, conf=conf, batch=options)
+    link = {"link": cluster.app.signature("plain", queue=full)}
+    cluster.send("batch", [0], link, do="succeed" if what == "link" else "unreachable")
+    worker.wait_for_log("1 unrecorded")
+    declare(cluster, full)
+    wait_for(lambda: cluster.broker.depth(full) == 1, f"the {what}")
+
+
+@KAFKA
+@on("kafka")
+def test_a_dead_letter_that_kafka_does_not_take_is_not_counted_as_sent(cluster):
+    from kombu.exceptions import OperationalError
+
+    from celery_batches import dead_letters
+
+    cluster.configure(transport={"kafka_producer_config": {"message.timeout.ms": 500}})
+    with dead_letters.connect(cluster.app) as channel:
+        cluster.broker.kill("SIGSTOP")
+        try:
+            with pytest.raises(OperationalError, match="Kafka did not take"):
+                channel.basic_publish(channel.prepare_message("letter"), "", "batch.dead")
+        finally:
+            cluster.broker.kill("SIGCONT")
+
+
+@pytest.fixture(scope="module")
+def hasty_rabbitmq(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rabbitmq")
+    (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
+    server = RabbitMQ(folder, "consumer_timeout = 3000\n")
+    server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
+    yield server.start()
+    server.teardown()
+
+
+@on("hasty_rabbitmq")
+def test_a_batch_that_outlasts_the_consumer_timeout_is_a_dead_letter_that_says_so(cluster):
+    worker = cluster.worker(batch={"flush_every": 2})
+    for round in 1, 2:  # the first tells the worker what the timeout is
+        cluster.send("batch", range(2), gate="never")
+        wait_for(lambda round=round: cluster.dead() == 2 * round, "the letters")
+    cluster.send("batch", range(2, 4))
+    assert cluster.wait(2) == [2, 3]
+    assert (len(cluster.batches("start")), worker.logs().count("] Connected to")) == (3, 2)
+    assert all("consumer_timeout of 3s" in m.headers["x-batches-error"] for m in cluster.letters())
+    cluster.assert_nothing_left()
+
+
+@across("*redis/prefork", "redis/gevent")
+def test_a_worker_whose_connections_go_silent_takes_up_its_work_again(cluster, proxy, pool):
+    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), batch={"flush_every": 8})
+    cluster.send("batch", range(7))
+    worker.holds(7)
+    proxy.silence()
+    cluster.send("batch", [7])
+    assert cluster.wait(8, timeout=60) == list(range(8))
+    cluster.assert_nothing_left()
+
+
+def test_a_consumer_that_is_stuck_is_not_renewed_for(cluster):
+    first = cluster.worker(module=MEDDLING, batch={"flush_interval": NEVER, "lease": 1})
+    cluster.send("batch", range(7))
+    first.holds(7)
+    cluster.app.control.broadcast("hang", destination=[first.hostname()])
+    cluster.worker(batch={"flush_every": 7})
+    assert cluster.wait(7, worker="w2") == list(range(7))
+
+
+def test_a_new_worker_returns_expired_leases_without_first_waiting_for_one(cluster):
+    first = cluster.worker(batch={"flush_interval": NEVER, "lease": 3})
+    cluster.send("batch", [0])
+    first.holds(1)
+    first.kill("SIGKILL")
+    client, key = cluster.broker.client, "celery-batches:v1:leases:unacked"
+    ((_, deadline),) = client.zrange(key, 0, -1, withscores=True)
+    wait_for(lambda: time.time() > deadline / 1000 + 1, "the lease to run out")
+    cluster.worker(module="t.integration.apps.one_sweep", batch={"flush_every": 1})
+    assert cluster.wait(1) == [0]
+
+
+def test_a_message_on_any_queue_is_taken_on_notice_and_not_by_the_next_poll(cluster):
+    second = cluster.add_queue("second")
+    worker = cluster.worker(module=MEDDLING, batch={"flush_every": 1})
+    worker.ask("stop_polling")
+    sends = [("batch", cluster.queue, 0), ("plain", second, 0), ("plain", second, 9)]
+    for n, (task, queue, priority) in enumerate(sends * 2):
+        cluster.send(task, [n], {"queue": queue, "priority": priority})
+        cluster.wait(n + 1)
+    cluster.assert_nothing_left()
+
+
+@on("redis", "rabbitmq")
+def test_letters_that_cannot_be_written_run_nothing_again_and_take_no_room(cluster, broker):
+    if broker == "redis":
+        cluster.broker.client.set("batch.dead", "no list")
+    else:
+        declare(cluster, "batch.dead", **FULL)
+    cluster.send("batch", range(100), do="fail")
+    cluster.send("plain", range(100, 200))
+    first = cluster.worker(batch={"flush_every": 5})
+    assert cluster.wait(200) == list(range(200))
+    first.wait_for_log("Could not publish")
+    first.kill("SIGTERM")
+    assert first.wait() == 0
+    cluster.worker(batch={"flush_every": 5}).wait_for_log("Could not publish")
+    cluster.broker.client.delete("batch.dead") if broker == "redis" else declare(
+        cluster, "batch.dead"
+    )
+    wait_for(lambda: cluster.dead() == 100, "the letters")
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == list(range(200))
+
+
+@on("rabbitmq")
+def test_an_operators_queue_is_accepted_and_ours_is_declared_as_celery_would(cluster):
+    cluster.configure(task_queue_max_priority=10)
+    declare(cluster, "batch.dead", **{"x-message-ttl": 600_000})
+    cluster.worker(conf={"batches_flush_every": 1})
+    for task in "batch", "other":
+        cluster.send(task, [0], do="raise")
+        wait_for(lambda task=task: cluster.dead(task) == 1, "the letter")
+    with cluster.app.connection_for_write() as connection:
+        cluster.app.amqp.queues["other.dead"](connection.default_channel).declare()
+
+
+def refuses_to_start(cluster, conf):
+    worker = cluster.worker(conf=conf, wait=False)
+    assert worker.wait() != 0
+    assert "cannot use its dead-letter queue 'batch.dead'" in worker.logs()
+    assert "dead_letter_queue=None" in worker.logs()
+    cluster.worker(conf={**conf, "batches_dead_letter_queue": None}, batch={"flush_every": 1})
+    cluster.send("batch", [0])
+    assert cluster.wait(1) == [0]
+
+
+@on("sqs")
+def test_a_worker_stops_if_predefined_queues_lack_the_dead_letter_queue(cluster):
+    url = cluster.broker.client.create_queue(QueueName=cluster.queue)["QueueUrl"]
+    queues = {"predefined_queues": {cluster.queue: {"url": url}}}
+    refuses_to_start(cluster, {"broker_transport_options": {**cluster.broker.options, **queues}})
+
+
+@on("rabbitmq")
+def test_a_worker_stops_if_it_may_not_make_the_dead_letter_queue_and_consumes_the_task(cluster):
+    user, allowed = cluster.queue, r"^(?!.*\.dead$)"
+    cluster.broker.ctl("add_user", user, "secret")
+    cluster.broker.ctl("set_permissions", "-p", cluster.broker.vhost, user, allowed, ".*", allowed)
+    conf = {"broker_url": cluster.broker.url.replace("guest:guest", f"{user}:secret")}
+    refuses_to_start(cluster, conf)
+    cluster.worker("-Q", cluster.add_queue("idle"), conf=conf)
