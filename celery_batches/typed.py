@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict, TypeVar, overload
 
 from celery import shared_task
+from kombu.exceptions import EncodeError
 
 from . import payloads
 from .mixins import Duration
@@ -49,7 +50,14 @@ class BatchTask(Batches, Generic[T]):
     def _dumped(self, args: Any) -> Any:
         if not isinstance(args, (tuple, list)) or len(args) != 1:
             return args
-        return (payloads.dump(self.payload_adapter, args[0]),)
+        try:
+            return (payloads.dump(self.payload_adapter, args[0]),)
+        except EncodeError:
+            # A retry sends on what came. Whoever sent that, it is too late to refuse it.
+            running = self.request_stack.top
+            if running and running.args and running.args[0] is args[0]:
+                return args
+            raise
 
 
 class TaskOptions(TypedDict, total=False):

@@ -84,8 +84,6 @@ class Recorder:
         self._writer = bulk.writer_for(self.backend) if pipeline else None
         self._reads_in_bulk = self._writer is bulk.store_in_redis
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
-        self._typed = getattr(task, "has_payload", False)
-        self._pickles = self.backend.serializer == "pickle"
         self._outage: Outcome | None = None
         #: The requests whose state was stored in bulk, and those whose canvas has been continued,
         #: with the results that that gave.
@@ -197,8 +195,7 @@ class Recorder:
             if split and outcome.status is Status.FAILED:
                 return SUSPECTED
         if outcome.status is Status.SUCCEEDED:
-            dumps = self._typed or (payloads.is_model(outcome.value) and not self._pickles)
-            return outcome._replace(value=payloads.dump_models(outcome.value)) if dumps else outcome
+            return self._dumped(request, outcome)
         if outcome.status is Status.RETRIED and not may_retry(self.task, request, outcome):
             # A last attempt is split, unless the body has retried this request by itself.
             whole = request._outcome is None or (
@@ -209,6 +206,15 @@ class Recorder:
             spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
             return self._failure(outcome.value or spent)
         return self._failure(outcome.value) if outcome.status is Status.FAILED else outcome
+
+    def _dumped(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        # The requests that this one has replaced get the same value.
+        sharing = (request, *request._replaced)
+        try:
+            value = payloads.dump_result(self.task, sharing, outcome.value)
+        except Exception as exc:
+            return self._failure(exc)
+        return outcome if value is outcome.value else outcome._replace(value=value)
 
     def _share(self, outcome: Outcome, older: SimpleRequest) -> Outcome:
         """Return what a request's outcome means for one that it has replaced."""
