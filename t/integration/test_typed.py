@@ -1,7 +1,10 @@
 """Typed payloads on a worker, and the test kit beside one."""
 
+import math
+
 import pytest
 from celery import Celery
+from kombu.exceptions import EncodeError
 
 from celery_batches import Batches
 from celery_batches.testing import fake_worker
@@ -28,6 +31,21 @@ def test_an_invalid_payload_fails_alone_before_the_body_and_names_its_fields(
     worker.holds(0)
     assert (cluster.batches("start"), cluster.broker.depth(dead)) == ([[1, 3]], 2)
     assert "secret" not in worker.logs()
+
+
+def test_a_retry_and_a_chain_pass_a_payload_on_unchanged_or_fail_it_alone(cluster, backend):
+    app = cluster.app
+    binary = {"__type__": "base64", "__value__": "/wA="}  # as kombu writes b"\xff\x00"
+    upload = {"user_id": 7, "data": binary, "limits": {"most": math.inf}}
+    prepare = app.signature("prepare", queue=cluster.queue)
+    describe = app.signature("describe", queue=cluster.queue)
+    good = (prepare.clone((upload,)) | describe.clone()).delay()
+    secret = (prepare.clone(({**upload, "token": "hunter2"},)) | describe.clone()).delay()
+    cluster.worker(module="t.integration.apps.typed", typed={"flush_interval": 0.2})
+    assert good.get(timeout=30) == repr({**upload, "data": b"\xff\x00"})
+    with pytest.raises(EncodeError, match="Upload would not arrive as it was sent: token"):
+        secret.get(timeout=30)
+    cluster.assert_nothing_left()
 
 
 SEQUENCES = {
