@@ -17,15 +17,16 @@ from ..core.chunks import CHUNK, bounded
 from ..request import SimpleRequest, context_of
 
 # Returns the places of the keys that it left alone, each with its value.
-# ARGV: a state for each key, then their lifetime, then whether to replace a value.
+# ARGV: whether to replace a value, then a state and its lifetime for each key.
 _STORE = """
-local lifetime, replace, kept = ARGV[#ARGV - 1], ARGV[#ARGV] == '1', {}
+local replace, kept = ARGV[1] == '1', {}
 for n, key in ipairs(KEYS) do
   local old = not replace and redis.call('GET', key)
   if old then kept[#kept + 1] = {n, old} else
-    if lifetime == '0' then redis.call('SET', key, ARGV[n])
-    else redis.call('SETEX', key, lifetime, ARGV[n]) end
-    redis.call('PUBLISH', key, ARGV[n])
+    local state, lifetime = ARGV[2 * n], ARGV[2 * n + 1]
+    if lifetime == '0' then redis.call('SET', key, state)
+    else redis.call('SETEX', key, lifetime, state) end
+    redis.call('PUBLISH', key, state)
   end
 end
 return kept
@@ -65,10 +66,10 @@ def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
     A value that does not encode and an id that has succeeded before are left for Celery.
     """
     meta_of, key_of = meta_builder(backend), backend.get_key_for_task
-    todo: dict[Any, tuple[Any, SimpleRequest]] = {}
+    todo: dict[Any, tuple[Any, Write]] = {}
     for write in writes:
         try:
-            todo.setdefault(key_of(write[0].id), (backend.encode(meta_of(*write)), write[0]))
+            todo.setdefault(key_of(write.request.id), (backend.encode(meta_of(*write)), write))
         except EncodeError:
             continue
 
@@ -76,8 +77,10 @@ def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
         parts = list(bounded(keys, lambda key: len(todo[key][0])))
         with backend.client.pipeline(transaction=False) as pipe:
             for part in parts:
-                values = [todo[key][0] for key in part]
-                pipe.eval(_STORE, len(part), *part, *values, backend.expires or 0, replace)
+                arguments = [replace]
+                for value, write in (todo[key] for key in part):
+                    arguments += [value, _lifetime(backend, write.state)]
+                pipe.eval(_STORE, len(part), *part, *arguments)
             replies = zip(parts, pipe.execute(), strict=True)
             return [(part[place - 1], old) for part, kept in replies for place, old in kept]
 
@@ -86,7 +89,13 @@ def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
         if backend.decode(old)["status"] == states.SUCCESS:
             del todo[key]
     store((key for key, _ in earlier if key in todo), replace=1)
-    return {request for _, request in todo.values()}
+    return {write.request for _, write in todo.values()}
+
+
+def _lifetime(backend: Any, state: str) -> int:
+    """Return a state's seconds, or 0 for ever. From Celery 5.7 a failure has its own setting."""
+    own = getattr(backend, "failure_expires", None) if state == states.FAILURE else None
+    return (backend.expires if own is None else own) or 0
 
 
 def store_in_django(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from t.harness.marks import across
+from t.harness.marks import across, since
 from t.harness.process import wait_for
 
 from .test_unrecorded import IMPATIENT, down
@@ -117,3 +117,15 @@ def test_a_link_that_cannot_be_sent_costs_no_other_request_its_result(cluster, b
     results += cluster.send("batch", [2], do="succeed")
     worker.wait_for_log("2 succeeded, 1 unrecorded")
     assert [result.get(timeout=30) for result in results] == [0, 4]
+
+
+@since(5, 7, reason="result_failure_expires")
+@pytest.mark.parametrize("failure_expires", [7 * 24 * 3600, 0])
+def test_a_failure_is_kept_for_its_own_time(cluster, backend, failure_expires):
+    conf = {"result_expires": 600, "result_failure_expires": failure_expires}
+    results = cluster.send("batch", [0], do="succeed") + cluster.send("batch", [1], do="fail")
+    worker = cluster.worker(conf=conf, batch={"flush_every": 2, "track_started": True})
+    worker.wait_for_log("1 succeeded, 1 failed")
+    success, failure = (backend.client.ttl(f"celery-task-meta-{r.id}") for r in results)
+    assert 0 < success <= 600
+    assert 600 < failure <= failure_expires if failure_expires else failure == -1
