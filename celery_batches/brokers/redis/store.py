@@ -287,9 +287,9 @@ class RedisStore:
         try:
             self._script(_CHECK)([*self._keys, own, *(self._list(queue, 0) for queue in queues)])
         except redis.ResponseError as exc:
-            if re.search(
-                "permission|can't run|unknown command|same slot|CROSSSLOT", str(exc), re.I
-            ):
+            # In a script, a command that was renamed is an "Unknown Redis command".
+            lasting = r"permission|can't run|unknown (\w+ )?command|same slot|CROSSSLOT"
+            if re.search(lasting, str(exc), re.I):
                 return str(exc)
         return None
 
