@@ -4,12 +4,11 @@ Celery builds the first message of each chunk. If nothing of the user's could te
 the others are copies of it with their own id and arguments. If something could, such as a signal's
 receiver or a router, Celery builds each. Either way the broker gets a chunk at once. Only where
 the user's code would take a call for sent, in an override or ``after_task_publish``, does each
-go by itself.
+go by itself, and then that code goes on once the broker has confirmed it.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from amqp.exceptions import MessageNacked
@@ -19,8 +18,8 @@ from kombu.compression import compress
 from kombu.exceptions import OperationalError
 from kombu.serialization import dumps
 
-from .brokers.sending import Outgoing, send
-from .compat.producer import collect, is_plain_call, repr_options
+from .brokers.sending import Outgoing, giving_up_after, send
+from .compat.producer import collect, is_plain_call, repr_options, result_class_like, timeout_in
 from .core.chunks import CHUNK, CHUNK_BYTES
 
 
@@ -45,7 +44,10 @@ def publish_many(
     app = task.app
     if app.conf.task_always_eager:
         return [task.apply_async(args, kwargs, **options) for args, kwargs in calls]
-    with app.producer_or_acquire(options.pop("producer", None)) as producer:
+    given = options.pop("producer", None)
+    if connection := options.pop("connection", None):  # Celery would pass our producer over for it
+        given = app.amqp.Producer(connection, auto_declare=False)
+    with app.producer_or_acquire(given) as producer:
         singly = dumped is None or bool(signals.after_task_publish.receivers)
         publisher = _Publisher(task, producer, options, singly)
         copies = dumped is not None and is_plain_call(task, options)
@@ -71,28 +73,40 @@ class _Publisher:
         self.waiting: list[tuple[int, Outgoing]] = []
         self.size = 0
         self.template: Outgoing | None = None
+        self._result_class: Any = None
         self._backend, self._parent = task.backend, task.app.current_worker_task
         args, kwargs, levels = repr_options(task.app)
         self._args_repr = functools.partial(saferepr, maxlen=args, **levels)
         self._kwargs_repr = functools.partial(saferepr, maxlen=kwargs, **levels)
 
     def add(self, args: Any, kwargs: Any) -> None:
-        nothing: list[Outgoing] = []
+        producer = self._producer
+        position = len(self.results)
+        failed: list[Outgoing] = []
+
+        def send_now(message: Outgoing) -> None:
+            failed.append(message)
+            send(producer, [message])
+            failed.pop()
+
         try:
-            with nullcontext(nothing) if self._singly else collect(self._producer) as collected:
-                result = self._task.apply_async(
-                    args, kwargs, producer=self._producer, **self._options
-                )
-        except (OperationalError, MessageNacked) as exc:
+            with (
+                collect(producer, send_now if self._singly else None) as built,
+                giving_up_after(timeout_in(self._options), producer),
+            ):
+                result = self._task.apply_async(args, kwargs, producer=producer, **self._options)
+        except Exception as exc:
+            if not (failed or isinstance(exc, (OperationalError, MessageNacked))):
+                raise
             self.flush()
             self.results.append(None)
-            last = {len(self.results) - 1}
-            unanswered = self._singly and isinstance(exc, OperationalError)
-            raise self._error(exc, last, last if unanswered else set()) from exc
-        for message in collected:
-            self.waiting.append((len(self.results), message))
-            self.size += len(message.body)
-        self.template = collected[0] if len(collected) == 1 else None
+            # With no message at all, an override may have used a producer of its own.
+            maybe = self._singly and (not built or _may_have_gone(built, failed))
+            raise self._error(exc, {position}, {position} if maybe else set()) from exc
+        if not self._singly:
+            self.waiting += [(position, message) for message in built]
+            self.size += sum(len(message.body) for message in built)
+            self.template = built[0] if len(built) == 1 else None
         self.results.append(result)
 
     def add_copy(self, args: Any, kwargs: Any) -> None:
@@ -107,7 +121,8 @@ class _Publisher:
             headers["root_id"] = id
         properties = {**like.properties, "correlation_id": id}
         message = Outgoing(body, headers, properties, like.route, like)
-        result = type(first)(id, backend=self._backend, app=first.app)
+        self._result_class = self._result_class or result_class_like(first)
+        result = self._result_class(id, backend=self._backend, app=first.app)
         result.ignored = first.ignored
         if self._parent:
             self._parent.add_trail(result)
@@ -124,12 +139,18 @@ class _Publisher:
         except Exception as exc:
             unsent = set(left)
             positions = {n for n, message in waiting if message in unsent}
-            maybe = {n for n, message in waiting if message in unsent and message.uncertain}
-            raise self._error(exc, positions, maybe) from exc
+            maybe = {n for n, message in waiting if _may_have_gone([message], unsent)}
+            raise self._error(exc, positions, maybe & positions) from exc
 
     def _error(self, cause: Exception, unsent: set[int], maybe: set[int]) -> PublishError:
         sent = {n: result for n, result in enumerate(self.results) if n not in unsent}
         text = (
             f"{len(sent)} calls of {self._task.name} were sent, and {len(maybe)} more may have been"
         )
-        return PublishError(f"{text}: {cause!r}", sent, {n: self.results[n] for n in sorted(maybe)})
+        reason = f"{type(cause).__name__}: {cause}"  # redis-py's repr leaves the message out
+        return PublishError(f"{text}: {reason}", sent, {n: self.results[n] for n in sorted(maybe)})
+
+
+def _may_have_gone(messages: list[Outgoing], unsent: Container[Outgoing]) -> bool:
+    """A call can have several messages, such as a ``task-sent`` event, and fail after the first."""
+    return any(message.uncertain or message not in unsent for message in messages)

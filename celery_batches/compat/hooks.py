@@ -71,6 +71,7 @@ MARK_AS_RETRY = Hook("backend.mark_as_retry", "See that Celery has published a r
 PUBLISH = Hook("producer.publish", "``delay_many``: see what a message is made from")
 SEND = Hook("producer._publish", "``delay_many``: collect messages, to send them together")
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")
+AMQP_WAIT = Hook("amqp_connection.drain_events", "``delay_many``: limit every wait for RabbitMQ")
 
 REDIS_DELIVER = Hook("transport._deliver", "Redis: learn a message's queue, and survive junk")
 REDIS_APPEND = Hook("qos.append", "Redis: record our messages under tags of our own")
@@ -87,7 +88,7 @@ AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one
 AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
 AMQP_CONSUME = Hook("task_consumer._basic_consume",
                     "AMQP: subscribe only once where a second time would do harm")
-SQS_COUNT = Hook("channel.sqs", "SQS: before kombu 5.6, ask for each message's receive count")
+SQS_COUNT = Hook("channel.sqs", "SQS: ask for each message's receive count and time of sending")
 SQS_GET = Hook("channel._get_bulk", "SQS: know which queue is being asked")
 SQS_GET_ASYNC = Hook("channel._get_bulk_async", "The same")
 SQS_ESTIMATE = Hook("channel._get_message_estimate", "SQS: ask a FIFO queue for ten at a time")

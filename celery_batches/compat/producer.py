@@ -1,12 +1,13 @@
 """What Celery and kombu do on the way from ``apply_async`` to the broker."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery import Task, signals
 from celery.app.routes import MapRoute
+from celery.backends.base import BaseKeyValueStoreBackend
 
 from . import hooks
 
@@ -15,6 +16,7 @@ _SHARED = {
     *("queue", "exchange", "routing_key", "priority", "countdown", "eta", "expires", "headers"),
     *("serializer", "compression", "ignore_result", "time_limit", "soft_time_limit", "shadow"),
     *("link", "link_error", "retry", "retry_policy", "delivery_mode", "MessageGroupId"),
+    *("mandatory", "timeout", "confirm_timeout"),
 }
 #: The headers in which one call's message differs from the next.
 OWN_HEADERS = "id", "root_id", "argsrepr", "kwargsrepr"
@@ -50,20 +52,25 @@ class Outgoing:
 
 
 @contextlib.contextmanager
-def collect(producer: Any) -> Iterator[list[Outgoing]]:
+def collect(
+    producer: Any, on_message: Callable[[Outgoing], None] | None = None
+) -> Iterator[list[Outgoing]]:
     """Have a producer list its messages, and not send them."""
     messages: list[Outgoing] = []
     call: dict[str, Any] = {}
 
-    def publish(stock: Any, body: Any, *args: Any, **options: Any) -> Any:
+    def publish(stock: Any, body: Any, *args: Any, **options: Any) -> None:
+        call.clear()
         call.update(options, payload=body)
-        return stock(body, *args, **options)
+        stock(body, *args, **options)
+        if on_message:  # only now, or kombu would retry it when it fails
+            on_message(messages[-1])
 
     def keep(body: Any, priority: Any, content_type: str, encoding: str, *rest: Any) -> None:
         headers, properties, routing_key, mandatory, immediate, exchange, declare = rest[:7]
         flags = ["mandatory"] * bool(mandatory) + ["immediate"] * bool(immediate)
         policy = (call.get("retry_policy") or {}) if call.get("retry") else None
-        how = declare or (), flags, policy, call.get("confirm_timeout") or call.get("timeout")
+        how = declare or (), flags, policy, timeout_in(call)
         route = Route(exchange, routing_key, priority, content_type, encoding, *how)
         if hasattr(properties.get("reply_to"), "name"):
             properties["reply_to"] = properties["reply_to"].name
@@ -82,6 +89,29 @@ def collect(producer: Any) -> Iterator[list[Outgoing]]:
         hooks.SEND.remove(producer)
 
 
+def timeout_in(options: dict[str, Any]) -> float | None:
+    """Return how long a call waits for a confirm, as py-amqp reads its options."""
+    return options.get("confirm_timeout") or options.get("timeout")
+
+
+def result_class_like(result: Any) -> Any:
+    """Return the class for the results of calls that the backend has not been told of.
+
+    The Redis backend subscribes to each result before its call is sent, and ``then`` relies on
+    that. It would cost more than the sending does, so ours look once for what they have missed.
+    """
+    if not (result.backend.is_async and isinstance(result.backend, BaseKeyValueStoreBackend)):
+        return type(result)
+
+    class AsyncResult(type(result)):  # type: ignore[misc]
+        def then(self, *args: Any, **kwargs: Any) -> Any:
+            promise = super().then(*args, **kwargs)
+            self.ready()  # which runs the callbacks, if it finds the result
+            return promise
+
+    return AsyncResult
+
+
 def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
     """Say whether nothing but its id and arguments would tell one call's message from the next."""
     app, conf = task.app, task.app.conf
@@ -95,7 +125,7 @@ def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
             app.amqp.router.route,
         ),
         *(app.amqp.create_task_message, app.amqp.send_task_message, app.amqp.Producer.publish),
-        app.backend.on_task_call,  # Redis's subscribes, which ``get`` does again
+        app.backend.on_task_call,  # see ``result_class_like``
     )
     return (
         options.keys() <= _SHARED

@@ -1,14 +1,17 @@
 """``delay_many`` and ``apply_many`` send what ``apply_async`` would, and say what they did not."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import signals
+from celery.result import AsyncResult
+from kombu.exceptions import OperationalError
 
 from celery_batches import Batches, PublishError, publishing
 from t.harness.marks import on
 from t.harness.options import never_run
-from t.harness.process import wait_for
+from t.harness.process import PATIENCE, wait_for
 
 CALLS = [((n, "é" * n), {"k": [n]} if n % 2 else {}) for n in range(4)] + [(("x" * 150_000,), {})]
 
@@ -133,18 +136,129 @@ def test_the_error_says_which_calls_were_sent_when_the_broker_goes(cluster, prox
 def test_a_pooled_connection_that_has_died_is_replaced(cluster, proxy):
     cluster.configure(**cluster.behind(proxy))
     task = define(cluster)
-    task.delay(0)
+    task.delay_many([(0,)])
     proxy.cut()
     task.delay_many([(1,), (2,)])
     assert cluster.broker.depth(cluster.queue) == 3
 
 
+class Overriding(Batches):
+    def apply_async(self, *args, **options):
+        return super().apply_async(*args, **options)
+
+
+@pytest.fixture
+def published():
+    """The ids that a receiver of ``after_task_publish`` has seen."""
+    ids = []
+
+    def note(headers, **_):
+        ids.append(headers["id"])
+
+    signals.after_task_publish.connect(note)
+    yield ids
+    signals.after_task_publish.disconnect(note)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("way", ["plain", "receiver", "mandatory", "override", "connection"])
 @on("rabbitmq")
-def test_calls_that_the_broker_refuses_are_not_among_the_sent(cluster):
-    cluster.queues[cluster.queue] |= {"x-max-length": 5, "x-overflow": "reject-publish"}
-    with pytest.raises(PublishError) as caught:
-        define(cluster).apply_many([(n,) for n in range(8)], retry=False)
-    assert (list(caught.value.sent), caught.value.uncertain) == (list(range(5)), {})
+def test_calls_that_the_broker_refuses_are_not_among_the_sent(cluster, request, way):
+    cluster.configure({"confirm_publish": False})  # Celery's default
+    cluster.queues[cluster.queue] |= {"x-max-length": 10, "x-overflow": "reject-publish"}
+    task = define(cluster, Overriding if way == "override" else Batches)
+    seen = request.getfixturevalue("published") if way == "receiver" else None
+    with cluster.app.connection_for_write() as connection, pytest.raises(PublishError) as caught:
+        options = {"mandatory": {"mandatory": True}, "connection": {"connection": connection}}
+        task.apply_many(
+            [(n,) for n in range(100)], retry_policy={"max_retries": 1}, **options.get(way, {})
+        )
+    assert (list(caught.value.sent), caught.value.uncertain) == (list(range(10)), {})
+    ids = [result.id for result in caught.value.sent.values()]
+    assert seen is None or seen == ids
+    assert cluster.broker.depth(cluster.queue) == 10
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_a_mandatory_call_that_reaches_no_queue_is_not_among_the_sent(cluster):
+    task = define(cluster)
+    task.delay(0)
+    nowhere = {"queue": f"missing-{cluster.queue}", "declare": []}
+    cluster.app.amqp.router.routes = [
+        lambda name, args, *_, **__: dict(nowhere) if args[0] % 2 else None
+    ]
+    with pytest.raises(PublishError, match="NO_ROUTE") as caught:
+        task.apply_many([(n,) for n in range(5)], mandatory=True)
+    assert (list(caught.value.sent), caught.value.uncertain) == ([0, 2, 4], {})
+    assert cluster.broker.depth(cluster.queue) == 1 + 3
+
+
+@on("own_rabbitmq")
+def test_confirm_timeout_ends_every_wait_during_an_alarm(cluster):
+    cluster.configure({"confirm_publish": False})
+    task = define(cluster)
+    overriding = cluster.app.task(name="other", base=Overriding, shared=False)(never_run)
+    undeclared = cluster.add_queue("new")
+
+    def outcome(task, count, **options):
+        calls = [(n,) for n in range(count)]
+        sending = threads.submit(task.apply_many, calls, confirm_timeout=1, **options)
+        error = sending.exception(PATIENCE)
+        assert isinstance(error, PublishError)
+        return list(error.sent), list(error.uncertain)
+
+    def block(producer):
+        producer.publish("junk", routing_key="nowhere")
+        return producer
+
+    task.delay(0)
+    with ThreadPoolExecutor(1) as threads:
+        cluster.broker.ctl("set_vm_memory_high_watermark", "0")
+        try:
+            wait_for(
+                lambda: "block" in cluster.broker.ctl("list_connections", "state"), "the alarm"
+            )
+            assert outcome(task, 3) == ([], [0, 1, 2])
+            assert outcome(task, 1) == outcome(overriding, 3) == ([], [0])
+            assert outcome(task, 3, retry=False) == ([], [0, 1, 2])
+            # On a connection that is blocked already, it does not come to the sending.
+            for options in {}, {"queue": undeclared}:
+                producer = cluster.app.amqp.Producer(cluster.app.connection_for_write())
+                assert outcome(task, 3, producer=block(producer), **options) == ([], [])
+        finally:
+            cluster.broker.ctl("set_vm_memory_high_watermark", "0.6")
+    assert len(task.apply_many([(1,), (2,)], queue=undeclared, confirm_timeout=PATIENCE)) == 2
+    assert cluster.broker.depth(undeclared) == 2
+
+
+def test_a_list_that_redis_refuses_does_not_hide_what_went_to_the_others(cluster):
+    odd = cluster.add_queue("odd")
+    task = define(cluster)
+    task.apply_async(queue=odd)
+    cluster.broker.client.set(odd, "not a list")
+    cluster.app.amqp.router.routes = [lambda name, args, *_, **__: odd if args[0] % 2 else None]
+    with pytest.raises(PublishError, match="WRONGTYPE") as caught:
+        task.apply_many([(n,) for n in range(5)], retry=False)
+    assert (list(caught.value.sent), caught.value.uncertain) == ([0, 2, 4], {})
+    assert cluster.broker.depth(cluster.queue) == 3
+
+
+@pytest.mark.core
+def test_then_fires_once_for_each_result_whenever_that_was_stored(cluster, backend):
+    results = define(cluster).delay_many((n,) for n in range(10))
+    store = cluster.app.backend
+    fired = []
+    for number, result in enumerate(results):
+        if number < 5:
+            store.mark_as_done(result.id, number)
+        result.then(lambda done: fired.append(done.result))
+    for number in range(5, 10):
+        store.mark_as_done(results[number].id, number)
+    wait_for(lambda: store.result_consumer.drain_events(timeout=0.01) or len(fired) >= 10, "all")
+    assert sorted(fired) == list(range(10))
+    copy = pickle.loads(pickle.dumps(results[-1]))
+    assert isinstance(copy, AsyncResult) and copy.id == results[-1].id
 
 
 @on("rabbitmq")
@@ -162,18 +276,24 @@ def test_a_queue_that_went_with_the_connection_is_declared_again(cluster, proxy)
 def test_an_override_sees_that_its_call_was_not_sent(cluster, proxy):
     cluster.configure({"max_retries": 0}, task_publish_retry=False, **cluster.behind(proxy))
     sent = []
+    unsent = []
 
     class Outbox(Batches):
         def apply_async(self, args=None, kwargs=None, **options):
             if args == (2,):
                 proxy.close()
-            result = super().apply_async(args, kwargs, **options)
+            try:
+                result = super().apply_async(args, kwargs, **options)
+            except OperationalError:
+                unsent.append(args[0])
+                raise
             sent.append(args[0])
             return result
 
     with pytest.raises(PublishError) as caught:
         define(cluster, Outbox).delay_many((n,) for n in range(5))
-    assert (sent, list(caught.value.sent), caught.value.uncertain) == ([0, 1], [0, 1], {2: None})
+    assert (sent, unsent) == ([0, 1], [2])
+    assert (list(caught.value.sent), caught.value.uncertain) == ([0, 1], {})
 
 
 def test_a_header_that_hides_the_arguments_does_so_in_every_message(cluster):
