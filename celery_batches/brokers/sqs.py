@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..compat import SQS_ASKS_FOR_COUNT, hooks
+from ..compat import hooks
 from ..compat.check import absent
 from ..core.chunks import chunks
 from ..core.inflight import BrokerAction, Delivery
@@ -104,10 +104,12 @@ def _is_final(failure: dict[str, Any]) -> bool:
 
 
 def _ask_for_count(request: Any, **_: Any) -> None:
-    """Add the receive count to a poll. kombu's two kinds of poll meet only as they are signed."""
+    """Ask for the receive count and time sent. kombu's two kinds of poll meet only at signing."""
     if "json" in request.headers.get("Content-Type", ""):
         params = json.loads(request.data)
-        params["AttributeNames"] = sorted({_COUNT, *params.get("AttributeNames", ())})
+        newer = "MessageSystemAttributeNames"
+        key = newer if newer in params else "AttributeNames"
+        params[key] = sorted({_COUNT, "SentTimestamp", *params.get(key, ())})
         text = json.dumps(params)
         request.data = text if isinstance(request.data, str) else text.encode()
 
@@ -126,8 +128,7 @@ class SqsBroker(Broker):
         self._connection = host.consumer.connection.clone()
         self.open_leases = functools.partial(SqsClient, self._connection)
         self._long_poll = self.channel.wait_time_seconds
-        if not SQS_ASKS_FOR_COUNT:
-            hooks.SQS_COUNT.wrap(self.channel, _counting_client)
+        hooks.SQS_COUNT.wrap(self.channel, _counting_client)
         self._visibility_of = functools.cache(self._read_visibility)
         timeouts = (self._visibility_of(queue.name) for queue in self.consumer.queues)
         self.visibility_timeout = min(timeouts, default=float(self.channel.visibility_timeout))

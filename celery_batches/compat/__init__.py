@@ -5,7 +5,6 @@ every private name at start-up, and the other modules use them.
 """
 
 import celery
-import kombu
 
 VERSION = tuple(celery.version_info[:2])
 
@@ -14,5 +13,3 @@ HAS_SOFT_SHUTDOWN = VERSION >= (5, 5)
 TIMEOUT_REQUEUES = VERSION >= (5, 5)
 #: ``Reject(requeue=False)`` stores FAILURE and calls the errbacks.
 REJECT_IS_A_FAILURE = VERSION >= (5, 7)
-#: kombu asks SQS for each message's receive count, on every pool.
-SQS_ASKS_FOR_COUNT = tuple(kombu.VERSION[:2]) >= (5, 6)
