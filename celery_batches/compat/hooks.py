@@ -47,6 +47,7 @@ DRAIN_EVENTS = Hook("connection.drain_events",
 ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
 CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
 COMMANDS = Hook("control_node.handlers", "Let inspect and revoke cover batches")
+CLI_CHOICES = Hook("action.choices", "Before 5.4 the command line lists only Celery's commands")
 LISTEN = Hook("control_node.listen", "Wait until the broker drops the old control queue")
 SOFT_SHUTDOWN = Hook("worker.wait_for_soft_shutdown", "The hand-back has waited already")
 HUB_RESET = Hook("hub.reset", "Up to 5.5 it forgets the pool's pipes at a shutdown")
