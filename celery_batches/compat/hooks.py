@@ -47,6 +47,7 @@ DRAIN_EVENTS = Hook("connection.drain_events",
 ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
 CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
 COMMANDS = Hook("control_node.handlers", "Let inspect and revoke cover batches")
+CLI_CHOICES = Hook("action.choices", "Before 5.4 the command line lists only Celery's commands")
 LISTEN = Hook("control_node.listen", "Wait until the broker drops the old control queue")
 SOFT_SHUTDOWN = Hook("worker.wait_for_soft_shutdown", "The hand-back has waited already")
 HUB_RESET = Hook("hub.reset", "Up to 5.5 it forgets the pool's pipes at a shutdown")
@@ -72,6 +73,7 @@ ACQUIRE_PRODUCER = Hook("app.producer_or_acquire", "Confirm what is published be
 PUBLISH = Hook("producer.publish", "``delay_many``: see what a message is made from")
 SEND = Hook("producer._publish", "``delay_many``: collect messages, to send them together")
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")
+AMQP_WAIT = Hook("amqp_connection.drain_events", "``delay_many``: limit every wait for RabbitMQ")
 
 REDIS_DELIVER = Hook("transport._deliver", "Redis: learn a message's queue, and survive junk")
 REDIS_APPEND = Hook("qos.append", "Redis: record our messages under tags of our own")
@@ -88,7 +90,7 @@ AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one
 AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
 AMQP_CONSUME = Hook("task_consumer._basic_consume",
                     "AMQP: subscribe only once where a second time would do harm")
-SQS_COUNT = Hook("channel.sqs", "SQS: before kombu 5.6, ask for each message's receive count")
+SQS_COUNT = Hook("channel.sqs", "SQS: ask for each message's receive count and time of sending")
 SQS_GET = Hook("channel._get_bulk", "SQS: know which queue is being asked")
 SQS_GET_ASYNC = Hook("channel._get_bulk_async", "The same")
 SQS_ESTIMATE = Hook("channel._get_message_estimate", "SQS: ask a FIFO queue for ten at a time")
