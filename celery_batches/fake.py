@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from operator import length_hint
 from typing import Any
 from unittest import mock
 
@@ -31,7 +31,7 @@ from .run import aio
 from .run.batch import record_unfinished, run_items
 from .run.protocol import Batch, Ending
 from .task import Batches
-from .worker.task_queue import classify, limits_of, policy_of, reads_requests, rules_of
+from .worker.task_queue import Arrival, classify, limits_of, policy_of, reads_requests, rules_of
 
 #: Sums of seconds are not exact.
 _SLACK = 1e-6
@@ -66,6 +66,7 @@ class FakeWorker:
 
     def __post_init__(self) -> None:
         self._began = self._app.now()
+        self._serials = itertools.count()
         self._accept = prepare_accept_content(self._app.conf.accept_content)
 
     def advance(self, seconds: float | timedelta = 0) -> None:
@@ -123,14 +124,17 @@ class FakeWorker:
         if delivery.expires < self._now:
             self._record(queue, [delivery], Outcome(Status.EXPIRED))
             return
+        delivery.serial = next(self._serials)
+        due = self._seconds(time_in(headers, "eta"))
+        eta = due if self._now + _SLACK < due < math.inf else None
         try:
             request = self._request(queue, parts) if reads_requests(queue.options) else None
-            place = classify(queue.options, request, length_hint(parts.body))
+            place = classify(queue.options, request, Arrival(delivery, parts, eta))
         except Exception as exc:
             self._record(queue, [delivery], Outcome(Status.FAILED, exc))
             return
-        delivery.key, eta = place[0], self._seconds(time_in(headers, "eta"))
-        if self._now + _SLACK < eta < math.inf:
+        delivery.key = place[0]
+        if eta is not None:
             queue.schedule.buffer.schedule(delivery, eta, *place)
         else:
             queue.schedule.buffer.add(delivery, self._now, *place)

@@ -18,7 +18,7 @@ from kombu.utils.encoding import str_to_bytes
 from . import payloads
 from .compat.serialization import loads
 from .compat.tasks import payload_of
-from .request import Outcome, SimpleRequest, Status, assemble
+from .request import RESENT, Outcome, SimpleRequest, Status, assemble
 
 # RabbitMQ routes a message to the queues that the first two name as well.
 _NOT_COPIED = {"CC", "BCC", "x-delivery-count", "x-acquired-count"}
@@ -179,7 +179,7 @@ def copy_of(parts: Parts, changes: dict[str, Any]) -> tuple[Any, ...]:
     if headers.get("compression") and type(body) is not NotInflated:
         body = compress(body, headers["compression"])[0]
     content = parts.properties.get("priority"), parts.content_type, parts.content_encoding
-    return body, *content, {**headers, **changes}, properties
+    return body, *content, {**headers, **changes, RESENT: 1}, properties
 
 
 def to_protocol_2(message: Any, body: dict[str, Any]) -> Any:

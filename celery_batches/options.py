@@ -85,6 +85,12 @@ class Options:
     flush_weight: float | None = _option(
         None, AMOUNT, "Batches", "The most that a batch weighs. A heavier request goes alone."
     )
+    flush_weight_padded: bool = _option(
+        False,
+        FLAG,
+        "Batches",
+        "A batch weighs its count times its heaviest request, as for a model that pads its inputs.",
+    )
     weigh: Callable[[Any], Any] | None = _option(
         None,
         FUNCTION,

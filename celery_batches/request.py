@@ -23,10 +23,13 @@ if TYPE_CHECKING:  # the default lets a bare ``SimpleRequest`` pass a strict che
 else:
     T = TypeVar("T")
 
+#: The header of a message that we have published again, and that so has lost its place.
+RESENT = "x-batches-resent"
+
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
     *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
-    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER),
+    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER, RESENT),
 }
 
 

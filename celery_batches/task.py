@@ -36,6 +36,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     flush_interval: Duration = app_default()
     flush_key: Callable[..., Hashable] | None = app_default()
     flush_weight: float | None = app_default()
+    flush_weight_padded: bool = app_default()
     weigh: Callable[..., float] | None = app_default()
     coalesce: Callable[..., Hashable] | None = app_default()
     debounce: Duration | None = app_default()

@@ -65,6 +65,7 @@ class TaskOptions(TypedDict, total=False):
     flush_interval: Duration
     flush_key: Callable[[SimpleRequest[Any]], Hashable] | None
     flush_weight: float | None
+    flush_weight_padded: bool
     weigh: Callable[[SimpleRequest[Any]], float] | None
     coalesce: Callable[[SimpleRequest[Any]], Hashable] | None
     debounce: Duration | None

@@ -20,7 +20,6 @@ app.conf.broker_transport_options = {"polling_interval": 0.01}
     base=Batches,
     flush_every=500,
     flush_interval=2,
-    acks_late=True,
     isolate_failures=True,
     autoretry_for=(sqlite3.OperationalError,),  # the database's fault, not a row's
     retry_backoff=True,

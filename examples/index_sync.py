@@ -19,7 +19,6 @@ index = {}  # stands in for the search engine
     max_batches_per_key=1,  # a tenant's batches run one at a time, in order
     coalesce=lambda request: request.kwargs["doc"],  # only a document's newest edit is written
     debounce=1,  # as soon as the tenant's edits have stopped for a second
-    acks_late=True,
 )
 def index_edit(requests):
     edits = [request.kwargs for request in requests]

@@ -26,7 +26,7 @@ def show_life(**_):
     Path(os.environ.get("ALIVE_FILE", "/tmp/worker-alive")).touch()
 
 
-@app.task(name="ingest", base=Batches, flush_every=4, flush_interval=60, acks_late=True)
+@app.task(name="ingest", base=Batches, flush_every=4, flush_interval=60)
 def ingest(requests):
     for request in requests:
         request.succeed() if request.args[0] else request.fail(ValueError("zero"))

@@ -31,7 +31,6 @@ app = Celery(broker=os.environ["BROKER_URL"], task_routes=[route])
     flush_interval=0.5,
     flush_key=lambda request: request.kwargs["tenant"],
     max_batches_per_key=1,
-    acks_late=True,
 )
 def deliver(requests):
     print(f"to {requests[0].kwargs['tenant']}: {[r.kwargs['event'] for r in requests]}")

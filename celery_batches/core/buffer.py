@@ -13,14 +13,12 @@ from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from .flush import Flush, Reason
+from .versions import Version
 
 T = TypeVar("T", bound=Hashable)
-
-#: The value of a request that is not coalesced.
-DISTINCT: Any = object()
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,13 @@ class Limits:
     #: How many requests may be ready, over all keys, before the oldest key goes unfilled.
     room: float = math.inf
     debounce: float = math.inf
+    #: A batch weighs its count times its heaviest request, and not their sum.
+    padded: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _Entry(Generic[T]):
-    """The newest request with one value."""
+    """A request that is to reach the body."""
 
     item: T
     weight: float
@@ -43,17 +43,26 @@ class _Entry(Generic[T]):
     number: int
     since: float
     key: Hashable
-    token: Hashable
-    #: The others, with their weights and numbers.
-    older: dict[T, tuple[float, int]] | None = None
+    #: Its key among the entries, which stays when the request is replaced.
+    token: int
+    version: Version | None = None
+    #: Those that it replaces, oldest first, with their weights, numbers and versions.
+    older: dict[T, tuple[float, int, Version | None]] | None = None
+
+    @property
+    def oldest_version(self) -> Version | None:
+        return next(iter(self.older.values()))[2] if self.older else self.version
 
 
 @dataclass(slots=True, eq=False)
 class _Group(Generic[T]):
     key: Hashable
     last_arrival: float
-    entries: OrderedDict[Hashable, _Entry[T]] = field(default_factory=OrderedDict)
+    entries: OrderedDict[int, _Entry[T]] = field(default_factory=OrderedDict)
+    #: The entries with each ``coalesce`` value. There are several where their order is in doubt.
+    alike: dict[Hashable, list[_Entry[T]]] = field(default_factory=dict)
     weight: float = 0
+    heaviest: float = 0
     #: How many entries are to go without waiting, and why.
     forced: int = 0
     reason: Reason = Reason.CONTROL
@@ -79,7 +88,7 @@ class Buffer(Generic[T]):
         self._full: set[Hashable] = set()
         #: When to look again at each group that is not due. Its time may have moved later since.
         self._timers: list[tuple[float, int, _Group[T]]] = []
-        self._scheduled: dict[T, tuple[Hashable, float, Hashable]] = {}
+        self._scheduled: dict[T, tuple[Hashable, float, Version | None]] = {}
         self._etas: list[tuple[float, int, T]] = []
         self._numbers = itertools.count()
 
@@ -112,35 +121,79 @@ class Buffer(Generic[T]):
                 self._review(group)
 
     def add(
-        self, item: T, now: float, key: Hashable = None, weight: float = 0, value: Any = DISTINCT
+        self,
+        item: T,
+        now: float,
+        key: Hashable = None,
+        weight: float = 0,
+        version: Version | None = None,
     ) -> bool:
         """Add a ready request, and say whether that may have brought the next flush forward."""
         group = self._groups.get(key)
         if group is None:
             group = self._groups[key] = _Group(key, now)
-        token, entries = item if value is DISTINCT else (value,), group.entries
-        if value is not DISTINCT and (entry := entries.get(token)):
-            entry.older = entry.older or {}
-            entry.older[entry.item] = entry.weight, entry.number
-            group.weight -= entry.weight
-            entry.item, entry.weight, entry.number = item, weight, next(self._numbers)
-        else:
-            entry = entries[token] = _Entry(item, weight, next(self._numbers), now, key, token)
-        self._ready[item] = entry
-        group.weight += weight
+        number = next(self._numbers)
+        entry = _Entry(item, weight, number, now, key, number, version)
+        if version is None or not self._coalesce(group, entry, version):
+            self._ready[item] = group.entries[number] = entry
+            group.weight += weight
+            if version is not None:
+                self._put_in_order(group, entry, version)
+        if weight > group.heaviest:
+            group.heaviest = weight
         group.last_arrival = now
         limits = self.limits
-        full = len(entries) >= limits.size or group.weight >= limits.weight
+        full = len(group.entries) >= limits.size or (group.weight > 0 and self._is_heavy(group))
         if full != (key in self._full) or (group.timer is None and key not in self._due):
             self._review(group)
             due = key in self._due
             return due or self._timers[0][2] is group or len(self._ready) >= limits.room
         return len(self._ready) == limits.room + self.extra_room
 
+    def _coalesce(self, group: _Group[T], new: _Entry[T], version: Version) -> bool:
+        """Have a request replace another, or be replaced, if it is certain which is the newer."""
+        for entry in reversed(group.alike.get(version.value, ())):
+            if entry.version and version.replaces(entry.version):
+                entry.older = entry.older or {}
+                entry.older[entry.item] = entry.weight, entry.number, entry.version
+                group.weight += new.weight - entry.weight
+                entry.item = new.item
+                entry.weight = new.weight
+                entry.number = new.number
+                entry.version = version
+            elif (oldest := entry.oldest_version) and oldest.replaces(version):  # it had an ETA
+                entry.older = {new.item: (new.weight, new.number, version), **(entry.older or {})}
+            else:
+                continue
+            self._ready[new.item] = entry
+            return True
+        return False
+
+    def _put_in_order(self, group: _Group[T], entry: _Entry[T], version: Version) -> None:
+        """Move the requests that are likely to be newer than this one behind it."""
+        alike = group.alike.setdefault(version.value, [])
+        place = len(alike)
+        while (
+            place
+            and (before := alike[place - 1].version)
+            and before.likely_order > version.likely_order
+        ):
+            place -= 1
+        for newer in alike[place:]:
+            entry.since = min(entry.since, newer.since)
+            newer.number = next(self._numbers)
+            group.entries.move_to_end(newer.token)
+        alike.insert(place, entry)
+
     def schedule(
-        self, item: T, eta: float, key: Hashable = None, weight: float = 0, value: Any = DISTINCT
+        self,
+        item: T,
+        eta: float,
+        key: Hashable = None,
+        weight: float = 0,
+        version: Version | None = None,
     ) -> None:
-        self._scheduled[item] = key, weight, value
+        self._scheduled[item] = key, weight, version
         heapq.heappush(self._etas, (eta, next(self._numbers), item))
 
     def advance(self, now: float) -> list[T]:
@@ -170,10 +223,10 @@ class Buffer(Generic[T]):
                 return
             group.weight -= entry.weight
             if entry.older:
-                entry.item, (entry.weight, entry.number) = entry.older.popitem()
+                entry.item, (entry.weight, entry.number, entry.version) = entry.older.popitem()
                 group.weight += entry.weight
             else:
-                del group.entries[entry.token]
+                self._remove(group, entry)
                 group.forced = min(group.forced, len(group.entries))
             self._review(group)
         elif self._scheduled.pop(item, None) and len(self._etas) > 2 * len(self._scheduled):
@@ -202,9 +255,15 @@ class Buffer(Generic[T]):
         if group is None:
             return None
         taken: list[_Entry[T]] = []
-        total, since = 0.0, group.since()
+        total = heaviest = 0.0
+        since = group.since()
+        padded = self.limits.padded
         for entry in itertools.islice(group.entries.values(), self.limits.size):
-            total += entry.weight
+            if padded:
+                heaviest = max(heaviest, entry.weight)
+                total = heaviest * (len(taken) + 1)
+            else:
+                total += entry.weight
             if taken and total > self.limits.weight:
                 break
             taken.append(entry)
@@ -213,7 +272,8 @@ class Buffer(Generic[T]):
         flush = Flush([entry.item for entry in taken], reason, now - since)
         for entry in taken:
             group.weight -= entry.weight
-            del group.entries[entry.token], self._ready[entry.item]
+            self._remove(group, entry)
+            del self._ready[entry.item]
             if entry.older:
                 flush.replaced[entry.item] = list(entry.older)
                 for item in entry.older:
@@ -223,6 +283,17 @@ class Buffer(Generic[T]):
         self._groups.move_to_end(group.key)
         self._review(group)
         return flush
+
+    def _remove(self, group: _Group[T], entry: _Entry[T]) -> None:
+        del group.entries[entry.token]
+        if entry.version is not None:
+            group.alike[entry.version.value].remove(entry)
+            if not group.alike[entry.version.value]:
+                del group.alike[entry.version.value]
+
+    def _is_heavy(self, group: _Group[T]) -> bool:
+        weight = group.heaviest * len(group.entries) if self.limits.padded else group.weight
+        return weight >= self.limits.weight
 
     def _reason(self, group: _Group[T], size: int, overdue: bool) -> Reason:
         if size == self.limits.size:
@@ -258,7 +329,9 @@ class Buffer(Generic[T]):
     def _review(self, group: _Group[T]) -> None:
         """Put a group that has changed among the full, the due or the timed, or drop it."""
         key, count = group.key, len(group.entries)
-        full = count >= self.limits.size or (count and group.weight >= self.limits.weight)
+        if self.limits.padded and count < self.limits.size:
+            group.heaviest = max((entry.weight for entry in group.entries.values()), default=0)
+        full = count >= self.limits.size or (count and self._is_heavy(group))
         (self._full.add if full else self._full.discard)(key)
         if full or group.forced:
             group.timer = self._due[key] = None

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import length_hint
 from typing import Any, NamedTuple
 
 from celery import signals
@@ -154,7 +153,7 @@ class Receiver:
         return bool(flagged or HEADER in headers or (broker and broker.redeliveries(parts)))
 
     def classify(self, queue: TaskQueue, arrival: Arrival) -> Place | None:
-        """Return a request's key, weight and value, or else see to its failure."""
+        """Return a request's key, weight and version, or else see to its failure."""
         delivery, parts, _ = arrival
         try:
             simple = (
@@ -164,7 +163,7 @@ class Receiver:
             self._requests.reject_malformed(delivery, exc)
             return None
         try:
-            place = classify(queue.options, simple, length_hint(parts.body))
+            place = classify(queue.options, simple, arrival)
         except Exception as exc:
             self._requests.fail(queue, delivery, Outcome(Status.FAILED, exc))
             return None

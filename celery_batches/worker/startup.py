@@ -23,6 +23,7 @@ _SETTINGS = {f"batches_{option.name}": option for option in (*fields(Options), *
 #: An option, and the one without which it does nothing.
 _PAIRS = {
     "weigh": "flush_weight",
+    "flush_weight_padded": "flush_weight",
     "lease_max": "lease",
     "shutdown_grace": "reschedule_on_shutdown",
     "max_crashes": "acks_late",

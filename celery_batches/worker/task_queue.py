@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from numbers import Real
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from celery.worker.request import Request
@@ -14,14 +15,15 @@ from kombu.utils.imports import symbol_by_name
 from ..compat import TIMEOUT_REQUEUES
 from ..compat.tasks import acks_on
 from ..core.backoff import Backoff
-from ..core.buffer import DISTINCT, Limits
+from ..core.buffer import Limits
 from ..core.inflight import Delivery
 from ..core.policy import Policy
 from ..core.prefetch import Share
 from ..core.schedule import Condition, Rules, Run, Schedule
+from ..core.versions import Version
 from ..message import Parts
 from ..options import LIVE, Options
-from ..request import Outcome, Status
+from ..request import RESENT, Outcome, Status
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +32,8 @@ _KEYS = 8
 #: Half of the largest AMQP prefetch, so that part-filled keys cannot use it all.
 _MOST_READY = 32_768
 
-#: A request's key, weight and value.
-Place = tuple[Hashable, float, Any]
+#: A request's key, weight and version.
+Place = tuple[Hashable, float, Version | None]
 
 
 class Arrival(NamedTuple):
@@ -52,6 +54,7 @@ def limits_of(options: Options, multiplier: int, longest_wait: float = math.inf)
         options.flush_weight or math.inf,
         max(min(size * keys, _MOST_READY), size),
         math.inf if options.debounce is None else options.debounce,
+        options.flush_weight_padded,
     )
 
 
@@ -87,19 +90,32 @@ def reads_requests(options: Options) -> bool:
     return bool(options.flush_key or options.coalesce or (options.flush_weight and options.weigh))
 
 
-def classify(options: Options, request: Any, size: int) -> Place:
-    """Call the user's functions, and return the request's key, weight and value."""
+def classify(options: Options, request: Any, arrival: Arrival) -> Place:
+    """Call the user's functions, and return the request's key, weight and version."""
     if request and request._invalid:
         raise request._invalid
     key = options.flush_key(request) if options.flush_key else None
-    value = options.coalesce(request) if options.coalesce else DISTINCT
-    hash((key, value))
+    version = _version(options.coalesce(request), request, arrival) if options.coalesce else None
+    hash((key, version))
     if not options.flush_weight:
-        return key, 0, value
-    weight = options.weigh(request) if options.weigh else size
+        return key, 0, version
+    weight = options.weigh(request) if options.weigh else length_hint(arrival.parts.body)
     if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
         raise ValueError(f"weigh must return a number, 0 or more, not {weight!r}")
-    return key, float(weight), value
+    return key, float(weight), version
+
+
+def _version(value: Hashable, request: Any, arrival: Arrival) -> Version:
+    delivery, parts, eta = arrival
+    # A broker that delays a message until its ETA lets later ones pass it.
+    delayed = "x-death" in parts.headers or (request.eta and eta is None)
+    has_come_back = request.retries or request.redelivered or RESENT in parts.headers or delayed
+    lane = delivery.queue, str(request.delivery_info.get("priority") or 0)
+    position: float = delivery.serial
+    sqs = parts.delivery_info.get("sqs_message", {}).get("Attributes", {})
+    if "SentTimestamp" in sqs and not (delivery.queue or "").endswith(".fifo"):  # it keeps no order
+        position = float(sqs["SentTimestamp"])
+    return Version(value, position, lane, bool(has_come_back), request.retries)
 
 
 class TaskQueue:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from t.harness.brokers import RabbitMQ
-from t.harness.marks import KAFKA, across, on
+from t.harness.marks import CELERY, KAFKA, across, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 
@@ -185,7 +185,7 @@ def test_an_operators_queue_is_accepted_and_ours_is_declared_as_celery_would(clu
 
 def refuses_to_start(cluster, conf):
     worker = cluster.worker(conf=conf, wait=False)
-    assert worker.wait() != 0
+    assert worker.wait() != 0 or CELERY < (5, 3)  # which ends with 0 after any error
     assert "cannot use its dead-letter queue 'batch.dead'" in worker.logs()
     assert "dead_letter_queue=None" in worker.logs()
     cluster.worker(conf={**conf, "batches_dead_letter_queue": None}, batch={"flush_every": 1})

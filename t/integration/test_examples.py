@@ -82,10 +82,12 @@ def test_each_tenant_gets_its_own_calls_over_one_connection():
 
 def test_inference_requests_merge_up_to_the_weight_while_the_model_is_busy():
     *lines, total = output_of("inference")
-    first, *merged, heavy = [tuple(map(int, re.findall(r"\d+", line))) for line in lines]
-    assert (first, heavy, total) == ((1, 2), (1, 100), "scored: 21")
-    assert sum(texts for texts, _ in merged) == 20
-    assert 10 < max(tokens for _, tokens in merged) <= 64
+    first, *rest = [tuple(map(int, re.findall(r"\d+", line))) for line in lines]
+    *merged, heavy = sorted(rest, key=lambda batch: batch[1])
+    assert (first, heavy, total) == ((1, 2, 2), (1, 100, 100), "scored: 21")
+    assert sum(texts for texts, *_ in merged) == 20
+    assert 20 < max(padded for *_, padded in merged) <= 64
+    assert all(padded < 2 * tokens for _, tokens, padded in merged)
 
 
 def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cluster):

@@ -101,8 +101,9 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
     cluster.send(task, [1])
     worker.holds(2)
     cluster.ledger.open_gate()
-    # On Redis the message stays this worker's. RabbitMQ takes it back with the connection.
-    expected = [0, 1] if broker == "redis" else [0, 0, 1]
+    # On Redis the message stays this worker's. RabbitMQ takes it back with the connection,
+    # and only a batch's run takes it up again.
+    expected = [0, 1] if broker == "redis" or task == "batch" else [0, 0, 1]
     assert cluster.wait(len(expected)) == cluster.numbers("start") == expected
     worker.holds(0)
     cluster.assert_nothing_left()
@@ -111,7 +112,11 @@ def test_work_that_runs_across_a_reconnect_frees_its_slot(cluster, proxy, broker
 @pytest.mark.core
 def test_the_pool_knows_its_busy_processes_and_their_time_limits_after_a_reconnect(cluster, proxy):
     options = {"acks_late": True, "lease": 30, "time_limit": 6}
-    tasks = {"batch": {"flush_every": 1, **options}, "single": options, "other": {"flush_every": 1}}
+    tasks = {
+        "batch": {"flush_every": 1, **options},
+        "single": options,
+        "other": {"flush_every": 1, "acks_late": False},
+    }
     worker = cluster.worker(module=MEDDLING, concurrency=4, conf=cluster.behind(proxy), **tasks)
     worker.ask("stumble")
     for task in tasks:

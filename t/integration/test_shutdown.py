@@ -336,7 +336,7 @@ def test_a_cold_shutdown_leaves_nothing_with_an_open_long_poll(cluster):
 def test_a_copy_keeps_its_compression_and_serializer_but_not_its_delay(cluster):
     cluster.configure(accept_content=["json", "pickle"])
     options = {"flush_every": 4, "flush_interval": NEVER, "reschedule_on_shutdown": True}
-    worker = cluster.worker(batch=options)
+    worker = cluster.worker(batch={**options, "acks_late": False})
     extras = {"compression": "gzip", "serializer": "pickle", "delay_seconds": 1, "DelaySeconds": 1}
     cluster.send("batch", [0], extras, gate="never", padding="x" * 1_200_000)
     cluster.send("batch", [1, 2, 3])
@@ -368,8 +368,12 @@ def test_a_worker_that_may_not_queue_copies_says_so_and_ends_no_acked_work(clust
         ".*",
     )
     conf = {"broker_url": cluster.broker.url.replace("guest:guest", f"{user}:secret")}
+    stopped = cluster.worker(conf=conf, wait=False)
+    stopped.wait()
+    assert "dead-letter queue 'batch.dead': the broker's user lacks write" in stopped.logs()
+    conf |= {"batches_dead_letter_queue": None, "batches_acks_late": False}
     worker = cluster.worker(conf=conf, batch={"flush_every": 2, "reschedule_on_shutdown": True})
-    assert "lacks write permission on the exchange amq.default, which batch need" in worker.logs()
+    assert "lacks write permission on the exchange amq.default, which batch" in worker.logs()
     cluster.send("batch", range(3), gate="gate")
     cluster.wait(2, "start")
     worker.holds(3)

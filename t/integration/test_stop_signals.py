@@ -99,6 +99,7 @@ def test_a_run_that_loses_its_process_in_a_shutdown_is_handed_back(cluster, back
 
 
 def test_sigterm_to_a_pool_process_alone_fails_its_run(cluster, backend):
+    cluster.configure(batches_max_crashes=None)
     worker = cluster.worker(concurrency=2, **both(**SAFE))
     results = start_runs(cluster, worker)
     for child in worker.container.children():

@@ -3,14 +3,16 @@
 import itertools
 import math
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from celery_batches.core.buffer import DISTINCT, Buffer, Limits
+from celery_batches.core.buffer import Buffer, Limits
 from celery_batches.core.flush import Reason
+from celery_batches.core.versions import Version
 
 KEYS = "abc"
+DISTINCT = "not coalesced"
 PLACES = st.tuples(st.sampled_from(KEYS), st.integers(0, 12), st.sampled_from([DISTINCT, 1, None]))
 LIMITS = st.builds(
     Limits,
@@ -20,6 +22,10 @@ LIMITS = st.builds(
     room=st.sampled_from([math.inf, 6]),
     debounce=st.sampled_from([math.inf, 2]),
 )
+
+
+def version_of(value, position):
+    return None if value is DISTINCT else Version(value, position)
 
 
 class BufferMachine(RuleBasedStateMachine):
@@ -66,14 +72,14 @@ class BufferMachine(RuleBasedStateMachine):
         item, before = next(self.numbers), self.buffer.next_flush()
         self.about[item] = place
         self.arrive(item)
-        news = self.buffer.add(item, self.now, *place)
+        news = self.buffer.add(item, self.now, *place[:2], version_of(place[2], item))
         assert news or self.buffer.next_flush() >= before
 
     @rule(place=PLACES, delay=st.integers(1, 20))
     def schedule(self, place, delay):
-        item = next(self.numbers)
+        item, place = next(self.numbers), (*place[:2], DISTINCT)  # see test_coalescing.py
         self.etas[item], self.about[item] = self.now + delay, place
-        self.buffer.schedule(item, self.now + delay, *place)
+        self.buffer.schedule(item, self.now + delay, *place[:2])
 
     @rule(seconds=st.integers(0, 6))
     def pass_time(self, seconds):
@@ -164,13 +170,28 @@ def test_a_flush_by_hand_takes_only_what_was_there():
 def test_a_value_that_keeps_coming_is_not_pushed_behind_a_backlog():
     buffer = Buffer(Limits(size=3, interval=1))
     for n in range(30):
-        buffer.add(n, 0, value="hot" if n % 10 == 0 else n)
+        buffer.add(n, 0, version=Version("hot" if n % 10 == 0 else n, n))
     assert buffer.take(0).items == [1, 2, 20]
 
 
 def test_a_lighter_replacement_leaves_a_flush_by_hand_due():
     buffer = Buffer(Limits(10, 5, weight=100))
-    buffer.add("a", 0, weight=100, value=1)
+    buffer.add("a", 0, weight=100, version=Version(1, 0))
     buffer.force([None], Reason.CONTROL)
-    buffer.add("b", 0, weight=1, value=1)
+    buffer.add("b", 0, weight=1, version=Version(1, 1))
     assert buffer.take(0).items == ["b"]
+
+
+@given(st.lists(st.integers(1, 120), min_size=1), st.integers(1, 20))
+@settings(derandomize=True, deadline=None)
+def test_a_padded_batch_weighs_its_count_times_its_heaviest_and_goes_once_it_is_full(weights, size):
+    buffer, batches = Buffer(Limits(size, 10, weight=100, padded=True)), []
+    for n, weight in enumerate(weights):
+        buffer.add(n, 0, weight=weight)
+        while flush := buffer.take(0):
+            batches.append(flush.items)
+        waiting = weights[n + 1 - len(buffer) : n + 1]
+        assert len(waiting) * max(waiting, default=0) < 100
+    batches += [flush.items] if (flush := buffer.take(10)) else []
+    assert [n for batch in batches for n in batch] == list(range(len(weights)))
+    assert all(len(each) * max(weights[n] for n in each) <= 100 for each in batches if each[1:])
