@@ -265,8 +265,10 @@ class Schedule:
         if not self.rules.isolate_failures:
             return False, False
         search = run.search
-        if len(run.flush.items) > 1:
+        if len(run.flush.items) != 1:
             return search is None or search.may_split, False
+        if (crashes := run.flush.items[0].crashes) and crashes.alone:  # max_crashes sees to it
+            return False, False
         return False, bool(self.rules.max_outage) if search is None else search.keeps_failures
 
     def end(

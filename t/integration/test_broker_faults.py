@@ -138,9 +138,12 @@ def test_a_new_worker_returns_expired_leases_without_first_waiting_for_one(clust
     assert cluster.wait(1) == [0]
 
 
-def test_a_message_on_any_queue_is_taken_on_notice_and_not_by_the_next_poll(cluster):
+@across("*redis/prefork", "*redis/gevent", "valkey/threads")
+def test_a_message_on_any_queue_is_taken_on_notice_and_not_by_the_next_poll(cluster, pool):
+    cluster.conf.pop("batches_fast_path", None)
+    cluster.configure(transport={"global_keyprefix": "mine:"})
     second = cluster.add_queue("second")
-    worker = cluster.worker(module=MEDDLING, batch={"flush_every": 1})
+    worker = cluster.worker(module=MEDDLING, pool=pool, batch={"flush_every": 1})
     worker.ask("stop_polling")
     sends = [("batch", cluster.queue, 0), ("plain", second, 0), ("plain", second, 9)]
     for n, (task, queue, priority) in enumerate(sends * 2):

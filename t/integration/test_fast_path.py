@@ -1,6 +1,5 @@
 """The fast path gives up no guarantee. Its speed is for ``benchmarks`` to show."""
 
-import itertools
 import random
 import subprocess
 import time
@@ -41,7 +40,7 @@ def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
     first.wait()
     wait_for(lambda: not cluster.broker.client.info()["blocked_clients"], "its BRPOP to end")
     with cluster.broker.connect() as connection:
-        connection.default_channel.visibility_timeout = 0
+        connection.default_channel.visibility_timeout = -60  # as if the lease had passed
         connection.default_channel.qos.restore_visible(num=None)
     priority = "\x06\x163" if CELERY >= (5, 4) else ""  # kombu forgets it before that
     assert cluster.broker.client.llen(cluster.queue + priority) == 50
@@ -198,22 +197,6 @@ def test_no_option_sends_messages_through_kombu(cluster, options):
     cluster.worker(*arguments, module=module, batch={"flush_every": 150, **options})
     assert cluster.wait(300) == list(range(300))
     assert len(cluster.ledger.read("parsed")) < 50
-    cluster.assert_nothing_left()
-
-
-@pytest.mark.parametrize("lease", [None, 30])
-def test_between_polls_the_worker_waits_on_redis_for_a_message(cluster, lease):
-    cluster.conf.pop("batches_fast_path", None)
-    cluster.configure(transport={"global_keyprefix": "mine:"})
-    cluster.worker(batch={"flush_interval": 0, "acks_late": True, "lease": lease})
-    numbers = itertools.count()
-
-    def waits_in_blmove():
-        cluster.send("batch", [sent := next(numbers)])
-        cluster.wait(sent + 1)
-        return any(client["cmd"] == "blmove" for client in cluster.broker.client.client_list())
-
-    wait_for(waits_in_blmove)
     cluster.assert_nothing_left()
 
 

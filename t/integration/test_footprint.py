@@ -11,7 +11,7 @@ CENSUS = "t.integration.apps.census"
 @pytest.mark.parametrize("do", [None, "raise"])
 @across("*redis/prefork", "rabbitmq/prefork", "redis/threads", "redis/gevent")
 def test_a_finished_batch_is_freed_while_the_collector_is_off(cluster, pool, do):
-    options = {"flush_every": 10, "acks_late": True, "time_limit": 300}
+    options = {"flush_every": 10, "max_outage": None, "time_limit": 300}
     worker = cluster.worker(module=CENSUS, pool=pool, batch=options, single={"acks_late": True})
     cluster.send("batch", range(100), do=do)
     cluster.send("single", range(20))

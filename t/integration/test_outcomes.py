@@ -62,7 +62,8 @@ def test_states_errbacks_and_events_match_an_ordinary_task(cluster, events):
         "autoretry_for": True,
         "default_retry_delay": 0,
     }
-    worker = cluster.worker(batch={**options, "flush_every": 1}, plain=options)
+    as_celery = {"flush_every": 1, "max_crashes": None, "max_outage": None}
+    worker = cluster.worker(batch={**options, **as_celery}, plain=options)
     link_error = {"link_error": cluster.app.signature("errback")}
     seen = {"batch": {}, "plain": {}}
     for task, found in seen.items():
@@ -120,7 +121,7 @@ def test_ignore_result_extended_results_and_track_started(cluster, backend):
 @across("*redis/prefork", "rabbitmq/prefork", "redis/threads", "redis/gevent", "redis/solo")
 def test_the_worker_goes_on_however_batches_end(cluster, backend, pool):
     cluster.configure(worker_prefetch_multiplier=1)
-    cluster.worker(pool=pool, batch={"flush_every": 2, "acks_late": True})
+    cluster.worker(pool=pool, batch={"flush_every": 2, "max_crashes": None, "max_outage": None})
     ends = [({"do": "raise"}, "ValueError"), ({"do": "exit"}, "WorkerLostError")]
     if pool == "prefork":
         ends += [({"do": "kill"}, "WorkerLostError")] * 2
@@ -153,7 +154,8 @@ def test_rejects_and_unacked_failures_reach_the_dead_letter_exchange(cluster):
     }
     with cluster.app.connection_for_write() as connection:
         cluster.app.amqp.queues[dead](connection.default_channel).declare()
-    options = {"flush_every": 2, "acks_late": True, "acks_on_failure_or_timeout": False}
+    options = {"flush_every": 2, "acks_on_failure_or_timeout": False}
+    options |= {"dead_letter_queue": None, "max_crashes": None}
     cluster.worker("-Q", cluster.queue, batch=options)
     for n, do in enumerate(["reject", "succeed", "succeed", "Reject", "fail", "kill"]):
         cluster.send("batch", [n], do=do)
@@ -255,7 +257,7 @@ def test_a_batch_task_works_anywhere_in_a_canvas(cluster, backend):
 
 
 def test_hooks_and_signals_fire_once_a_batch(cluster, backend):
-    cluster.configure(result_extended=True)
+    cluster.configure(result_extended=True, batches_max_crashes=None, batches_max_outage=None)
     worker = cluster.worker(module="t.integration.apps.hooks", hooked={"flush_every": 2})
     expected = {
         "fail": ["on_success", "after_return"],
@@ -317,7 +319,7 @@ def test_isolation_finds_a_killer_and_a_sleeper_and_then_stops(cluster, backend,
 def test_isolation_gives_a_request_that_came_alone_one_more_run(cluster, backend):
     cluster.use_filesystem()  # which does not say that it has delivered a message before
     cluster.configure(worker_lost_wait=1)
-    options = {"isolate_failures": True, "acks_late": True, "reject_on_worker_lost": True}
+    options = {"isolate_failures": True, "max_crashes": None, "reject_on_worker_lost": True}
     cluster.worker(batch={**options, "flush_every": 1})
     assert cluster.send("batch", [1], do="kill-once")[0].get(timeout=40) == 2
     error = cluster.send("batch", [2], do="kill")[0].get(timeout=40, propagate=False)
@@ -327,7 +329,9 @@ def test_isolation_gives_a_request_that_came_alone_one_more_run(cluster, backend
 
 def test_isolation_leaves_autoretry_errors_to_retry_and_gives_up_in_an_outage(cluster, backend):
     options = {"isolate_failures": True, "autoretry_for": True, "default_retry_delay": 0}
-    cluster.worker(batch={**options, "flush_every": 4}, other={**options, "flush_every": 300})
+    cluster.worker(
+        batch={**options, "flush_every": 4}, other={**options, "flush_every": 300, "max_outage": 2}
+    )
     assert [r.get(timeout=30) for r in cluster.send("batch", range(4), do="flaky")] == [0, 2, 4, 6]
     assert list(map(len, cluster.batches("start"))) == [4, 4, 4]
     results = cluster.send("other", range(300), do="raise")
