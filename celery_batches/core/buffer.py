@@ -161,6 +161,10 @@ class Buffer(Generic[T]):
                 entry.weight = new.weight
                 entry.number = new.number
                 entry.version = version
+                if len(alike := group.alike[version.value]) > 1:  # it is now newer than the others
+                    alike.remove(entry)
+                    group.entries.move_to_end(entry.token)
+                    self._put_in_order(group, entry, version)
             elif (oldest := entry.oldest_version) and oldest.replaces(version):  # it had an ETA
                 entry.older = {new.item: (new.weight, new.number, version), **(entry.older or {})}
             else:

@@ -17,9 +17,12 @@ class Version(NamedTuple):
     lane: Hashable = None
     has_come_back: bool = False
     retries: int = 0
+    #: The broker may have held it back until its ETA, and let later ones pass.
+    may_be_delayed: bool = False
 
     def replaces(self, other: "Version") -> bool:
-        return not self.has_come_back and self.lane == other.lane and self.position > other.position
+        in_place = not (self.has_come_back or self.may_be_delayed)
+        return in_place and self.lane == other.lane and self.position > other.position
 
     @property
     def likely_order(self) -> tuple[bool, int, float]:

@@ -24,6 +24,7 @@ from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
 from ..message import build_request, unreadable_request
+from ..payloads.values import is_numpy
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures
@@ -235,12 +236,15 @@ def _run(
                 task.app.loader.on_task_init(batch.id, task)
                 task.before_start(batch.id, args, {})
                 run.retval = task(*args)
+                if task.has_payload and isinstance(
+                    run.retval, Iterator
+                ):  # it has yet to do its work
+                    run.retval = list(run.retval)
         except Exception as exc:
             error = exc
         waiting = [r for r in given if r._outcome is None and r.id not in recorder.watch.results]
         if error is None and task.has_payload:
-            # A body that has sorted its list returns the values in that order.
-            error = _answer(args[0] if len(args[0]) == len(given) else given, waiting, run.retval)
+            error = _answer(given, args[0], waiting, run.retval)
         elif error is None and mode is Mode.EAGER and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
         run.error = error
@@ -259,22 +263,31 @@ def _run(
 
 
 def _answer(
-    given: list[SimpleRequest], waiting: list[SimpleRequest], returned: Any
+    given: list[SimpleRequest], left: list[SimpleRequest], waiting: list[SimpleRequest], values: Any
 ) -> Exception | None:
-    """Give an outcome to the requests for which a ``batch_task`` body has returned without one."""
-    if not isinstance(returned, list):
+    """Give an outcome to the requests for which a ``batch_task`` body has returned without one.
+
+    ``left`` is the list that it was ``given``, as it has left that.
+    """
+    if not (isinstance(values, list) or (is_numpy(values) and values.ndim)):
         for request in waiting:
             request._outcome = _SUCCEEDED
-    elif len(returned) == len(given):
-        values = dict(zip(given, returned, strict=True))
-        for request in waiting:
-            request._outcome = Outcome(Status.SUCCEEDED, values.get(request))
+        return None
+    if len(values) != len(given):
+        error = ValueError(f"The body returned {len(values)} values for {len(given)} requests")
+    elif waiting and len(left) == len(given) and left != given:
+        error = ValueError(
+            "The body reordered its list, so it is not known whose values it returned. Sort a "
+            "copy, or call request.succeed()"
+        )
     else:
-        error = ValueError(f"The body returned {len(returned)} values for {len(given)} requests")
-        for request in waiting:  # and not split or retried, for the body has done its work
-            request.fail(error)
-        return error
-    return None
+        value_of = dict(zip(given, values, strict=True))
+        for request in waiting:
+            request._outcome = Outcome(Status.SUCCEEDED, value_of[request])
+        return None
+    for request in waiting:  # and not split or retried, for the body has done its work
+        request.fail(error)
+    return error
 
 
 def _announce(task: Any, context: Any, run: Ending, runtime: float) -> tuple[str, Any]:

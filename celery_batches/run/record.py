@@ -43,7 +43,7 @@ class Mode(Enum):
     DRY = "dry"  # stores and publishes nothing
 
 
-def outcome_of(error: Exception, task: Any, request: SimpleRequest) -> Outcome:
+def outcome_of(error: Exception, task: Any, retries: int) -> Outcome:
     """Say what an exception from the body means for a request that has no outcome."""
     # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
     if isinstance(error, (Ignore, Retry)):
@@ -58,7 +58,7 @@ def outcome_of(error: Exception, task: Any, request: SimpleRequest) -> Outcome:
     if backoff := getattr(task, "retry_backoff", False):
         options["countdown"] = get_exponential_backoff_interval(
             factor=int(max(1.0, float(backoff))),
-            retries=request.retries,
+            retries=retries,
             maximum=int(getattr(task, "retry_backoff_max", 600)),
             full_jitter=getattr(task, "retry_jitter", True),
         )
@@ -97,6 +97,8 @@ class Recorder:
         self._by_body: dict[str, tuple[str, Any]] = {}
         self._tested_ids: set[tuple[str, int]] = set()
         self.errors = Errors()
+        #: What the body's error means for every request, where they must not differ.
+        self._shared: Outcome | None = None
 
     def start(self, requests: Sequence[SimpleRequest]) -> None:
         if self.mode is not Mode.WORKER or not self.task.track_started:
@@ -123,6 +125,9 @@ class Recorder:
     ) -> dict[SimpleRequest, Outcome]:
         """Carry out the outcomes. ``error`` is what the body raised, if anything."""
         self._by_body = dict(self.watch.results)
+        if error and self.task.coalesce:  # with a backoff each, an older version could come last
+            retries = max((request.retries for request in newest), default=0)
+            self._shared = outcome_of(error, self.task, retries)
         requests: list[SimpleRequest] = []
         outcomes: list[Outcome] = []
         for request in newest:
@@ -206,7 +211,7 @@ class Recorder:
         if outcome is None:
             if error is None:
                 return _unanswered(request)
-            outcome = outcome_of(error, self.task, request)
+            outcome = self._shared or outcome_of(error, self.task, request.retries)
             if split and outcome.status is Status.FAILED:
                 return SUSPECTED
         if outcome.status is Status.SUCCEEDED:

@@ -95,7 +95,7 @@ def warn_of_wait(broker: Broker, task: str, options: Options, seconds: float, wh
             f"{task}: {what} is beyond the visibility timeout ({broker.visibility_timeout:g}s), so "
             "a waiting request is delivered again and runs twice. Set lease, or raise the timeout"
         )
-    elif not options.lease and seconds > FLUSH_SHARE * (timeout := broker.consumer_timeout()):
+    elif seconds > FLUSH_SHARE * (timeout := broker.consumer_timeout()):
         warn_once(
             f"{task}: {what} is near or beyond RabbitMQ's consumer_timeout ({timeout:g}s), so a "
             "request is flushed early or queued again. If the broker's timeout is longer, set "

@@ -107,15 +107,15 @@ def classify(options: Options, request: Any, arrival: Arrival) -> Place:
 
 def _version(value: Hashable, request: Any, arrival: Arrival) -> Version:
     delivery, parts, eta = arrival
-    # A broker that delays a message until its ETA lets later ones pass it.
+    has_come_back = request.retries or request.redelivered or RESENT in parts.headers
+    # RabbitMQ's delayed delivery leaves this header.
     delayed = "x-death" in parts.headers or (request.eta and eta is None)
-    has_come_back = request.retries or request.redelivered or RESENT in parts.headers or delayed
     lane = delivery.queue, str(request.delivery_info.get("priority") or 0)
     position: float = delivery.serial
     sqs = parts.delivery_info.get("sqs_message", {}).get("Attributes", {})
     if "SentTimestamp" in sqs and not (delivery.queue or "").endswith(".fifo"):  # it keeps no order
         position = float(sqs["SentTimestamp"])
-    return Version(value, position, lane, bool(has_come_back), request.retries)
+    return Version(value, position, lane, bool(has_come_back), request.retries, bool(delayed))
 
 
 class TaskQueue:

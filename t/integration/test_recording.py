@@ -24,7 +24,7 @@ def states(backend, results):
 
 @pytest.mark.parametrize("end", ["kill", "time limit"])
 def test_other_tasks_go_on_while_a_dead_batch_is_recorded(cluster, backend, end):
-    options = {"flush_every": 600, "acks_late": True, "time_limit": None if end == "kill" else 2}
+    options = {"flush_every": 600, "max_crashes": None, "time_limit": None if end == "kill" else 2}
     results = cluster.send("batch", range(600), do="kill", gate="gate")
     conf = {"worker_lost_wait": 1}
     worker = cluster.worker(concurrency=2, conf=conf, batch=options, plain={"ignore_result": True})
@@ -99,8 +99,8 @@ def test_starts_failures_and_linked_results_are_stored_in_bulk(cluster, backend)
     backend.client.config_resetstat()
     worker = cluster.worker("-Q", cluster.queue, batch={"flush_every": 100, "track_started": True})
     worker.wait_for_log("50 succeeded, 50 failed")
-    # Celery has a transaction for each state that it stores.
-    assert "cmdstat_multi" not in backend.client.info("commandstats")
+    # Celery has a transaction for each state that it stores. One tests the backend for the links.
+    assert backend.client.info("commandstats")["cmdstat_multi"]["calls"] == 1
     assert [(r.get(timeout=30), len(r.children)) for r in results] == [
         (2 * n, 1) for n in range(50)
     ]

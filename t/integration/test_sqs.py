@@ -144,6 +144,7 @@ def test_a_copy_that_is_refused_fails_alone(cluster, front):
 
 
 def test_a_call_that_stalls_is_made_once(cluster, front):
+    cluster.configure(batches_lease=None)  # whose renewals are calls of the same kind
     worker = start(cluster, front, retries=True)
     cluster.send("batch", range(25))
     cluster.wait(25)

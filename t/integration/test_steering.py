@@ -98,10 +98,10 @@ def warnings_of(worker):
 
 
 def test_the_worker_says_what_it_will_do_and_what_looks_like_a_mistake(cluster):
-    cluster.configure({"visibility_timeout": 100})
+    cluster.configure({"visibility_timeout": 100}, batches_lease=None)
     worker = cluster.worker(
         module="t.integration.apps.on_call",
-        conf={"batches_leas": 30, "batches_per_invoice": 3},
+        conf={"batches_lease_ma": 30, "batches_per_invoice": 3},
         concurrency=2,
         batch={"flush_every": 50, "acks_late": True, "lease": 5, "weigh": True},
         other={"flush_interval": 200, "lease_max": 9, "shutdown_grace": 9},
@@ -115,7 +115,7 @@ def test_the_worker_says_what_it_will_do_and_what_looks_like_a_mistake(cluster):
     )
     ours = [line for line in warnings_of(worker) if "celery" not in line.lower() and line.strip()]
     assert sorted(line.split(".")[0].split(" (")[0] for line in ours) == [
-        "The setting batches_leas does nothing",
+        "The setting batches_lease_ma does nothing",
         "batch: weigh does nothing by itself",
         "counting: an ETA is beyond the visibility timeout",
         "misspelt: flush_evry is not an option",
@@ -137,7 +137,7 @@ def test_the_worker_warns_of_rabbitmqs_timeouts(cluster, pool):
 
 @on("sqs")
 def test_the_visibility_timeout_is_that_of_a_queue_which_exists_already(cluster):
-    cluster.configure({"visibility_timeout": 20})
+    cluster.configure({"visibility_timeout": 20}, batches_lease=None)
     cluster.send("batch", [0])
     options = {**cluster.conf["broker_transport_options"], "visibility_timeout": 1800}
     worker = cluster.worker(conf={"broker_transport_options": options})

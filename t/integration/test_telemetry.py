@@ -197,7 +197,7 @@ def test_sentry_gets_each_final_failure_under_its_requests_id(cluster, start):
         "sentry",
         conf={"worker_lost_wait": 0.1},
         batch=options,
-        other={"flush_every": 1, "throws": True},
+        other={"flush_every": 1, "throws": True, "max_crashes": None},
     )
     results = [cluster.send("batch", [0], do=do, key=1)[0] for do in ("fail", "fail", "retry")]
     results += cluster.send("batch", [1])  # it has no key

@@ -53,6 +53,44 @@ def test_an_earlier_call_with_a_countdown_does_not_replace_a_later_one(app):
     assert (seen, [result.get() for result in results]) == ([[2]], [2, 2])
 
 
+def test_a_call_whose_eta_has_passed_runs_after_an_earlier_one(app):
+    task, seen = index_sync(app)
+    with fake_worker(task) as worker:
+        task.delay(1)
+        task.apply_async([2], countdown=-1)
+        worker.advance(30)
+    assert seen == [[1, 2]]
+
+
+def test_jitter_does_not_bring_an_older_version_back_last(app):
+    seen = []
+
+    @app.task(
+        base=Batches,
+        coalesce=lambda request: "doc",
+        flush_interval=0.001,
+        autoretry_for=(ConnectionError,),
+        retry_backoff=100,
+    )
+    def index(requests):
+        if requests[0].retries < 3:
+            raise ConnectionError
+        seen.extend(request.args[0] for request in requests)
+
+    for _ in range(20):
+        with fake_worker(index) as worker:
+            index.delay_many([(1,), (2,)])
+            worker.advance(3000)
+    assert seen == [1, 2] * 20
+
+
+def test_a_replacement_goes_behind_a_version_from_another_queue():
+    buffer = Buffer(Limits(1, 0))
+    for position, lane in enumerate("aba"):
+        buffer.add(position, 0, version=Version("doc", position, lane))
+    assert [buffer.take(0).items for _ in range(2)] == [[1], [2]]
+
+
 def test_calls_of_different_priorities_both_run(app):
     task, seen = index_sync(app)
     with fake_worker(task) as worker:

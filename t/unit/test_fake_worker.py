@@ -1,7 +1,7 @@
 """``fake_worker`` and ``batch_task``. The broker's URL is one that nothing listens on."""
 
 import dataclasses
-from datetime import date
+from datetime import date, timedelta
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -237,3 +237,54 @@ def test_djangos_eager_setting_is_set_aside_and_left_as_it_was(app):
     assert (numbers(worker), app.conf.task_always_eager) == ([[1, 2]], True)
     settings.CELERY_TASK_ALWAYS_EAGER = False
     assert not app.conf.task_always_eager
+
+
+def results_of(app, body):
+    task = batch_task(app=app, shared=False, flush_every=3, isolate_failures=True)(body)
+    with fake_worker(task) as worker:
+        results = task.delay_many([(3,), (1,), (2,)])
+    assert len(worker.batches) == 1
+    return [result.result if result.successful() else str(result.result) for result in results]
+
+
+def test_a_batch_task_that_returns_has_succeeded(app):
+    def answers_one(requests):
+        requests[1].succeed("mine")
+        return {"rows": 3}
+
+    assert results_of(app, answers_one) == [None, "mine", None]
+
+
+@pytest.mark.parametrize("kind", [list, iter, "array"])
+def test_a_list_that_a_batch_task_returns_gives_each_request_its_value(app, kind):
+    kind = pytest.importorskip("numpy").array if kind == "array" else kind
+    assert results_of(app, lambda requests: kind([2 * r.payload for r in requests])) == [6, 2, 4]
+
+
+def test_a_list_of_another_length_is_an_error_that_names_both(app):
+    assert (
+        results_of(app, lambda requests: [1, 2])
+        == ["The body returned 2 values for 3 requests"] * 3
+    )
+
+
+def test_values_are_not_guessed_for_a_list_that_the_body_has_reordered(app):
+    def sorts(requests):
+        values = [request.payload for request in requests]
+        requests.sort(key=lambda request: request.payload)
+        return values
+
+    assert all("reordered its list" in error for error in results_of(app, sorts))
+
+
+def test_an_outage_pauses_the_fake_worker_too(app):
+    def down(requests):
+        if worker.now() < over:
+            raise OSError("down")
+
+    task = batch_task(app=app, shared=False, flush_every=10)(down)
+    with fake_worker(task) as worker:
+        over = worker.now() + timedelta(seconds=20)
+        results = task.delay_many((n,) for n in range(400))
+        worker.advance(31)
+    assert (len(worker.dead_letters), sum(result.successful() for result in results)) == (35, 365)
