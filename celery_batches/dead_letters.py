@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import amqp
+from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
 from .brokers.sending import Outgoing, Route, send
@@ -14,12 +15,15 @@ from .compat import confirms
 from .core.chunks import CHUNK, chunks
 from .core.crashes import HEADER
 from .message import Parts, RawMessage, copy_of, read_call
+from .request import REPLAYS
 
 ERROR = "x-batches-error"
 FAILED_AT = "x-batches-failed-at"
 SOURCE = "x-batches-queue"
 #: Characters of the error that a letter has.
 MOST_TEXT = 1000
+#: After this many letters have been refused singly, the fault is taken to be the queue's.
+_MOST_REFUSALS = 5
 
 
 class Letter(NamedTuple):
@@ -37,16 +41,39 @@ def publish(
     """Take those that the broker has confirmed out of ``letters``."""
     now = app.now().isoformat()
     producer = app.amqp.Producer(channel, auto_declare=False)
-    for keys in chunks(list(letters), CHUNK):
-        messages = {key: _addressed(letters[key], queue, ttl, now) for key in keys}
+    unreachable = OSError, OperationalError, *producer.connection.connection_errors
+
+    def attempt(chosen: dict[Any, Letter]) -> Exception | None:
+        messages = {key: _addressed(letter, queue, ttl, now) for key, letter in chosen.items()}
         left = list(messages.values())
         try:
             send(producer, left)
+        except unreachable:
+            raise
+        except Exception as exc:
+            return exc
         finally:
             unsent = set(left)
             for key, message in messages.items():
                 if message not in unsent:
                     del letters[key]
+        return None
+
+    refusals = []
+    for keys in chunks(list(letters), CHUNK):
+        if attempt({key: letters[key] for key in keys}) is None:
+            continue
+        # One letter may be too large, above all with its error. It must not hold up the others.
+        for key in filter(letters.__contains__, keys):
+            letter = letters[key]
+            if attempt({key: letter}) and (
+                error := attempt({key: letter._replace(error=letter.error[:40])})
+            ):
+                refusals.append(error)
+            if len(refusals) >= _MOST_REFUSALS:
+                raise refusals[0]
+    if refusals:
+        raise refusals[0]
 
 
 def _addressed(letter: Letter, queue: StoredQueue, ttl: float | None, now: str) -> Outgoing:
@@ -92,7 +119,8 @@ def replay(task: Any, name: str, ttl: float | None, limit: int | None) -> int:
                 _require(app, channel, source)
                 declared.add(source)
             fresh = _without(parts, ERROR, FAILED_AT, SOURCE, "expiration")
-            copy = channel.prepare_message(*copy_of(fresh, {"retries": 0, "expires": None}))
+            changes = {"retries": 0, "expires": None, REPLAYS: parts.headers.get(REPLAYS, 0) + 1}
+            copy = channel.prepare_message(*copy_of(fresh, changes))
             channel.basic_publish(copy, exchange="", routing_key=source)
             remove()
             ids.add(headers["id"])

@@ -25,11 +25,13 @@ else:
 
 #: The header of a message that we have published again, and that so has lost its place.
 RESENT = "x-batches-resent"
+#: The header that counts how often a dead letter has been sent back.
+REPLAYS = "x-batches-replays"
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
     *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
-    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER, RESENT),
+    *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER, RESENT, REPLAYS),
 }
 
 

@@ -280,7 +280,7 @@ def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
     parts = delivery.message.readable_parts(delivery.task, delivery.id)
     changes: dict[str, Any] = {"redelivered": True} if redelivered else {}
     if delivery.crashes and delivery.crashes.held:
-        changes[HEADER] = list(delivery.crashes)
+        changes = {HEADER: list(delivery.crashes), "redelivered": True}  # or it would not be read
     if delivery.queue:  # its exchange might route it to other queues as well
         exchange, key = "", delivery.queue
     else:

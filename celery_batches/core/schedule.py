@@ -23,6 +23,7 @@ from .prefetch import Share
 GATHER = 0.2
 #: Stands for the key of a suspect whose key has not been asked for.
 UNREAD = object()
+_RERUNS = Reason.ISOLATION, Reason.PROBE
 
 
 class Condition(IntEnum):
@@ -151,9 +152,10 @@ class Schedule:
         run = run or self._next(now)
         if run:
             self.start(run, now)
-        if run and run.probe and len(run.flush.items) > 1:
+        if run and run.probe:
             first, *rest = run.flush.items
-            self.reruns.insert(0, Run(part_of(run.flush, rest), run.key))
+            if rest:
+                self.reruns.insert(0, Run(part_of(run.flush, rest), run.key))
             run.flush = replace(part_of(run.flush, [first]), reason=Reason.PROBE)
         return run
 
@@ -210,7 +212,7 @@ class Schedule:
         counts = Counter(run.key for run in self.running)
         busy = {key for key, count in counts.items() if count >= self.rules.max_batches_per_key}
         if self.rules.keep_order:
-            busy.update(run.key for run in self.running if run.flush.reason is Reason.ISOLATION)
+            busy.update(run.key for run in self.running if run.flush.reason in _RERUNS)
         return busy
 
     def blocked(self) -> Collection[Hashable]:

@@ -255,7 +255,7 @@ def _run(
         run.every = recorder.record(requests, error, split, withdrawn())
     failures.conclude(task, batch, run.every, error, run.errors)
     run.outcomes = [run.every[request] for request in requests]
-    if any(outcome.status in _PASSES for outcome in run.outcomes):
+    if isinstance(error, Ignore) or any(outcome.status in _PASSES for outcome in run.outcomes):
         run.health = Health.PASSED
     elif unexpected and (waiting or isinstance(error, Retry)):
         run.health = Health.FAILED

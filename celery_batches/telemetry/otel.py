@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..request import Outcome, SimpleRequest, Status
-from ..run.errors import shorten
+from ..run.errors import Errors
 from ..run.protocol import Batch, Observer
 
 
@@ -53,8 +53,10 @@ def batch_span(
             failed = sum(outcome.status is Status.FAILED for outcome in outcomes.values())
             span.set_attribute("celery_batches.failed_count", failed)
             if error is not None:
-                span.record_exception(error)
+                shown = Errors()[error]
+                short = shown.stored if shown.is_cut else error
+                span.record_exception(short, {"exception.stacktrace": shown.traceback})
                 span.set_attribute("error.type", type(error).__qualname__)
-                span.set_status(trace.StatusCode.ERROR, shorten(str(error)))
+                span.set_status(trace.StatusCode.ERROR, str(short))
 
         yield observer

@@ -16,6 +16,7 @@ from ..compat.check import warn_once
 from ..core.backoff import Backoff
 from ..core.crashes import Crashes
 from ..core.inflight import Delivery
+from ..request import REPLAYS
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,17 @@ class Note(NamedTuple):
 
 
 def fingerprint(delivery: Delivery) -> str:
-    """An id is not enough: a retry has the same, and a caller may use one twice."""
+    """An id is not enough: a retry and a replay have the same, and a caller may use one twice."""
     if delivery.fingerprint is None:
         parts = delivery.message.readable_parts(delivery.task, delivery.id)
-        call = repr((delivery.task, delivery.id, parts.headers.get("retries"))).encode()
-        body = parts.body if isinstance(parts.body, bytes) else repr(parts.body).encode()
+        counts = parts.headers.get("retries"), parts.headers.get(REPLAYS)
+        call = repr((delivery.task, delivery.id, counts)).encode()
+        # py-amqp turns a body into text where our own reader does not.
+        body = (
+            parts.body
+            if isinstance(parts.body, bytes)
+            else str(parts.body).encode(errors="replace")
+        )
         delivery.fingerprint = hashlib.blake2b(call + body, digest_size=10).hexdigest()
     return delivery.fingerprint
 

@@ -11,8 +11,10 @@ from .task_queue import TaskQueue
 logger = logging.getLogger(__name__)
 
 #: Seconds for which new work is held up while running work ends, and before the next attempt.
+#: That doubles each time, so that a task which runs for hours is not made to idle the worker.
 _LONGEST_WAIT = 30
-_NEXT_ATTEMPT = 120
+_FIRST_PAUSE = 120
+_LONGEST_PAUSE = 900
 #: Seconds for which a copy that is on trial is waited for. Another worker may have it.
 _TRIAL_WAIT = 2
 
@@ -22,6 +24,7 @@ class LastChances:
         self._pool = pool
         self._settler = pool.settler
         self._launch = launch
+        self._pause = _FIRST_PAUSE
         self._running: TaskQueue | None = None
         self._waiting_since = math.inf
         self._trial_until = -math.inf
@@ -62,6 +65,7 @@ class LastChances:
         self._end_trials(queues)
         logger.warning("%s[%s] may have killed its worker, and runs alone", queue.name, delivery.id)
         self._running = queue
+        self._pause = _FIRST_PAUSE
         self._launch(queue, run)
         self._settler.loop.wake()
 
@@ -70,7 +74,8 @@ class LastChances:
         for queue in queues:
             for run in queue.schedule.reruns:
                 if run.last_chance:
-                    run.not_before = now + _NEXT_ATTEMPT
+                    run.not_before = now + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _end_trials(self, queues: Collection[TaskQueue]) -> None:
         """A copy that is on trial while it waits would be blamed for another's crash."""

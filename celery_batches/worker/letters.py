@@ -107,10 +107,15 @@ class Letters:
         if lost := [d for d in held if not d.returnable and d.state is not State.DONE]:
             logger.error("Acked requests get no dead letter: %s", describe(lost, len(lost)))
 
+    def watch(self, queue: TaskQueue) -> None:
+        """Look after a task's dead-letter queue. Its producers may route it here unannounced."""
+        if queue.options.dead_letter_queue and queue not in self._outboxes:
+            self._outboxes[queue] = _Outbox()
+
     def check(self, queues: list[TaskQueue], lacking: str | None) -> None:
         """Stop a worker that could never publish a letter. A broker in trouble is no reason to."""
         for queue in queues:
-            self._outboxes.setdefault(queue, _Outbox())
+            self.watch(queue)
         if not queues:
             return
         try:

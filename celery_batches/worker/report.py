@@ -285,6 +285,7 @@ class Reporter:
             measure_batch(queue.name, batch, size, runtime)
         queue.reasons[batch.reason] += 1
         queue.flushed += size
+        self._letters.watch(queue)
         if logger.isEnabledFor(logging.INFO):
             logger.info(
                 "Batch %s[%s]: size %d, flushed by %s, waited %.3fs, ran %.3fs: %s",

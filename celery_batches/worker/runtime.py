@@ -217,6 +217,7 @@ class Runtime:
                 for queue in flushing if broker else ():
                     self._sort_out(broker, queue)
                 self._dispatcher.dispatch(flushing)
+            self._letters.send()
             self._settler.send()
             return
         # Any step may read the connection, and so be the one at which it turns out to be closed.

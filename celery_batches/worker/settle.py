@@ -10,7 +10,7 @@ from operator import attrgetter
 from ..brokers import PATIENCE, Connector
 from ..core.chunks import abridged
 from ..core.crashes import Crashes
-from ..core.inflight import BrokerAction, Delivery, Registry, State
+from ..core.inflight import IN_POOL, BrokerAction, Delivery, Registry, State
 from ..telemetry.metrics import measure
 from .history import History
 from .loop import Loop
@@ -120,19 +120,19 @@ class Settler:
     def requeue(self, deliveries: Sequence[Delivery]) -> None:
         """Have requests run again, however often that is, and even if they have been acked."""
         self.registry.hand_back([delivery for delivery in deliveries if not delivery.claimed])
-        self._replace_worn(deliveries)
+        self._replace_counted(deliveries)
         self.settle_through_requests(deliveries, BrokerAction.REQUEUE)
 
-    def _replace_worn(self, deliveries: Sequence[Delivery]) -> None:
+    def _replace_counted(self, deliveries: Sequence[Delivery]) -> None:
+        """Send as copies those whose return would count as a crash, or toward a delivery limit."""
+        self.set_on_trial([d for d in deliveries if d.crashes and d.crashes.on_trial], False)
         if broker := self.connector.live:
             # A batch task's message is seen to when it comes back.
             others = (d for d in deliveries if d.claimed and d.task not in self._queues)
             self.replace_by_copies(list(filter(broker.nears_delivery_limit, others)), True)
 
     def hand_back(self, deliveries: Sequence[Delivery]) -> None:
-        # The broker might count that as a crash.
-        self.set_on_trial([d for d in deliveries if d.crashes and d.crashes.on_trial], False)
-        self._replace_worn(deliveries)
+        self._replace_counted(deliveries)
         leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
         self.registry.hand_back(leaving)
         for task, count in Counter(delivery.task for delivery in leaving).items():
@@ -142,6 +142,8 @@ class Settler:
         claimed = [delivery for delivery in deliveries if delivery.claimed]
         for delivery in claimed:
             delivery.lost = True
+        # Their run has not died, though the broker will deliver them as if it had.
+        self.history.remember(d for d in claimed if d.crashes and d.state in IN_POOL)
         if broker := self.connector.latest:
             broker.forget(claimed)
         self.registry.forget(self._leaving(deliveries))

@@ -53,16 +53,17 @@ def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, pro
 @pytest.mark.parametrize("what", ["retry", "link"])
 @on("rabbitmq")
 def test_what_the_broker_refuses_before_an_ack_is_not_lost(cluster, what):
-    """The worker has no ``confirm_publish``, and the queue takes nothing until it is replaced."""
-    full = cluster.add_queue("full", **FULL)
-    declare(cluster, full, **FULL)
+    """The worker has no ``confirm_publish``, and the queue is full until it is purged."""
+    full = cluster.add_queue("full", **{**FULL, "x-max-length": 1})
+    cluster.send("plain", [9], {"queue": full})
     options = {"flush_every": 1, "autoretry_for": True, "retry_kwargs": {"queue": full}}
     conf = {"broker_transport_options": {}}
     worker = cluster.worker("-Q", cluster.queue, conf=conf, batch=options)
     link = {"link": cluster.app.signature("plain", queue=full)}
     cluster.send("batch", [0], link, do="succeed" if what == "link" else "unreachable")
     worker.wait_for_log("1 unrecorded")
-    declare(cluster, full)
+    with cluster.broker.connect() as connection:
+        connection.default_channel.queue_purge(full)
     wait_for(lambda: cluster.broker.depth(full) == 1, f"the {what}")
 
 
@@ -211,3 +212,14 @@ def test_a_worker_stops_if_it_may_not_make_the_dead_letter_queue_and_consumes_th
     conf = {"broker_url": cluster.broker.url.replace("guest:guest", f"{user}:secret")}
     refuses_to_start(cluster, conf)
     cluster.worker("-Q", cluster.add_queue("idle"), conf=conf)
+
+
+@on("sqs")
+def test_a_letter_that_is_too_large_holds_up_no_other(cluster):
+    limit = {"MaximumMessageSize": "4096"}
+    cluster.broker.client.create_queue(QueueName="batch-dead", Attributes=limit)
+    cluster.send("batch", [0], do="fail", padding="x" * 5000)
+    cluster.send("batch", range(1, 25), do="fail")
+    cluster.worker(batch={"flush_every": 25})
+    wait_for(lambda: cluster.dead() == 24, "the other letters")
+    wait_for(lambda: cluster.broker.held(cluster.queue) == 1, "only that one to be held")

@@ -288,7 +288,7 @@ def test_workers_of_1_1_share_the_broker_and_their_letters_replay(cluster):
     new.kill("SIGTERM")
     new.wait()
     cluster.ledger.open_gate("outage")
-    with Celery(set_as_current=False, changes=cluster.conf) as app:
+    with Celery(set_as_current=False, changes=dict(cluster.conf)) as app:
         task = app.task(name="batch", base=Batches, shared=False)(never_run)
         app.conf.task_queues = cluster.app.conf.task_queues
         assert task.replay_dead_letters() == 4

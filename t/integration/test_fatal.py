@@ -149,7 +149,7 @@ def runs_alone(cluster):
 
 @pytest.mark.parametrize("where", ["flush_key", "an ordered body"])
 @on("redis", "rabbitmq", "quorum")
-def test_a_request_that_kills_the_worker_is_counted_with_keys_too(cluster, where):
+def test_a_request_that_kills_the_worker_is_counted_with_keys_too(cluster, broker, where):
     cluster.send("batch", range(9), key="a")
     fatal = {"key": "kill-worker"} if where == "flush_key" else {"key": "a", "do": "kill-worker"}
     cluster.send("batch", [FATAL], **fatal)
@@ -161,7 +161,9 @@ def test_a_request_that_kills_the_worker_is_counted_with_keys_too(cluster, where
 
     restart_until(cluster, done, 7, batch=options)
     cluster.assert_nothing_left()
-    assert list(itertools.chain(*cluster.batches())) == list(range(19))
+    assert cluster.numbers() == list(range(19))
+    if broker == "rabbitmq":  # the others do not return a dead worker's messages in order
+        assert list(itertools.chain(*cluster.batches())) == list(range(19))
     assert "killed its worker 3 times" in cluster.letters()[0].headers["x-batches-error"]
 
 

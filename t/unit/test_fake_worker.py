@@ -240,7 +240,10 @@ def test_djangos_eager_setting_is_set_aside_and_left_as_it_was(app):
 
 
 def results_of(app, body):
-    task = batch_task(app=app, shared=False, flush_every=3, isolate_failures=True)(body)
+    @batch_task(app=app, shared=False, flush_every=3, isolate_failures=True)
+    def task(requests):
+        return body(requests)
+
     with fake_worker(task) as worker:
         results = task.delay_many([(3,), (1,), (2,)])
     assert len(worker.batches) == 1
