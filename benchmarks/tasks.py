@@ -45,7 +45,7 @@ else:
 
     is_ours = hasattr(celery_batches, "LeaseMixin")
     assert is_ours == (contender == "ours"), f"{celery_batches} is not {contender}"
-    given = {"acks_late": True, **options["work"]}
+    given = dict(options["work"]) if is_ours else {"acks_late": True, **options["work"]}
     if keys := given.pop("keys", None):
         given["flush_key"] = lambda r: ~r.args[0] if r.args[1] else r.args[0] % keys
     app.task(name="work", base=celery_batches.Batches, **given)(run_batch)

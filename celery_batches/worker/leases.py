@@ -49,6 +49,7 @@ class Leases:
             )
 
     def connected(self, broker: Broker) -> None:
+        self._next_check = 0.0  # the consumer timeout may have turned out to be shorter
         if broker.open_leases:
             self._renewer.start(broker.open_leases, self._not_renewed)
         elif broker.consumer_timeout() == math.inf and any(map(self._wants_lease, self._tasks)):

@@ -263,7 +263,7 @@ def test_a_long_error_is_cut_everywhere_and_a_deep_one_gives_one_letter(cluster,
         with pytest.raises(ValueError):
             result.get(timeout=30)
     assert max(map(backend.client.strlen, backend.client.keys("celery-task-meta-*"))) < 15_000
-    assert len(worker.logs()) < 100_000
+    assert max(map(len, worker.logs().splitlines())) < 3000
     assert (cluster.dead(), cluster.dead("other"), len(cluster.ledger.read("hook"))) == (
         500,
         1,
