@@ -76,7 +76,6 @@ BACKLOG = Table(
         Case("classic", "RabbitMQ classic", beside(backlog, AMQP, broker="classic")),
         Case("quorum", "RabbitMQ quorum", beside(backlog, AMQP, broker="quorum")),
         Case("results", "Redis, results", beside(backlog, (10_000, 1_500, 750), results=True)),
-        Case("lease", "Redis, lease=30", beside(backlog, REDIS[:2], lease=30)),
         Case("large-redis", "Redis, 10 kB", beside(backlog, (5_000, 1_500, 750), padding=10_000)),
         Case(
             "large-classic",
@@ -138,12 +137,18 @@ QUIET = Table(
             "Two a second",
             [
                 ours("default", trickle, **SPARSE),
-                ours("lease=30", trickle, lease=30, **SPARSE),
+                ours("no lease", trickle, lease=None, **SPARSE),
                 ours("fast path off", trickle, conf={"batches_fast_path": False}, **SPARSE),
             ],
             once=True,
         ),
-        Case("idle", "Idle", [ours("default", idle), ours("lease=30", idle, lease=30)], once=True),
+        Case(
+            "second-queue",
+            "An ordinary task on a second queue",
+            [Trial(c, c, partial(trickle, beside=True, **SPARSE)) for c in (OURS, ORDINARY)],
+            once=True,
+        ),
+        Case("idle", "Idle", [Trial(c, c, idle) for c in (OURS, ORDINARY)], once=True),
     ],
 )
 
@@ -212,10 +217,10 @@ SCRIPTS = Table(
     cases=[
         Case(
             "scripts",
-            "Redis, lease=30",
+            "Redis",
             [
-                ours("small", backlog, count=10_000, lease=30),
-                ours("100 kB", backlog, count=1_000, padding=100_000, lease=30),
+                ours("small", backlog, count=10_000),
+                ours("100 kB", backlog, count=1_000, padding=100_000),
             ],
         )
     ],

@@ -42,7 +42,7 @@ HEADINGS = {
 METHOD = (
     "Each figure is the median of alternating rounds, ± half their range. Every run is checked for "
     "count and checksum. Each worker is a plain ``celery worker``, with heartbeats, gossip and "
-    "mingle on, one prefork process, ``acks_late`` and log level WARNING. "
+    "mingle on, one prefork process, late acks and log level WARNING. "
     '"ours" is this package, "0.11" is celery-batches 0.11 with a prefetch of two '
     'batches, and "ordinary" is a Celery task. µs are CPU microseconds a message, without '
     "start-up. A worker's CPU and peak resident memory are those of the main process plus the "

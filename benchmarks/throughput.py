@@ -60,11 +60,18 @@ def backlog(
         return {**figures, "rate": rate, "script": run.longest_script()}
 
 
-def trickle(lab, contender, count, broker="redis", *, rate=200, interval=0.1, conf=None, **options):
-    """Publish at a steady rate, far below what the worker can take."""
+def trickle(
+    lab, contender, count, broker="redis", *, rate=200, interval=0.1, conf=None, beside=False,
+    **options,
+):  # fmt: skip
+    """Publish at a steady rate, far below what the worker can take.
+
+    With ``beside``, the calls are for an ordinary task, on the worker's second queue.
+    """
     count = max(2, lab.scaled(count))
     with lab.run(contender, broker) as run:
-        feed = run.feed()
+        second = {"task": "plain", "queue": run.cluster.add_queue("second")} if beside else {}
+        feed = run.feed(**second)
         worker = run.worker(conf, flush_every=500, flush_interval=interval, **options)
         server = Usage(run.broker)
         worker.usage.restart()

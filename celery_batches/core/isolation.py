@@ -7,9 +7,10 @@ number of failures the search *stalls*: it pauses, and tries a few requests alon
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
 from .backoff import Backoff
@@ -55,6 +56,9 @@ class Search(Generic[T]):
     def __len__(self) -> int:
         """Count the requests that wait in it."""
         return sum(map(len, self._parts)) + len(self._kept)
+
+    def __iter__(self) -> Iterator[T]:
+        return itertools.chain(self._kept, *self._parts)
 
     @property
     def keeps_failures(self) -> bool:

@@ -227,6 +227,13 @@ class Schedule:
         waiting = [each.item for each in self._gathered]
         return [*waiting, *(item for run in self.reruns for item in run.flush.items)]
 
+    def kept(self) -> dict[Delivery, Search[Delivery]]:
+        """Return the requests that wait for something to pass, each with its search."""
+        runs = [
+            (run, run.search) for run in self.reruns if run.search is not None and _is_kept(run)
+        ]
+        return {each: search for run, search in runs for each in (*run.flush.items, *search)}
+
     def condition(self, key: Hashable) -> Condition:
         if key in self.outages:
             return Condition.TASK_PAUSED if self.outages.task_is_paused else Condition.PAUSED

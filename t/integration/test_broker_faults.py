@@ -107,6 +107,15 @@ def test_a_batch_that_outlasts_the_consumer_timeout_is_a_dead_letter_that_says_s
     cluster.assert_nothing_left()
 
 
+@on("hasty_rabbitmq")
+def test_a_bad_request_is_not_kept_for_ever_by_being_replaced_with_copies(cluster):
+    options = {"flush_every": 1, "isolate_failures": True}
+    cluster.worker(conf={"batches_consumer_timeout": 2}, batch=options)
+    cluster.send("batch", [0], do="raise")
+    wait_for(cluster.dead, "the letter")
+    cluster.assert_nothing_left()
+
+
 @across("*redis/prefork", "redis/gevent")
 def test_a_worker_whose_connections_go_silent_takes_up_its_work_again(cluster, proxy, pool):
     worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), batch={"flush_every": 8})
