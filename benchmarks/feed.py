@@ -12,7 +12,7 @@ class Feed:
     """Make it before a worker consumes, which would take the original."""
 
     def __init__(self, cluster, task="work", padding="", **options):
-        self.queue = cluster.queue
+        self.queue = options.get("queue", cluster.queue)
         self.padding = padding
         cluster.app.send_task(task, (0, padding), **options)
 

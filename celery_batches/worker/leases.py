@@ -95,7 +95,7 @@ class Leases:
         self._late = {delivery.serial for delivery in late}
         waiting = [d for d in old if d.state in (State.READY, State.SCHEDULED)]
         for queue in self._tasks.queues.values() if waiting else ():
-            # As a copy, one that has failed would run again, and one that is kept would be kept anew.
+            # As a copy, one that has failed would run again, and a kept one would begin anew.
             kept = queue.schedule.kept()
             for search in {kept[d] for d in waiting if d in kept and past(_WARN, d)}:
                 search.give_up()
