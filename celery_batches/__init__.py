@@ -1,8 +1,8 @@
 """Run many Celery task calls as one list."""
 
+from .client.payloads import InvalidPayload
+from .client.publishing import PublishError
 from .mixins import LeaseMixin, RescheduleMixin
-from .payloads import InvalidPayload
-from .publishing import PublishError
 from .request import SimpleRequest
 from .task import Batches
 from .typed import BatchTask, batch_task

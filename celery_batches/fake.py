@@ -21,8 +21,8 @@ from kombu.serialization import prepare_accept_content
 from .compat.producer import Outgoing, collect, using_backend
 from .compat.tasks import unproxied
 from .core.flush import members, only
-from .core.inflight import Delivery
 from .core.policy import Action, decide
+from .core.registry import Delivery
 from .core.schedule import Schedule
 from .message import Item, Parts, as_parts, build_request, read_call, time_in
 from .options import Options

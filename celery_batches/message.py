@@ -15,7 +15,7 @@ from kombu.compression import compress, decompress
 from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.encoding import str_to_bytes
 
-from . import payloads
+from .client import payloads
 from .compat.serialization import loads
 from .compat.tasks import payload_of
 from .request import RESENT, Outcome, SimpleRequest, Status, assemble

@@ -11,11 +11,11 @@ from celery import Task
 from celery.app.task import Context
 from celery.exceptions import ImproperlyConfigured, Retry
 
-from . import dead_letters
+from .client import dead_letters
+from .client.publishing import publish_many
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
 from .options import Options, app_default
-from .publishing import publish_many
 from .request import Outcome, SimpleRequest, Status
 from .run import aio, eager
 from .worker.bootstep import runtime_of

@@ -16,7 +16,7 @@ from typing import Any
 
 from celery import states, uuid
 
-from . import payloads
+from .client import payloads
 from .compat.tasks import unproxied
 from .core.isolation import Search
 from .fake import FakeWorker, fake_worker

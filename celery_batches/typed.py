@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict, TypeVar, ov
 from celery import shared_task
 from kombu.exceptions import EncodeError
 
-from . import payloads
+from .client import payloads
 from .mixins import Duration
 from .request import SimpleRequest
 from .task import Batches

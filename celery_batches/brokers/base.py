@@ -16,8 +16,8 @@ from kombu.utils.objects import cached_property
 
 from ..compat import hooks
 from ..core.crashes import HEADER
-from ..core.inflight import BrokerAction, Delivery
 from ..core.prefetch import PrefetchBudget
+from ..core.registry import BrokerAction, Delivery
 from ..message import Parts, RawMessage, copy_of
 from ..options import Settings
 

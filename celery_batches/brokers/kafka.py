@@ -13,7 +13,7 @@ from celery.exceptions import InvalidTaskError
 
 from ..compat import confirms
 from ..compat.check import absent
-from ..core.inflight import BrokerAction, Delivery
+from ..core.registry import BrokerAction, Delivery
 from ..message import time_in
 from .base import Broker, Host, open_channel
 

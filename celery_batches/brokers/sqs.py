@@ -12,7 +12,7 @@ from typing import Any
 from ..compat import hooks
 from ..compat.check import absent
 from ..core.chunks import chunks
-from ..core.inflight import BrokerAction, Delivery
+from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
 from .base import PATIENCE, Broker, Host, open_channel
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from .inflight import Registry, State
+from .registry import Registry, State
 
 
 class Share(NamedTuple):

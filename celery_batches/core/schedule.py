@@ -14,10 +14,10 @@ from .buffer import Buffer, Limits
 from .chunks import chunks
 from .crashes import Suspect, narrow, smaller
 from .flush import Flush, Reason, members, only, part_of
-from .inflight import Delivery, State
 from .isolation import Search
 from .outage import Health, Outages
 from .prefetch import Share
+from .registry import Delivery, State
 
 #: Seconds for which suspects are gathered before they are divided.
 GATHER = 0.2

@@ -20,11 +20,11 @@ from celery.utils.nodenames import gethostname
 from kombu.serialization import prepare_accept_content
 
 from .. import telemetry
+from ..client.payloads.values import is_numpy
 from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
 from ..message import build_request, unreadable_request
-from ..payloads.values import is_numpy
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures

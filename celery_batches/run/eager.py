@@ -8,7 +8,7 @@ from celery import states, uuid
 from celery.utils.functional import maybe_list
 from celery.utils.nodenames import gethostname
 
-from .. import payloads
+from ..client import payloads
 from ..compat.tasks import eager_result
 from ..request import STATES, SimpleRequest, Status
 from . import aio

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from celery.utils.serialization import get_pickleable_exception
 
-from .. import payloads
+from ..client import payloads
 
 #: Characters of an error's text, and of its traceback.
 MOST_TEXT = 2000

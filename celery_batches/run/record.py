@@ -19,7 +19,7 @@ from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601
 from kombu.exceptions import EncodeError, OperationalError
 
-from .. import payloads
+from ..client import payloads
 from ..compat import REJECT_IS_A_FAILURE
 from ..compat.confirms import confirming
 from ..compat.tasks import connection_errors, ignores_result, raise_soft_limit_in

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..core.inflight import Registry, State
+from ..core.registry import Registry, State
 from ..request import Status
 from ..run.protocol import Batch
 from .otel import has_opentelemetry

@@ -15,7 +15,7 @@ from celery.worker import state as worker_state
 from ..compat import hooks
 from ..compat.consumer import control_nodes
 from ..compat.tasks import announce_terminated
-from ..core.inflight import IN_POOL, BrokerAction, Delivery, State
+from ..core.registry import IN_POOL, BrokerAction, Delivery, State
 from .pool import Pool
 from .requests import Requests
 from .settle import Settler, describe

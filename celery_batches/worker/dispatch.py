@@ -14,7 +14,7 @@ from celery.worker import state
 
 from ..core.chunks import chunks
 from ..core.flush import Flush, Reason, members, only
-from ..core.inflight import Delivery, Event, State
+from ..core.registry import Delivery, Event, State
 from ..core.schedule import Run
 from ..message import Item, as_parts, parts_of_request
 from ..request import Outcome, Status

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..compat.consumer import send_events
-from ..core.inflight import Delivery
+from ..core.registry import Delivery
 from ..message import time_in
 from ..request import Outcome, Status
 

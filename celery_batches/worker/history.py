@@ -15,7 +15,7 @@ from ..brokers import Connector, NotesRefused
 from ..compat.check import warn_once
 from ..core.backoff import Backoff
 from ..core.crashes import Crashes
-from ..core.inflight import Delivery
+from ..core.registry import Delivery
 from ..request import REPLAYS
 
 logger = logging.getLogger(__name__)

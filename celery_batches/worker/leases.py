@@ -10,7 +10,7 @@ from typing import Any
 from ..brokers import Broker
 from ..compat.check import warn_once
 from ..compat.consumer import cancel_etas
-from ..core.inflight import IN_POOL, Delivery, State
+from ..core.registry import IN_POOL, Delivery, State
 from ..options import Options, is_given
 from ..request import Outcome, Status
 from ..signals import lease_lost

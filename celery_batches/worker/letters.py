@@ -14,11 +14,11 @@ from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
 
-from .. import dead_letters
 from ..brokers.stored import Refused
+from ..client import dead_letters
+from ..client.dead_letters import Letter
 from ..core.backoff import Backoff
-from ..core.inflight import BrokerAction, Delivery, Event, State
-from ..dead_letters import Letter
+from ..core.registry import BrokerAction, Delivery, Event, State
 from .background import Background
 from .settle import Settler, describe
 from .task_queue import TaskQueue

@@ -18,7 +18,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from ..compat import hooks
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
-from ..core.inflight import BrokerAction, Delivery, Event, State
+from ..core.registry import BrokerAction, Delivery, Event, State
 from ..message import time_in, time_limits_in
 from ..run.backend import Watch
 from ..run.ordinary import Unrecorded, run_ordinary

@@ -14,7 +14,7 @@ from celery.worker import state
 from ..compat import hooks
 from ..compat import pool as pools
 from ..compat.consumer import stopping
-from ..core.inflight import IN_POOL, Delivery, Event
+from ..core.registry import IN_POOL, Delivery, Event
 from ..core.slots import PoolKind, Slots
 from ..options import Settings
 from ..run.batch import exception_info

@@ -11,7 +11,7 @@ from celery.worker import state
 
 from ..brokers import Broker, Receive
 from ..core.crashes import HEADER, Crashes
-from ..core.inflight import Delivery, Event, State
+from ..core.registry import Delivery, Event, State
 from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
 from ..request import Outcome, Status
 from . import events, startup

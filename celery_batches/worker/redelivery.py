@@ -12,7 +12,7 @@ from celery.exceptions import WorkerLostError
 
 from ..brokers import Broker
 from ..core.crashes import HEADER, Crashes, Suspect, narrow
-from ..core.inflight import BrokerAction, Delivery, Event, State
+from ..core.registry import BrokerAction, Delivery, Event, State
 from ..core.schedule import UNREAD
 from ..request import Outcome, Status
 from .history import Note, fingerprint

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ..brokers import PATIENCE, LeaseClient
 from ..compat.pool import native
 from ..core.chunks import chunks
-from ..core.inflight import Delivery, Registry, State
+from ..core.registry import Delivery, Registry, State
 from ..options import Options
 from .loop import Loop
 

@@ -17,9 +17,9 @@ from ..compat.consumer import terminating
 from ..compat.pool import exception_in
 from ..core.crashes import Crashes
 from ..core.flush import Flush, Reason, members, swapped
-from ..core.inflight import BrokerAction, Delivery, Event, State
 from ..core.outage import Health
 from ..core.policy import Action, Verdict, decide
+from ..core.registry import BrokerAction, Delivery, Event, State
 from ..core.schedule import Run
 from ..message import Item, published_at
 from ..options import Settings

@@ -12,7 +12,7 @@ from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
 from ..compat import hooks
-from ..core.inflight import BrokerAction, Delivery, Event, State
+from ..core.registry import BrokerAction, Delivery, Event, State
 from ..message import (
     Parts,
     RawMessage,

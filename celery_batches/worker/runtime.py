@@ -13,8 +13,8 @@ from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
 from ..compat.check import check, warn_once
-from ..core.inflight import IN_POOL, Registry, State
 from ..core.prefetch import PrefetchBudget
+from ..core.registry import IN_POOL, Registry, State
 from ..options import Settings
 from ..run.backend import watch_app
 from ..telemetry import metrics

@@ -10,7 +10,7 @@ from operator import attrgetter
 from ..brokers import PATIENCE, Connector
 from ..core.chunks import abridged
 from ..core.crashes import Crashes
-from ..core.inflight import IN_POOL, BrokerAction, Delivery, Registry, State
+from ..core.registry import IN_POOL, BrokerAction, Delivery, Registry, State
 from ..telemetry.metrics import measure
 from .history import History
 from .loop import Loop

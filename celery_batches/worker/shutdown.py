@@ -23,7 +23,7 @@ from ..compat import HAS_SOFT_SHUTDOWN, hooks
 from ..compat.consumer import clear_hub, is_cold_handler, terminating, was_reset
 from ..compat.pool import let_idle_processes_exit
 from ..core.drain import Drain, JobAction, Phase
-from ..core.inflight import IN_POOL, Delivery, State
+from ..core.registry import IN_POOL, Delivery, State
 from ..run import stop_signals
 from ..signals import task_rescheduled
 from .letters import Letters

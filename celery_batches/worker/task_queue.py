@@ -16,9 +16,9 @@ from ..compat import TIMEOUT_REQUEUES
 from ..compat.tasks import acks_on
 from ..core.backoff import Backoff
 from ..core.buffer import Limits
-from ..core.inflight import Delivery
 from ..core.policy import Policy
 from ..core.prefetch import Share
+from ..core.registry import Delivery
 from ..core.schedule import Condition, Rules, Run, Schedule
 from ..core.versions import Version
 from ..message import Parts

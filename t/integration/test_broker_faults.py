@@ -72,7 +72,7 @@ def test_what_the_broker_refuses_before_an_ack_is_not_lost(cluster, what):
 def test_a_dead_letter_that_kafka_does_not_take_is_not_counted_as_sent(cluster):
     from kombu.exceptions import OperationalError
 
-    from celery_batches import dead_letters
+    from celery_batches.client import dead_letters
 
     cluster.configure(transport={"kafka_producer_config": {"message.timeout.ms": 500}})
     with dead_letters.connect(cluster.app) as channel:

@@ -145,7 +145,7 @@ def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch)
     worker.wait_for_log("5 failed")
     worker.kill("SIGTERM")
     worker.wait()
-    from celery_batches import dead_letters
+    from celery_batches.client import dead_letters
 
     copy_of, copies = dead_letters.copy_of, []
 

@@ -8,7 +8,8 @@ from celery import signals
 from celery.result import AsyncResult
 from kombu.exceptions import OperationalError
 
-from celery_batches import Batches, PublishError, publishing
+from celery_batches import Batches, PublishError
+from celery_batches.client import publishing
 from t.harness.marks import on
 from t.harness.options import never_run
 from t.harness.process import PATIENCE, wait_for

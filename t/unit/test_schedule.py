@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from celery_batches.core.buffer import Limits
 from celery_batches.core.crashes import Crashes, Suspect, narrow
 from celery_batches.core.flush import members
-from celery_batches.core.inflight import Delivery, State
 from celery_batches.core.outage import Health
+from celery_batches.core.registry import Delivery, State
 from celery_batches.core.schedule import Rules, Schedule
 
 steady = settings(derandomize=True, deadline=None, max_examples=300)

@@ -12,7 +12,7 @@ from amqp.exceptions import AccessRefused, MessageNacked
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat.check import absent
-from ...core.inflight import BrokerAction, Delivery, State
+from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
 from .closing import Closing

@@ -21,7 +21,7 @@ from kombu.utils.json import loads
 from ...compat import hooks
 from ...compat.check import absent
 from ...core.chunks import CHUNK
-from ...core.inflight import BrokerAction, Delivery
+from ...core.registry import BrokerAction, Delivery
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host
 from .channel import adapt_channels, cut, is_full, notice_hub_exit, unless_full

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...compat import hooks
 from ...core.chunks import CHUNK
-from ...core.inflight import Delivery
 from ...core.polling import Command, Mode, PollPolicy
+from ...core.registry import Delivery
 from ..base import Host
 from .store import RedisStore, wake_key
 from .tracking import Tracking

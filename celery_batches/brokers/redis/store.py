@@ -37,7 +37,7 @@ import redis
 from kombu.utils.json import dumps
 
 from ...core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
-from ...core.inflight import Delivery
+from ...core.registry import Delivery
 from ..base import NOTES_LAST, PATIENCE, open_channel
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import gc
 from celery.worker.control import inspect_command
 
 from celery_batches.compat import hooks
-from celery_batches.core.inflight import Delivery
+from celery_batches.core.registry import Delivery
 from celery_batches.message import RawMessage
 from celery_batches.run.protocol import Batch
 from t.harness.tasks import app, options

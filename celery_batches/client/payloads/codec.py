@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from kombu.exceptions import EncodeError
 
-from ..compat.serialization import JSON_CARRIES_BYTES
-from ..compat.tasks import raise_soft_limit_in
+from ...compat.serialization import JSON_CARRIES_BYTES
+from ...compat.tasks import raise_soft_limit_in
 from .values import (
     COLLECTIONS,
     SCALARS,

@@ -18,9 +18,9 @@ from kombu.compression import compress
 from kombu.exceptions import OperationalError
 from kombu.serialization import dumps
 
-from .brokers.sending import Outgoing, giving_up_after, send
-from .compat.producer import collect, is_plain_call, repr_options, result_class_like, timeout_in
-from .core.chunks import CHUNK, CHUNK_BYTES
+from ..brokers.sending import Outgoing, giving_up_after, send
+from ..compat.producer import collect, is_plain_call, repr_options, result_class_like, timeout_in
+from ..core.chunks import CHUNK, CHUNK_BYTES
 
 
 class PublishError(OperationalError):  # type: ignore[misc]

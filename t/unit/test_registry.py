@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
-from celery_batches.core.inflight import TRANSITIONS, BrokerAction, Delivery, Event, Registry, State
 from celery_batches.core.prefetch import PrefetchBudget, Share
+from celery_batches.core.registry import TRANSITIONS, BrokerAction, Delivery, Event, Registry, State
 
 MOVES = [event for event in Event if event not in (Event.SETTLE, Event.LET_GO)]
 

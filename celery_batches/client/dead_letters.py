@@ -9,13 +9,13 @@ import amqp
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
-from .brokers.sending import Outgoing, Route, send
-from .brokers.stored import StoredQueue, stored_queue
-from .compat import confirms
-from .core.chunks import CHUNK, chunks
-from .core.crashes import HEADER
-from .message import Parts, RawMessage, copy_of, read_call
-from .request import REPLAYS
+from ..brokers.sending import Outgoing, Route, send
+from ..brokers.stored import StoredQueue, stored_queue
+from ..compat import confirms
+from ..core.chunks import CHUNK, chunks
+from ..core.crashes import HEADER
+from ..message import Parts, RawMessage, copy_of, read_call
+from ..request import REPLAYS
 
 ERROR = "x-batches-error"
 FAILED_AT = "x-batches-failed-at"

@@ -12,9 +12,9 @@ from typing import Any
 from celery.exceptions import ImproperlyConfigured
 from kombu.exceptions import EncodeError
 
-from ..compat.serialization import has_json_encoder
-from ..compat.tasks import ignores_result, raise_soft_limit_in
-from ..request import Outcome, SimpleRequest, Status
+from ...compat.serialization import has_json_encoder
+from ...compat.tasks import ignores_result, raise_soft_limit_in
+from ...request import Outcome, SimpleRequest, Status
 from .codec import Codec, codec_for, is_encoded, refusal
 from .values import LEAVES, Path, fields_of, from_numpy, is_model, is_numpy, is_record
 

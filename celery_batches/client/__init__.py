@@ -1,0 +1,1 @@
+"""What runs in the caller: payloads, bulk sends and dead letters."""
