@@ -14,6 +14,7 @@ from celery.exceptions import Reject
 from .compat.tasks import payload_of
 from .core.crashes import HEADER
 from .core.policy import FAILURES
+from .core.policy import Outcome as Outcome
 from .core.policy import Status as Status
 
 if TYPE_CHECKING:  # the default lets a bare ``SimpleRequest`` pass a strict check
@@ -49,17 +50,6 @@ STATES = {
     Status.EXPIRED: states.REVOKED,
 }
 _VERBS = {Status.SUCCEEDED: "succeed", Status.FAILED: "fail", Status.RETRIED: "retry"}
-
-
-class Outcome(NamedTuple):
-    """What the body wants for a request, and once that is recorded, what became of it."""
-
-    status: Status
-    #: The result or the exception; in a report, its repr.
-    value: Any = None
-    traceback: str | None = None
-    #: The keywords for ``Task.retry``; once it is recorded, the "error" as it was raised.
-    options: dict[str, Any] | None = None
 
 
 def cause_of(failure: Outcome) -> BaseException:

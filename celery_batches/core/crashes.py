@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .backoff import Backoff
+from .clock import Backoff
 from .buffer import Buffer, Limits
 from .flush import Flush, Reason
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
-from .backoff import Backoff
+from .clock import Backoff
 from .outage import Health
 
 T = TypeVar("T")

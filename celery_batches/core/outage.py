@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .backoff import Backoff
+from .clock import Backoff
 
 STREAK = 3
 #: Beyond this, the key whose streak is oldest is forgotten.

@@ -6,7 +6,7 @@ one of three ways: the request is done, it was dropped on purpose, or it is a de
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .crashes import Crashes
 
@@ -35,6 +35,17 @@ class Status(str, Enum):
 
 #: The request has failed, and unless it is requeued, for good.
 FAILURES = frozenset({Status.FAILED, Status.MARKED_FAILED, Status.INVALID})
+
+
+class Outcome(NamedTuple):
+    """What the body wants for a request, and once that is recorded, what became of it."""
+
+    status: Status
+    #: The result or the exception; in a report, its repr.
+    value: Any = None
+    traceback: str | None = None
+    #: The keywords for ``Task.retry``; once it is recorded, the "error" as it was raised.
+    options: dict[str, Any] | None = None
 
 
 class Action(Enum):

@@ -1,10 +1,11 @@
 """How many messages the worker may hold.
 
 Ordinary tasks live within Celery's prefetch. Each batch task has a budget of its own beside
-that, and a request that waits for its ETA counts against neither.
+that, and a request that waits for its ETA or for a confirm counts against neither.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -35,47 +36,51 @@ class Need(NamedTuple):
 
 
 class PrefetchBudget:
-    def __init__(self, registry: Registry, automatic: bool) -> None:
+    """It keeps each task's figures, so that an answer costs little however many tasks there are."""
+
+    def __init__(self, registry: Registry, automatic: bool, refresh: Callable[[], None]) -> None:
+        """``refresh`` calls ``update`` for the tasks that have changed."""
         self._registry = registry
+        self._refresh = refresh
         #: When false, batch requests share Celery's prefetch.
         self.automatic = automatic
         self.tasks: dict[str, Share] = {}
         #: The batch tasks that each queue has delivered on this connection.
         self.queues: defaultdict[str, set[str]] = defaultdict(set)
+        self._needs: dict[str, Need] = {}
+        self._rooms: dict[str, int] = {}
+        self._beyond: dict[str, int] = {}
 
-    def used(self, task: str) -> int:
+    def update(self, task: str, share: Share) -> None:
         counts = self._registry.counts[task]
-        return counts[State.READY] + counts[State.DISPATCHED] + counts[State.RUNNING]
-
-    def exempt(self, task: str) -> int:
-        """Count the requests that wait for an ETA, or that an override of ``flush`` keeps."""
-        counts = self._registry.counts[task]
-        return counts[State.SCHEDULED] + counts[State.HELD]
+        claims = self._registry.claims[task]
+        used = counts[State.READY] + counts[State.DISPATCHED] + counts[State.RUNNING]
+        exempt = counts[State.SCHEDULED] + counts[State.HELD] + counts[State.PUBLISHING]
+        self.tasks[task] = share
+        self._rooms[task] = room = share.limit - used
+        self._needs[task] = Need(share.window, room, used, exempt, share.backlog)
+        self._beyond[task] = max(claims + min(room, 0), 0) if self.automatic else min(exempt, claims)
 
     def room(self, queue: str) -> int:
         """How many more messages a queue may deliver, whichever of its tasks they are for."""
-        return min(self.tasks[task].limit - self.used(task) for task in self.queues[queue])
+        self._refresh()
+        return min(map(self._rooms.__getitem__, self.queues[queue]))
 
     def need(self, queue: str) -> Need:
         """The next messages are likeliest for the task that holds most, so the window is its."""
-        names = self.queues[queue]
-        window = max((self.used(name), self.tasks[name].window) for name in names)[1]
-        backlog = any(self.tasks[name].backlog for name in names)
-        used, exempt = sum(map(self.used, names)), sum(map(self.exempt, names))
-        return Need(window, self.room(queue), used, exempt, backlog)
+        self._refresh()
+        needs = map(self._needs.__getitem__, self.queues[queue])
+        windows, rooms, used, exempt, backlogs = zip(*needs, strict=True)
+        window = max(zip(used, windows, strict=True))[1]
+        return Need(window, min(rooms), sum(used), sum(exempt), any(backlogs))
 
     def unacked(self) -> int:
         return sum(self._registry.claims.values())
 
     def beyond_prefetch(self) -> int:
         """Count the unacked messages that do not count against Celery's prefetch."""
-        claims = self._registry.claims
-        if not self.automatic:
-            return sum(min(self.exempt(task), claims[task]) for task in self.tasks)
-        return sum(
-            max(claims[task] - max(self.used(task) - share.limit, 0), 0)
-            for task, share in self.tasks.items()
-        )
+        self._refresh()
+        return sum(self._beyond.values())
 
     def within_prefetch(self) -> int:
         """Count the unacked messages of ours that do."""

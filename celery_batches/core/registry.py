@@ -1,11 +1,10 @@
-"""The registry: every delivery that the worker holds, and what it owes the broker for each.
+"""Every delivery that the worker holds, and the states that it goes through.
 
 Invariants:
 
-* A delivery's state changes only through ``TRANSITIONS``.
+* A delivery's state changes only through ``TRANSITIONS``, and only on the consumer's thread.
 * Its claim on the broker's message is given up once, so it is owed at most one action.
-  The exception is by design: work that was acked early can still be published again.
-* A delivery that is ``DONE`` has left the registry and ignores whatever arrives late.
+* A delivery that is ``DONE`` or ``PUBLISHING`` ignores whatever arrives late.
 """
 
 import math
@@ -13,19 +12,21 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from .crashes import Crashes
+from .policy import Outcome
 
 
 class State(str, Enum):
     SCHEDULED = "scheduled"  # waits for its ETA
     READY = "ready"  # waits for a batch and a pool slot
-    HELD = (
-        "held"  # in neither the buffer nor the pool; user code keeps it, or its dead letter waits
-    )
+    HELD = "held"  # in neither the buffer nor the pool; lasts only if user code keeps it
     DISPATCHED = "dispatched"  # given to the pool
     RUNNING = "running"  # accepted by the pool
+    PUBLISHING = "publishing"  # waits for the broker to confirm its dead letter or its copy
     DONE = "done"
 
 
@@ -36,18 +37,26 @@ class Event(str, Enum):
     DISPATCH = "dispatch"
     START = "start"
     END = "end"
-    SPLIT = "split"
+    RERUN = "rerun"
     SETTLE = "settle"
+    PUBLISH = "publish"
+    PUBLISHED = "published"
     LET_GO = "let go"
 
 
 class BrokerAction(str, Enum):
+    """In the order in which they are sent."""
+
+    FORGET = "forget"  # the broker has taken it back, and only the adapter is told
     ACK = "ack"
     REJECT = "reject"
     REQUEUE = "requeue"  # as Celery's reject(requeue=True) does
     HAND_BACK = "hand back"  # to the front of its queue
-    REPUBLISH = "republish"  # a hand-back of what is already acked
 
+
+WAITING = (State.READY, State.SCHEDULED)
+IN_POOL = (State.DISPATCHED, State.RUNNING)
+GONE = (State.DONE, State.PUBLISHING)
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.DEFER: {State.READY: State.SCHEDULED},
@@ -55,21 +64,16 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.TAKE: {State.READY: State.HELD},
     Event.DISPATCH: {State.HELD: State.DISPATCHED},
     Event.START: {State.DISPATCHED: State.RUNNING},
-    Event.END: {State.DISPATCHED: State.HELD, State.RUNNING: State.HELD},
-    Event.SPLIT: {State.HELD: State.READY},
+    Event.END: dict.fromkeys(IN_POOL, State.HELD),
+    Event.RERUN: {State.HELD: State.READY},
     Event.SETTLE: {
-        State.SCHEDULED: State.DONE,
-        State.READY: State.DONE,
-        State.HELD: State.DONE,
-        # An early ack ends the claim, not the run.
-        State.DISPATCHED: State.DISPATCHED,
-        State.RUNNING: State.RUNNING,
+        **dict.fromkeys((*WAITING, State.HELD), State.DONE),
+        **{state: state for state in IN_POOL},  # an early ack ends the claim, not the run
     },
-    Event.LET_GO: dict.fromkeys(State, State.DONE),
+    Event.PUBLISH: dict.fromkeys((*WAITING, State.HELD, *IN_POOL), State.PUBLISHING),
+    Event.PUBLISHED: {State.PUBLISHING: State.HELD},
+    Event.LET_GO: {state: State.DONE for state in State if state is not State.DONE},
 }
-
-_READY = State.READY
-IN_POOL = frozenset({State.DISPATCHED, State.RUNNING})
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +82,7 @@ class Delivery:
 
     task: str
     id: str
-    #: A ``RawMessage``.
+    #: A ``RawMessage``, into which the core never looks.
     message: Any
     received: float
     state: State = State.READY
@@ -94,8 +98,29 @@ class Delivery:
     epoch: Any = None
     #: The bytes of the message.
     size: int = 0
+    #: Its place in the order of arrival.
+    serial: int = 0
     key: Hashable = None
-    #: Set if it has run, or may have run, before.
+    started: float | None = None
+
+    # What its headers say.
+
+    #: When it is due, if that was still to come as it arrived.
+    eta: float | None = None
+    #: On the wall clock.
+    expires: float = math.inf
+    time_limits: tuple[float | None, ...] = ()
+    stamped: bool = False
+    #: An operator has asked for it to run in a batch of its own.
+    alone: bool = False
+
+    # Its history.
+
+    #: It has been delivered before, or is being sent back.
+    redelivered: bool = False
+    #: The broker would drop it after a few more deliveries.
+    near_limit: bool = False
+    #: Set if it may have run before, and its crashes are counted.
     crashes: Crashes | None = None
     #: What another delivery of its message is known by. Set once that is needed.
     fingerprint: str | None = None
@@ -103,26 +128,22 @@ class Delivery:
     lost: bool = False
     #: Its request is over, and only the ack is left.
     finished: bool = False
-    #: What its latest run failed with, while it is kept.
-    error: BaseException | None = None
-    #: Its latest renewal is under way or has succeeded.
-    renewed: bool = False
+    #: How its latest run failed, while it is kept or its dead letter waits.
+    failure: Outcome | None = None
+
     #: Celery's ``Request``, kept only if user code has seen it, and only until it is done.
     request: Any = None
     #: Its ``Request`` has been asked to ack or reject it.
     asked: bool = False
-    #: From its headers: when it expires on the wall clock, its time limits, and if it has stamps.
-    expires: float = math.inf
-    time_limits: tuple[float | None, ...] = ()
-    stamped: bool = False
-    started: float | None = None
-    #: Its place in the order of arrival.
-    serial: int = 0
 
     @property
     def returnable(self) -> bool:
         """Whether it may go back to its queue unasked. Work that was acked and begun may not."""
         return self.claimed or self.started is None
+
+    def may_be_lost(self, now: float) -> bool:
+        """Say whether the broker has taken it back, or may have."""
+        return self.lost or bool(self.claimed and self.lease and self.lease_ends <= now)
 
 
 class Registry:
@@ -131,12 +152,14 @@ class Registry:
     def __init__(self) -> None:
         self._deliveries: dict[int, Delivery] = {}
         self._arrivals = 0
+        # Each of these is by task.
         self.counts: defaultdict[str, dict[State, int]] = defaultdict(
             lambda: dict.fromkeys(State, 0)
         )
         self.claims: defaultdict[str, int] = defaultdict(int)
         self.ready_bytes: defaultdict[str, int] = defaultdict(int)
-        self.owed: defaultdict[BrokerAction, list[Delivery]] = defaultdict(list)
+        #: The tasks to which something has happened. Only those need be looked at.
+        self.changed: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._deliveries)
@@ -149,52 +172,54 @@ class Registry:
         return self._deliveries.get(serial)
 
     def add(self, delivery: Delivery) -> None:
+        task = delivery.task
         self._arrivals = delivery.serial = self._arrivals + 1
         self._deliveries[delivery.serial] = delivery
-        self.counts[delivery.task][delivery.state] += 1
-        self.claims[delivery.task] += delivery.claimed
+        self.counts[task][delivery.state] += 1
+        self.claims[task] += delivery.claimed
+        self.changed.add(task)
         if delivery.state is _READY:
-            self.ready_bytes[delivery.task] += delivery.size
+            self.ready_bytes[task] += delivery.size
 
     def move(self, deliveries: Iterable[Delivery], event: Event) -> list[Delivery]:
         """Apply an event, and return the deliveries that were still there to take it."""
-        table, done = TRANSITIONS[event], State.DONE
-        moved = [delivery for delivery in deliveries if delivery.state is not done]
-        for delivery in moved:
-            before = delivery.state
-            after = delivery.state = table[before]
-            counts = self.counts[delivery.task]
-            counts[before] -= 1
-            if before is _READY:
-                self.ready_bytes[delivery.task] -= delivery.size
-            elif after is _READY:
-                self.ready_bytes[delivery.task] += delivery.size
-            if after is done:
-                del self._deliveries[delivery.serial]
-                delivery.request = None  # which refers to it, and would keep it from being freed
-            else:
-                counts[after] += 1
+        table = TRANSITIONS[event]
+        moved = []
+        # A batch's deliveries are alike, so the books are kept for each stretch of them at once.
+        for (task, before), alike in groupby(deliveries, _task_and_state):
+            if before in GONE and before not in table:
+                continue
+            after = table[before]
+            stretch = list(alike)
+            for delivery in stretch:
+                delivery.state = after
+            self._count(task, stretch, before, after)
+            moved += stretch
         return moved
 
-    def settle(self, deliveries: Iterable[Delivery], action: BrokerAction) -> None:
-        """Ack, reject or requeue. The first action on a delivery is the one that counts."""
-        self._release(self.move(deliveries, Event.SETTLE), action)
-
-    def hand_back(self, deliveries: Iterable[Delivery]) -> None:
-        """Return work to its queue, whether or not it has been acked."""
-        moved = self.move(deliveries, Event.LET_GO)
-        if acked := [delivery for delivery in moved if not delivery.claimed]:
-            self.owed[BrokerAction.REPUBLISH] += acked
-        self._release(moved, BrokerAction.HAND_BACK)
-
-    def forget(self, deliveries: Iterable[Delivery]) -> None:
-        """Drop deliveries that are no longer this worker's to settle."""
-        self._release(self.move(deliveries, Event.LET_GO), None)
-
-    def _release(self, deliveries: list[Delivery], action: BrokerAction | None) -> None:
+    def release(self, deliveries: Iterable[Delivery]) -> list[Delivery]:
+        """Give up the claims on deliveries, and return those that had one."""
         claimed = [delivery for delivery in deliveries if delivery.claimed]
         for delivery in claimed:
             delivery.claimed = False
             self.claims[delivery.task] -= 1
-        if claimed and action:
-            self.owed[action] += claimed
+        return claimed
+
+    def _count(self, task: str, deliveries: list[Delivery], before: State, after: State) -> None:
+        self.changed.add(task)
+        counts = self.counts[task]
+        counts[before] -= len(deliveries)
+        if _READY in (before, after):
+            size = sum(map(_size, deliveries))
+            self.ready_bytes[task] += size if after is _READY else -size
+        if after is not State.DONE:
+            counts[after] += len(deliveries)
+            return
+        for delivery in deliveries:
+            del self._deliveries[delivery.serial]
+            delivery.request = None  # which refers to it, and would keep it from being freed
+
+
+_READY = State.READY
+_task_and_state = attrgetter("task", "state")
+_size = attrgetter("size")

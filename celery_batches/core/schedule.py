@@ -7,7 +7,7 @@ outage either gives only one request at a time. The worker and the test kit both
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from .buffer import Buffer, Limits
@@ -16,6 +16,7 @@ from .crashes import Suspect, narrow, smaller
 from .flush import Flush, Reason, members, only, part_of
 from .isolation import Search
 from .outage import Health, Outages
+from .policy import Verdict
 from .prefetch import Share
 from .registry import Delivery, State
 
@@ -59,6 +60,20 @@ class Run:
     last_chance: bool = False
     probe: bool = False
     began: float = -math.inf
+    #: In the order in which the pool has them, each after those that it has replaced.
+    deliveries: list[Delivery] = field(default_factory=list)
+    #: False for requests that failed before they could run.
+    ran: bool = True
+    accepted: bool = False
+    health: Health = Health.UNKNOWN
+    #: If it died: what that means for its requests, and whether they count it as a crash.
+    verdict: Verdict | None = None
+    crashed: bool = False
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether it is a replay that is to run by itself, once, and so says nothing of an outage."""
+        return any(each.alone for each in self.flush.items[:1])
 
     @property
     def is_stalled(self) -> bool:
@@ -85,6 +100,9 @@ class Schedule:
     def add_suspect(self, suspect: Suspect[Delivery], now: float) -> None:
         self._gathered.append(suspect)
         self._gathered_until = min(self._gathered_until, now + GATHER)
+
+    def add_alone(self, delivery: Delivery) -> None:
+        self.reruns.append(Run(Flush([delivery], Reason.ISOLATION, 0), delivery.key))
 
     def advance(self, now: float) -> list[Delivery]:
         """Let time pass, and return the requests whose ETA has come."""
@@ -186,7 +204,7 @@ class Schedule:
 
     def _obeys_pause(self, run: Run) -> bool:
         """A search that is under way goes on until it stalls."""
-        return not run.last_chance and (run.search is None or run.is_stalled)
+        return not (run.last_chance or run.is_asked_for) and (run.search is None or run.is_stalled)
 
     def _waits_for_last_chance(self) -> bool:
         if not self.rules.keep_order:
@@ -271,7 +289,7 @@ class Schedule:
 
     def leaves_failures_open(self, run: Run) -> tuple[bool, bool]:
         """Say whether a run that fails is split, and whether one of a single request is kept."""
-        if not self.rules.isolate_failures:
+        if not self.rules.isolate_failures or run.is_asked_for:
             return False, False
         search = run.search
         if len(run.flush.items) != 1:
@@ -298,7 +316,7 @@ class Schedule:
         if again and search is None:
             search = self._new_search(again, now)
         bad: list[Delivery] = []
-        failed = health is Health.FAILED
+        failed = health is Health.FAILED and not run.is_asked_for
         if search is not None:
             search.replaced.update(again.replaced if again else {})
             found = search.record(health, again.items if again else [], len(run.flush.items) == 1)
@@ -378,4 +396,4 @@ def is_on_trial(delivery: Delivery) -> bool:
 
 
 def _waits(delivery: Delivery) -> bool:
-    return delivery.state is not State.DONE
+    return delivery.state is State.READY

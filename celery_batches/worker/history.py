@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..brokers import Connector, NotesRefused
 from ..compat.check import warn_once
-from ..core.backoff import Backoff
+from ..core.clock import Backoff
 from ..core.crashes import Crashes
 from ..core.registry import Delivery
 from ..request import REPLAYS

@@ -17,7 +17,7 @@ from celery.exceptions import ImproperlyConfigured
 from ..brokers.stored import Refused
 from ..client import dead_letters
 from ..client.dead_letters import Letter
-from ..core.backoff import Backoff
+from ..core.clock import Backoff
 from ..core.registry import BrokerAction, Delivery, Event, State
 from .background import Background
 from .settle import Settler, describe

@@ -14,7 +14,7 @@ from kombu.utils.imports import symbol_by_name
 
 from ..compat import TIMEOUT_REQUEUES
 from ..compat.tasks import acks_on
-from ..core.backoff import Backoff
+from ..core.clock import Backoff
 from ..core.buffer import Limits
 from ..core.policy import Policy
 from ..core.prefetch import Share

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_batches.core.backoff import Backoff
+from celery_batches.core.clock import Backoff
 from celery_batches.core.drain import LAST_TRIES, Drain, JobAction, Phase
 from celery_batches.core.prefetch import Need, Window, WindowState
 from celery_batches.core.slots import PoolKind, Slots
