@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +13,10 @@ from celery.exceptions import ImproperlyConfigured
 from kombu.exceptions import EncodeError
 
 from ..compat.serialization import has_json_encoder
-from ..compat.tasks import ignores_result, raise_soft_limit_in
+from ..compat.tasks import ignores_result, raise_soft_limit_in, wants_pydantic
 from ..request import Outcome, SimpleRequest, Status
-from .codec import Codec, codec_for, is_encoded, refusal
-from .values import LEAVES, Path, fields_of, from_numpy, is_model, is_numpy, is_record
+from .codec import Codec, Readers, codec_for, is_encoded, refusal, suppressed
+from .values import LEAVES, Path, fields_of, from_numpy, is_model, is_numpy, is_record, is_secret
 
 
 class InvalidPayload(ValueError):
@@ -72,7 +72,7 @@ def dump(codec: Codec | None, payload: Any) -> Any:
     if is_encoded(payload):  # such as a plain dict, or the argument of a signature
         return payload
     if codec is None:
-        return _Dumper(typed=True, whole=True, pickles=False).dump(payload, ())
+        return _Dumper(typed=True, pickles=False).dump(payload, ())
     return codec.encode(payload)
 
 
@@ -84,14 +84,32 @@ def dump_result(task: Any, requests: Sequence[SimpleRequest], value: Any) -> Any
     pickles = task.backend.serializer == "pickle"
     if not typed and (pickles or sys.modules.keys().isdisjoint(("numpy", "pydantic_core"))):
         return value
-    goes_on = any(request.chain or request.callbacks or request.chord for request in requests)
+    signatures = [
+        signature
+        for request in requests
+        for signature in (*(request.callbacks or ()), *(request.chain or ())[-1:], request.chord)
+        if signature
+    ]
+    followers = list(_followers(task.app, signatures))
+    codecs = [getattr(each, "payload_adapter", None) for each in followers if each is not None]
     try:
-        # A caller reads a dict, and needs its defaults. A next task would take them for set fields.
-        return _Dumper(typed, whole=not goes_on, pickles=pickles).dump(value, ())
+        return _Dumper(typed, pickles, Readers(codecs, None in followers)).dump(value, ())
     except EncodeError:
-        if goes_on or not all(ignores_result(task, request) for request in requests):
+        if signatures or not all(ignores_result(task, request) for request in requests):
             raise
         return value  # nobody receives it, so the work need not fail over it
+
+
+def _followers(app: Any, signatures: Iterable[Any]) -> Iterator[Any]:
+    """Yield each task that is given the result, or None if its type cannot be seen from here."""
+    for signature in signatures:
+        canvas = signature.get("subtask_type")
+        if canvas in ("group", "chain"):
+            tasks = list(signature["kwargs"]["tasks"])
+            yield from _followers(app, tasks if canvas == "group" else tasks[:1])
+        elif not signature.get("immutable"):
+            task = app.tasks.get(signature["task"])
+            yield None if canvas or task is None or wants_pydantic(type(task)) else task
 
 
 def storable(error: BaseException) -> BaseException:
@@ -107,8 +125,8 @@ class _Dumper(typing.NamedTuple):
     """Dumps the models and numpy values in a value of no declared type. Celery does the rest."""
 
     typed: bool
-    whole: bool
     pickles: bool
+    readers: Readers = Readers()
 
     def dump(self, value: Any, path: Path) -> Any:
         if type(value) in LEAVES:
@@ -119,23 +137,21 @@ class _Dumper(typing.NamedTuple):
             return value if self.pickles or has_json_encoder(value) else self._numpy(value, path)
         if is_record(value):
             return self._record(value, path)
-        if hasattr(type(value), "get_secret_value") and not self.pickles:
-            raise refusal(type(value).__name__, [path], masked=True)
+        if is_secret(value) and not self.pickles:
+            raise refusal(type(value).__name__, [path], value)
         return value
 
     def _container(self, value: Any, path: Path) -> Any:
-        if isinstance(value, dict):
-            before = [*value, *value.values()]
-            if LEAVES.issuperset(map(type, before)):
-                return value
-            keys = [self.dump(key, path) if is_numpy(key) else key for key in value]
-            parts = [self.dump(part, (*path, key)) for key, part in value.items()]
-            same = all(map(operator.is_, before, keys + parts))
-            return value if same else dict(zip(keys, parts, strict=True))
-        if LEAVES.issuperset(map(type, value)):
+        is_dict = isinstance(value, dict)
+        before = [*value, *value.values()] if is_dict else value
+        if LEAVES.issuperset(map(type, before)):
             return value
-        parts = [self.dump(part, (*path, n)) for n, part in enumerate(value)]
-        return value if all(map(operator.is_, value, parts)) else parts
+        keys = [self.dump(key, path) if is_numpy(key) else key for key in value] if is_dict else []
+        items = value.items() if is_dict else enumerate(value)
+        parts = [self.dump(part, (*path, key)) for key, part in items]
+        if all(map(operator.is_, before, keys + parts)):
+            return value
+        return dict(zip(keys, parts, strict=True)) if is_dict else parts
 
     def _numpy(self, value: Any, path: Path) -> Any:
         try:
@@ -151,15 +167,13 @@ class _Dumper(typing.NamedTuple):
         kind: type = type(value)
         if not (pydantics or _is_readable(kind)):
             return self.dump(fields_of(value), path)
-        return codec_for(kind).encode_result(value, path, self.whole)
+        return codec_for(kind).encode_result(value, path, self.readers)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_readable(dataclass: type) -> bool:
     """Say whether pydantic is installed, and understands the annotations."""
-    try:
-        _ = codec_for(dataclass).aliases  # which raises if one names what is not defined
-    except Exception as exc:
-        raise_soft_limit_in(exc)
-        return False
-    return True
+    with suppressed():
+        _ = codec_for(dataclass).models  # which raises if one names what is not defined
+        return True
+    return False

@@ -7,6 +7,8 @@ import json
 import math
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -15,8 +17,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
+import celery
 import pytest
-from celery import Celery, chord
+from celery import Celery, chord, group
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kombu.exceptions import EncodeError
@@ -42,7 +45,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
-from celery_batches import Batches, InvalidPayload, SimpleRequest, batch_task
+from celery_batches import Batches, InvalidPayload, SimpleRequest, batch_task, payloads
 from celery_batches.testing import fake_worker, make_request, run_batch
 
 T = TypeVar("T")
@@ -486,6 +489,137 @@ def test_unset_fields_stay_unset_through_a_chord():
     with fake_worker(task, header):
         chord([header.s(0), header.s(1)], task.s(), app=app).delay()
     assert state(seen) == state([patches])
+
+
+class Out(BaseModel, use_enum_values=True):
+    name: str
+    status: str = "ok"
+    error: str = None
+    colour: Colour = Colour.RED
+    tags: list[str] = ()
+
+
+OUT = {"name": "a", "status": "ok", "error": None, "colour": "red", "tags": []}
+
+
+def passed_on(value, kind, canvas=lambda first, second: first | second):
+    """Return the stored result, and the payloads of the task that follows."""
+    app = new_app()
+    first = returning(app, [value])
+    task, seen = receiver(app, kind)
+    with fake_worker(first, task):
+        canvas(first.s(0).set(task_id="first"), task.s()).delay()
+        return app.AsyncResult("first").get(), seen
+
+
+def for_a_link(value, link, app=None):
+    request = make_request(0)
+    request.callbacks = [link]
+    return payloads.dump_result(returning(app or new_app(), [value]), [request], value)
+
+
+def test_a_stored_result_has_its_unset_fields():
+    assert returning(new_app(), [Out(name="a")]).apply((0,)).get() == OUT
+
+
+@pytest.mark.parametrize(
+    "canvas",
+    [
+        lambda first, second: first | second,
+        lambda first, second: first.set(link=[second]),
+        lambda first, second: first | group([second], app=second.type.app),
+    ],
+)
+@pytest.mark.parametrize("kind", [None, dict, model(status=(str, "new"))])
+def test_a_next_task_of_another_type_gets_the_defaults(kind, canvas):
+    stored, (payload,) = passed_on(Out(name="a"), kind, canvas)
+    assert stored == OUT
+    assert dict(payload)["status"] == "ok"
+
+
+def test_a_partial_update_stays_partial_inside_another_model():
+    value = model(patch=(Patch, ...), status=(str, "ok"))(patch=Patch(email="a"))
+    _, (payload,) = passed_on(value, model(patch=(Patch, ...), status=(str, "new")))
+    assert (payload.status, payload.patch.model_fields_set) == ("ok", {"email"})
+
+
+def test_a_task_that_is_not_known_gets_the_defaults_but_none():
+    expected = {name: value for name, value in OUT.items() if value is not None}
+    assert for_a_link(Out(name="a"), {"task": "elsewhere"}) == expected
+
+
+@pytest.mark.parametrize("value", [Price(cents=5), model(cents=(Cents, 5))()])
+def test_a_result_is_checked_for_a_task_that_is_not_known(value):
+    with pytest.raises(EncodeError, match="cents"):
+        for_a_link(value, {"task": "elsewhere"})
+    assert for_a_link(value, {"task": "elsewhere", "immutable": True}) == dict(value)
+
+
+@pytest.mark.skipif(celery.VERSION < (5, 5), reason="Celery has no pydantic option")
+def test_a_result_is_checked_for_a_task_that_celery_validates():
+    def body(price: Price):
+        pass
+
+    app = new_app()
+    task = app.task(pydantic=True, autoretry_for=(OSError,), shared=False)(body)
+    with pytest.raises(EncodeError, match="cents"):
+        for_a_link(Price(cents=5), task.s(), app)
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ({"id": 999}, (0, 999)),
+        ({"pk": 1}, (1, 0)),
+        ({"pk": 1, "id": 999}, (1, 999)),
+        ({"id": 1, "external_id": 999}, (1, 999)),  # as version 1.1 queued it
+    ],
+)
+def test_one_key_does_not_fill_two_fields(argument, expected):
+    kind = model(id=(int, Field(0, alias="pk")), external_id=(int, Field(0, alias="id")))
+    ((row,),) = send("delay", list[kind], [argument])
+    assert (row.id, row.external_id) == expected
+
+
+Day = Annotated[date, PlainSerializer(lambda day: day.strftime("%d/%m/%Y"))]
+Loose = dataclasses.make_dataclass("Loose", [("meta", dict), ("x", int, None)])
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (Price(cents=5), {"cents": 500}),
+        (holding(Day, date(2030, 1, 2)), {"field": "02/01/2030"}),
+        (Loose({"box": (1, 2)}), {"meta": {"box": [1, 2]}, "x": None}),
+        (model(n=(int, Field(0, exclude=True)))(n=1), {}),
+        (holding(Any, [math.inf, None]), {"field": [math.inf, None]}),
+        (holding(str, "**********"), {"field": "**********"}),
+        (holding(Revealed, "x"), {"field": "x"}),
+    ],
+)
+def test_what_nothing_validates_again_is_dumped_as_its_model_says(value, expected):
+    assert returning(new_app(), [value]).apply((0,)).get() == expected
+    assert passed_on(value, None) == (expected, [expected])
+    assert send("delay", None, value) == [expected]
+
+
+class Locked(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+    _lock: Any = PrivateAttr(default_factory=threading.Lock)
+    _made: int = PrivateAttr(default_factory=time.monotonic_ns)
+    _later: Any = None
+
+    def model_post_init(self, context):
+        self._later = threading.Lock()
+        self._undeclared = threading.Lock()
+
+
+# ``run_batch`` copies its arguments, which a lock does not allow.
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "run_batch"])
+@pytest.mark.parametrize("value", [Locked(), holding(list[Locked], [Locked()])])
+def test_private_attributes_that_the_receiver_rebuilds_are_not_compared(value, way):
+    for payload in send(way, type(value), value):
+        assert state(payload) == state(value)
 
 
 @pytest.fixture
