@@ -7,14 +7,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from amqp.exceptions import MessageNacked
 from celery import Task
 from celery.exceptions import Ignore, Reject
-from kombu.exceptions import OperationalError
 
-from .options import app_default
+from .options import with_options
 from .request import SimpleRequest
-from .run.backend import note_outage
+from .run.backend import note_unpublished_retry
 from .worker.bootstep import runtime_of
 from .worker.ordinary import WITHDRAWN_KEY
 from .worker.shutdown import does_nothing
@@ -56,8 +54,7 @@ class _Tracked:
         try:
             return self._task.retry(*args, **kwargs)
         except Reject as refusal:  # Celery drops a request whose retry it could not publish
-            if isinstance(refusal.reason, (OperationalError, MessageNacked)):
-                note_outage(refusal.reason)
+            note_unpublished_retry(refusal.reason)
             raise
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:
@@ -66,15 +63,19 @@ class _Tracked:
         self._task.push_request(*args, **{**vars(self._task.request), **kwargs})
 
     def _stop_if_withdrawn(self) -> None:
-        if (self._task.request.delivery_info or {}).get(WITHDRAWN_KEY):
+        """Keep a run that cannot be killed from storing a state, once it has been handed back."""
+        request = self._task.request
+        if (request.delivery_info or {}).get(WITHDRAWN_KEY):
             raise Ignore("The request has gone to another worker")
 
 
 def _is_hidden(cls: type) -> bool:
+    """Say whether ``Task`` comes before the mixin, whose methods are then never called."""
     order = cls.__mro__
     return Task in order and _Tracked in order[order.index(Task) :]
 
 
+@with_options
 class RescheduleMixin(_Tracked):
     """Return a task's unstarted work, and by option its running work, when the worker shuts down.
 
@@ -83,8 +84,8 @@ class RescheduleMixin(_Tracked):
         class Resilient(RescheduleMixin, LeaseMixin, Task): ...
     """
 
-    reschedule_on_shutdown: bool = app_default()
-    shutdown_grace: Duration = app_default()
+    reschedule_on_shutdown: bool
+    shutdown_grace: Duration
 
     @does_nothing
     def on_reschedule(self, request: SimpleRequest) -> None:
@@ -95,8 +96,9 @@ class RescheduleMixin(_Tracked):
         """
 
 
+@with_options
 class LeaseMixin(_Tracked):
     """Renew the claim on a task's messages while the worker lives, given the ``lease`` option."""
 
-    lease: Duration | None = app_default()
-    lease_max: Duration | None = app_default()
+    lease: Duration | None
+    lease_max: Duration | None

@@ -1,4 +1,9 @@
-"""Every option and setting, declared once: its default, its check and its help."""
+"""Every option and setting, declared once: its default, its check and its help.
+
+A task's attributes, their validation and the manual's page of options all come from the fields
+below. Type checkers cannot follow that, so the task classes and ``TaskOptions`` annotate each name
+as well, and a test keeps those annotations complete.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +11,14 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.serialization import strtobool
+
+C = TypeVar("C", bound=type)
 
 
 @dataclass(frozen=True)
@@ -48,17 +55,26 @@ NAME = Kind("a queue's name", lambda v: v if v and isinstance(v, str) else None)
 FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
 
 
+#: Stands for the default until a task's name is known.
 DEAD_LETTER_QUEUE = "<task name>.dead"
 
 #: The options that may be changed while the worker runs.
 LIVE = (
-    *("flush_every", "flush_interval", "flush_weight", "debounce"),
-    *("max_batches", "max_batches_per_key"),
+    "flush_every",
+    "flush_interval",
+    "flush_weight",
+    "debounce",
+    "max_batches",
+    "max_batches_per_key",
 )
 
 
-def _option(default: Any, kind: Kind, on: str, help: str, **more: Any) -> Any:
-    """``batches`` is the default for a batch task, where that differs. It can be turned off."""
+def _option(default: object, kind: Kind, help: str, on: str = "Batches", **more: object) -> Any:
+    """Declare an option of the class named ``on``.
+
+    ``batches=`` gives a batch task another default. The option can then be turned off with
+    ``None``, which is what an ordinary task has.
+    """
     return field(default=default, metadata={"kind": kind, "on": on, "help": help, **more})
 
 
@@ -67,66 +83,58 @@ class Options:
     """One task's options, checked. ``batches_<name>`` in the app's settings is each's default."""
 
     flush_every: int = _option(
-        10, COUNT, "Batches", "The size at which a batch is flushed. No batch is larger."
+        10, COUNT, "The size at which a batch is flushed. No batch is larger."
     )
     flush_interval: float = _option(
         30,
         DELAY,
-        "Batches",
         "How long the oldest ready request waits for its batch to fill. "
         "With 0 a batch is flushed as soon as a pool slot is free.",
     )
     flush_key: Callable[[Any], Any] | None = _option(
         None,
         FUNCTION,
-        "Batches",
         "Returns a hashable key. A batch never mixes keys; size and interval apply to each.",
     )
     flush_weight: float | None = _option(
-        None, AMOUNT, "Batches", "The most that a batch weighs. A heavier request goes alone."
+        None, AMOUNT, "The most that a batch weighs. A heavier request goes alone."
     )
     flush_weight_padded: bool = _option(
         False,
         FLAG,
-        "Batches",
         "A batch weighs its count times its heaviest request, as for a model that pads its inputs.",
     )
     weigh: Callable[[Any], Any] | None = _option(
         None,
         FUNCTION,
-        "Batches",
         "Returns a request's weight. Without it, that is the size of the message body in bytes.",
     )
     coalesce: Callable[[Any], Any] | None = _option(
         None,
         FUNCTION,
-        "Batches",
         "Returns a hashable value. Of a key's waiting requests with the same value, only the "
         "newest reaches the body, and the others share its outcome.",
     )
     debounce: float | None = _option(
-        None, DELAY, "Batches", "A key is flushed once no request has come for it for this long."
+        None, DELAY, "A key is flushed once no request has come for it for this long."
     )
     max_batches: int | None = _option(
-        None, COUNT, "Batches", "The most batches of the task that run at once on one worker."
+        None, COUNT, "The most batches of the task that run at once on one worker."
     )
     max_batches_per_key: int | None = _option(
         None,
         COUNT,
-        "Batches",
         "The same for each key. With 1, a key's batches run in their order of arrival.",
     )
     acks_late: bool = _option(
         True,
         FLAG,
-        "Batches",
         "Ack a request when its run has ended. With false it is acked as the run begins, and a "
         "crash loses it. Celery's ``task_acks_late`` does not apply to batch tasks.",
     )
     max_crashes: int | None = _option(
         None,
         COUNT,
-        "Batches",
         "A request that kills its run is tried again, and fails once it has done that this often "
         "alone. With ``None``, all requests of a process that is killed fail.",
         batches=3,
@@ -134,83 +142,81 @@ class Options:
     max_outage: float | None = _option(
         None,
         PERIOD,
-        "Batches",
         "How long ``isolate_failures`` keeps failing requests while nothing passes. With "
         "``None``, a task that keeps failing is not paused either.",
         batches=900,
     )
     isolate_failures: bool = _option(
-        False, FLAG, "Batches", "Halve a failing batch until the bad requests fail alone."
+        False, FLAG, "Halve a failing batch until the bad requests fail alone."
     )
     dead_letter_queue: str | None = _option(
         None,
         NAME,
-        "Batches",
         "The queue in which requests that fail for good are kept. With ``None`` they are dropped.",
         batches=DEAD_LETTER_QUEUE,
     )
     dead_letter_ttl: float | None = _option(
         None,
         PERIOD,
-        "Batches",
         "How long a dead letter is kept. If you name the queue yourself, the default is ``None``, "
         "which keeps it for ever.",
         batches=14 * 86400,
     )
     flush_on_shutdown: bool = _option(
-        False, FLAG, "Batches", "A warm shutdown runs what is ready, instead of handing it back."
+        False, FLAG, "A warm shutdown runs what is ready, instead of handing it back."
     )
     reschedule_on_shutdown: bool = _option(
         False,
         FLAG,
-        "RescheduleMixin",
         "The task is safe to run again, so a shutdown hands back running work too.",
+        on="RescheduleMixin",
     )
     shutdown_grace: float = _option(
-        0, DELAY, "RescheduleMixin", "How long running work may go on before it is handed back."
+        0,
+        DELAY,
+        "How long running work may go on before it is handed back.",
+        on="RescheduleMixin",
     )
     lease: float | None = _option(
         None,
         PERIOD,
-        "LeaseMixin",
         "Renew the claim on held messages. After a crash they return in about this time. For a "
         "task that only has the mixin, the default is ``None``.",
+        on="LeaseMixin",
         batches=60,
     )
     lease_max: float | None = _option(
-        None, PERIOD, "LeaseMixin", "The longest that one run is renewed."
+        None,
+        PERIOD,
+        "The longest that one run is renewed.",
+        on="LeaseMixin",
     )
 
     @classmethod
     def of(cls, task: Any) -> Options:
         """Read a task's options as they are now, and refuse a bad one."""
-        return cls(
-            **{
-                option.name: _check(option, _lookup(task, option.name), f"Task {task.name!r}: ")
-                for option in fields(cls)
-                if takes(task, option)
-            }
-        )
+        prefix = f"Task {task.name!r}: "
+        names = (name for name in OPTIONS if takes(task, name))
+        return cls(**{name: checked(name, _lookup(task, name), prefix) for name in names})
+
+
+OPTIONS = {option.name: option for option in fields(Options)}
 
 
 @dataclass(frozen=True)
 class Settings:
     """The worker-wide settings, checked. Each is ``batches_<name>`` in the app's settings."""
 
-    auto_prefetch: bool = _option(
-        True, FLAG, "worker", "Fetch as many messages as the batch tasks need."
-    )
-    fast_path: bool = _option(True, FLAG, "worker", "Fetch, decode, ack and store results in bulk.")
+    auto_prefetch: bool = _option(True, FLAG, "Fetch as many messages as the batch tasks need.")
+    fast_path: bool = _option(True, FLAG, "Fetch, decode, ack and store results in bulk.")
     buffer_bytes: int = _option(
         256 * 2**20,
         COUNT,
-        "worker",
         "The bytes of ready messages at which the worker stops fetching, and flushes early.",
     )
     consumer_timeout: float | None = _option(
         None,
         PERIOD,
-        "worker",
         "RabbitMQ's ``consumer_timeout``, which the worker stays within. Without this it assumes "
         "30 minutes, until the broker says otherwise.",
     )
@@ -221,33 +227,27 @@ class Settings:
 
     @classmethod
     def of(cls, app: Any) -> Settings:
-        return cls(
-            **{
-                s.name: _check(s, app.conf.get(f"batches_{s.name}", s.default), "Setting batches_")
-                for s in fields(cls)
-            }
-        )
+        return cls(**{setting.name: _setting(app, setting) for setting in fields(cls)})
 
 
 class _AppDefault:
-    """A task attribute that, until it is set, has the app's value."""
+    """A task attribute that, until it is set, has the app's setting or else the default."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._option = next(option for option in fields(Options) if option.name == name)
-        self._setting = f"batches_{name}"
+    def __init__(self, option: Field[Any]) -> None:
+        self._option = option
+        self._setting = f"batches_{option.name}"
 
     def __get__(self, task: Any, owner: type) -> Any:
-        option, default = self._option, self._option.default
+        option = self._option
+        default = option.default
         if getattr(owner, "runs_batches", False):
             default = option.metadata.get("batches", default)
         if task is None:
             return default
         value = task.app.conf.get(self._setting, _UNSET)
         if value is not _UNSET:
-            # Celery reads this one itself, and would take the text "false" for true.
-            return (
-                _check(option, value, "Setting batches_") if option.name == "acks_late" else value
-            )
+            # Celery reads ``acks_late`` itself, and would take the text "false" for true.
+            return _setting(task.app, option) if option.name == "acks_late" else value
         if option.name == "dead_letter_ttl" and is_given(task, "dead_letter_queue"):
             return None
         return f"{task.name}.dead" if default is DEAD_LETTER_QUEUE else default
@@ -256,33 +256,39 @@ class _AppDefault:
 _UNSET = object()
 
 
+def with_options(cls: C) -> C:
+    """Give a task class an attribute for each option that is declared as being on it."""
+    for name, option in OPTIONS.items():
+        if option.metadata["on"] == cls.__name__:
+            setattr(cls, name, _AppDefault(option))
+    return cls
+
+
+def takes(task: object, name: str) -> bool:
+    """Say whether the task inherits from the class that the option belongs to."""
+    return any(isinstance(vars(base).get(name), _AppDefault) for base in type(task).__mro__)
+
+
 def is_given(task: Any, name: str) -> bool:
     """Say whether the user has set an option, on the task or in the app's settings."""
     on_task = not isinstance(inspect.getattr_static(task, name), _AppDefault)
     return on_task or task.app.conf.get(f"batches_{name}", _UNSET) is not _UNSET
 
 
-def app_default() -> Any:
-    """Declare the task attribute for the option of the same name."""
-    return _AppDefault()
+def own_value(task: object, name: str) -> object:
+    """Return what is set on the task or its classes, unchecked, or else ``None``."""
+    value = inspect.getattr_static(task, name, None)
+    return None if isinstance(value, _AppDefault) else value
 
 
-def takes(task: Any, option: Any) -> bool:
-    """Say whether the task has the class that the option belongs to."""
-    owner, ours = option.metadata["on"], hasattr(task, "batches_tracked")
-    return ours and any(base.__name__ == owner for base in type(task).__mro__)
+def checked(name: str, value: object, prefix: str = "") -> Any:
+    """Return an option's value in its proper type, or raise ``ImproperlyConfigured``."""
+    return _check(OPTIONS[name], value, prefix)
 
 
-def checked(name: str, value: Any) -> Any:
-    return _check(next(option for option in fields(Options) if option.name == name), value, "")
-
-
-def is_valid(option: Any, value: Any) -> bool:
-    try:
-        _check(option, value, "")
-    except ImproperlyConfigured:
-        return False
-    return True
+def _setting(app: Any, option: Field[Any]) -> Any:
+    value = app.conf.get(f"batches_{option.name}", option.default)
+    return _check(option, value, "Setting batches_")
 
 
 def _takes_one_argument(function: Any) -> bool:
@@ -295,7 +301,7 @@ def _takes_one_argument(function: Any) -> bool:
     return True
 
 
-def _lookup(task: Any, name: str) -> Any:
+def _lookup(task: object, name: str) -> Any:
     value = getattr(task, name)
     # The decorator puts options on the class, where ``lambda request: ...`` turns into a method.
     if getattr(value, "__self__", None) is task and not _takes_one_argument(value):
@@ -303,16 +309,17 @@ def _lookup(task: Any, name: str) -> Any:
     return value
 
 
-def _check(option: Any, value: Any, prefix: str) -> Any:
+def _check(option: Field[Any], value: object, prefix: str) -> Any:
+    # An environment variable can give ``None`` only as text.
     if option.default is None and (value is None or value in ("None", "none")):
         return None
     kind = option.metadata["kind"]
     try:
-        checked = kind.convert(value)
+        converted = kind.convert(value)
     except (TypeError, ValueError, OverflowError):
-        checked = None
-    if checked is None:
+        converted = None
+    if converted is None:
         raise ImproperlyConfigured(
             f"{prefix}{option.name} must be {kind.description}, not {value!r}"
         )
-    return checked
+    return converted

@@ -47,6 +47,7 @@ STATES = {
     Status.REQUEUED: states.REJECTED,
     Status.IGNORED: states.IGNORED,
     Status.EXPIRED: states.REVOKED,
+    Status.TERMINATED: states.REVOKED,
 }
 _VERBS = {Status.SUCCEEDED: "succeed", Status.FAILED: "fail", Status.RETRIED: "retry"}
 

@@ -15,14 +15,26 @@ from .client import dead_letters
 from .client.publishing import publish_many
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
-from .options import Options, app_default
+from .options import Options, with_options
 from .request import Outcome, SimpleRequest, Status
 from .run import aio, eager
 from .worker.bootstep import runtime_of
 
 _OURS = "celery.", "celery_batches."
+#: What ``Task.apply`` takes by position after ``kwargs``.
+_APPLY_OPTIONS = (
+    "link",
+    "link_error",
+    "task_id",
+    "retries",
+    "throw",
+    "logfile",
+    "loglevel",
+    "headers",
+)
 
 
+@with_options
 class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     """A task whose calls the worker collects, and runs as one list of ``SimpleRequest``."""
 
@@ -32,26 +44,27 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     #: A call's arguments are not those of the body, so Celery must not check them against it.
     typing = False
 
-    flush_every: int = app_default()
-    flush_interval: Duration = app_default()
-    flush_key: Callable[..., Hashable] | None = app_default()
-    flush_weight: float | None = app_default()
-    flush_weight_padded: bool = app_default()
-    weigh: Callable[..., float] | None = app_default()
-    coalesce: Callable[..., Hashable] | None = app_default()
-    debounce: Duration | None = app_default()
-    max_batches: int | None = app_default()
-    max_batches_per_key: int | None = app_default()
-    acks_late: bool = app_default()
-    max_outage: Duration | None = app_default()
-    max_crashes: int | None = app_default()
-    isolate_failures: bool = app_default()
-    dead_letter_queue: str | None = app_default()
-    dead_letter_ttl: Duration | None = app_default()
-    flush_on_shutdown: bool = app_default()
+    # These are for type checkers. The options themselves are declared in ``options.py``.
+    flush_every: int
+    flush_interval: Duration
+    flush_key: Callable[..., Hashable] | None
+    flush_weight: float | None
+    flush_weight_padded: bool
+    weigh: Callable[..., float] | None
+    coalesce: Callable[..., Hashable] | None
+    debounce: Duration | None
+    max_batches: int | None
+    max_batches_per_key: int | None
+    acks_late: bool
+    max_outage: Duration | None
+    max_crashes: int | None
+    isolate_failures: bool
+    dead_letter_queue: str | None
+    dead_letter_ttl: Duration | None
+    flush_on_shutdown: bool
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.
-    # ``run.record.outcome_of`` applies the same options to each request.
+    # ``run.outcomes.outcome_of`` applies the same options to each request.
     _orig_run = None
 
     #: The worker's way into the pool, once there is a worker.
@@ -81,6 +94,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
+        # A direct call of an async task returns the coroutine, for its caller to await.
         if inspect.iscoroutine(result) and self.request.get("batch") is not None:
             return aio.run(result if self.request.is_eager else aio.closing_connections(result))
         return result
@@ -127,8 +141,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         """Run a batch of one here and now. With no outcome, its result is the body's."""
-        names = ("link", "link_error", "task_id", "retries", "throw", "logfile", "loglevel")
-        options.update(zip((*names, "headers"), more, strict=False))
+        options.update(zip(_APPLY_OPTIONS, more, strict=False))
         return eager.apply(self.app.tasks[self.name], args or (), kwargs or {}, options)
 
     def retry(
@@ -200,6 +213,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         _on_commit(functools.partial(self.apply_many, list(calls), **options))
 
     def _publish_many(self, calls: Iterable[tuple[Any, Any]], options: dict[str, Any]) -> list[Any]:
+        # A bulk send goes past ``apply_async``, which it may do only if nobody has overridden that.
         owners = [each for each in (self, *type(self).__mro__) if "apply_async" in vars(each)]
         stock = all(each is not self and each.__module__.startswith(_OURS) for each in owners)
         return publish_many(self, calls, options, self._dumped if stock else None)

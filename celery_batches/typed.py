@@ -23,7 +23,8 @@ T = TypeVar("T")
 class BatchTask(Batches, Generic[T]):
     """What :func:`batch_task` returns: a :class:`Batches` whose calls each have one ``T``."""
 
-    abstract = has_payload = True
+    abstract = True
+    has_payload = True
 
     @cached_property
     def payload_adapter(self) -> Any:
@@ -61,6 +62,8 @@ class BatchTask(Batches, Generic[T]):
 
 
 class TaskOptions(TypedDict, total=False):
+    """The keywords of :func:`batch_task`, so that a type checker catches a misspelt one."""
+
     flush_every: int
     flush_interval: Duration
     flush_key: Callable[[SimpleRequest[Any]], Hashable] | None
@@ -125,6 +128,8 @@ class TaskOptions(TypedDict, total=False):
 
 
 class Decorator(Protocol):
+    """Takes a body, which with ``bind=True`` has the task as its first argument."""
+
     @overload
     def __call__(self, body: Callable[[list[SimpleRequest[T]]], Any], /) -> BatchTask[T]: ...
 
@@ -147,7 +152,7 @@ def batch_task(body: Any = None, /, *, app: Any = None, **options: Any) -> Any:
     validated as the ``T`` of the body's annotation ``list[SimpleRequest[T]]``.
     """
     base = options.get("base", BatchTask)
-    if not issubclass(base, BatchTask):
+    if not issubclass(base, BatchTask):  # the user's own base class gains the payload
         base = BatchTask if base is Batches else type(base.__name__, (BatchTask, base), {})
     decorate = (app.task if app else shared_task)(**{**options, "base": base})
     return decorate(body) if body else decorate

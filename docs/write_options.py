@@ -39,9 +39,10 @@ def row(*cells):
 def table(owner):
     rule = "  ".join("=" * width for width in WIDTHS)
     yield from (rule, *row("Name", "Default", "Meaning"), rule)
-    for option in (*fields(Options), *fields(Settings)):
-        about, prefix = option.metadata, "batches_" * (owner == "worker")
-        if about["on"] == owner:
+    prefix = "batches_" if owner == "worker" else ""
+    for option in fields(Settings if prefix else Options):
+        about = option.metadata
+        if prefix or about["on"] == owner:
             meaning = f"{about['help']} Takes {about['kind'].description}."
             default = about.get("batches", option.default)
             yield from row(f"``{prefix}{option.name}``", f"``{default}``", meaning)

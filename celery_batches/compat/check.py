@@ -1,4 +1,4 @@
-"""Say at start-up if this Celery is not one that we know. ``brokers`` checks the transports."""
+"""Say at start-up what this Celery or broker lacks: as an error, or as one warning."""
 
 import functools
 import logging
@@ -7,24 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import celery
-from billiard.pool import ApplyResult
-from celery.backends.base import BaseBackend
-from celery.worker.consumer import Events
-from celery.worker.request import Request
-
-from . import VERSION
+from celery.exceptions import ImproperlyConfigured
 
 logger = logging.getLogger(__name__)
-
-NEWEST_TESTED = 5, 7
-
-_CONSUMER = "app._get_backend", "conninfo._establish_connection"
-_PREFETCH = "_maximum_prefetch_restored", "_restore_prefetch_count_after_connection_restart"
-_PREFORK = (
-    *("pool._pool._pool", "pool._pool._busy_workers", "pool._pool._putlock"),
-    *("controller.semaphore._waiting", "timer._queue"),
-)
-_JOB = "_cache", "_job", "_write_to", "_worker_pid"
 
 
 def absent(subject: Any, names: Iterable[str]) -> list[str]:
@@ -38,22 +23,15 @@ def absent(subject: Any, names: Iterable[str]) -> list[str]:
     return missing
 
 
-def check(consumer: Any) -> None:
-    """Call once the pool has started."""
-    if VERSION > NEWEST_TESTED:
-        warn_once(f"celery-batches has not been tested with Celery {celery.__version__}")
-    missing = absent(consumer, _CONSUMER + _PREFETCH * (VERSION >= (5, 3)))
-    missing += absent(Request, ["_payload", "_announce_revoked"]) + absent(Events, ["_close"])
-    missing += absent(BaseBackend, ["_get_result_meta"])
-    if consumer.pool.uses_semaphore and consumer.hub:
-        process = next(iter(getattr(consumer.pool._pool, "_pool", ())), None)
-        missing += absent(consumer, _PREFORK) + absent(ApplyResult({}, None), _JOB)
-        missing += absent(process, ["_is_alive"] if process else [])
-    if missing:
-        warn_once(
-            f"Celery {celery.__version__} lacks {', '.join(missing)}, which celery-batches uses. "
-            "Reconnects, shutdowns or revokes may fail: install a Celery that it is tested with."
-        )
+def require(owner: object, *names: str) -> None:
+    """Refuse to go on without these attributes. A name may have dots."""
+    try:
+        operator.attrgetter(*names)(owner)
+    except AttributeError as error:
+        raise ImproperlyConfigured(
+            f"celery-batches cannot work with Celery {celery.__version__} and its libraries: "
+            f"{error}. Install versions that it is tested with."
+        ) from None
 
 
 @functools.cache

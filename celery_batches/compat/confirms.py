@@ -34,7 +34,7 @@ def options_for(connection: Any) -> dict[str, Any]:
     return dict(given)
 
 
-def _raise_if_undelivered(error: Any, message: Any) -> None:
+def _raise_if_undelivered(error: object, message: object) -> None:
     if error:
         raise OperationalError(f"Kafka did not take the message: {error}")
 
@@ -42,7 +42,7 @@ def _raise_if_undelivered(error: Any, message: Any) -> None:
 @contextlib.contextmanager
 def confirming(app: Any) -> Iterator[None]:
     """Confirm each task that this thread sends meanwhile, wherever in Celery it is sent from."""
-    if hooks.ACQUIRE_PRODUCER.name not in vars(app):
+    if not hooks.ACQUIRE_PRODUCER.is_set(app):
         hooks.ACQUIRE_PRODUCER.wrap(app, _Producers(app).acquire)
     token = _confirming.set(True)
     try:
@@ -52,6 +52,8 @@ def confirming(app: Any) -> Iterator[None]:
 
 
 class _Producers:
+    """Hands out producers that confirm, but only to a thread that is inside ``confirming``."""
+
     def __init__(self, app: Any) -> None:
         self._app = app
         self._connection: Any = None

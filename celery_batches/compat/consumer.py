@@ -6,12 +6,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from amqp.exceptions import NotFound, ResourceLocked
-from celery import signals
+from billiard.common import REMAP_SIGTERM
+from celery import __version__, signals
+from celery.backends.base import BaseBackend
 from celery.events import Event
 from celery.events.dispatcher import EventDispatcher
+from celery.platforms import EX_FAILURE, EX_OK
 from celery.utils.time import utcoffset
 from celery.worker import state
 from celery.worker.consumer import Events
@@ -20,7 +24,10 @@ from kombu.common import ignore_errors
 from kombu.exceptions import OperationalError
 
 from ..core.chunks import CHUNK
-from . import VERSION, hooks
+from . import NEWEST_TESTED, VERSION, hooks
+from .check import require, warn_once
+
+_SIGTERM_IS_COLD = REMAP_SIGTERM == "SIGQUIT"
 
 
 def stopping() -> bool:
@@ -32,8 +39,25 @@ def terminating() -> bool:
     return state.should_terminate is not None and state.should_terminate is not False
 
 
-def is_cold_handler(handler: object) -> bool:
-    return getattr(handler, "__name__", None) == "worker_Cold"
+def wrap_cold_signals(wrapper: Callable[..., None]) -> None:
+    """Have ``wrapper(handler, number, frame)`` called for each signal that is now a cold one.
+
+    Call it again once a shutdown has begun, for the first Ctrl+C makes the second a cold one.
+    """
+    _wrap_signal("SIGQUIT", wrapper)
+    if _SIGTERM_IS_COLD:
+        _wrap_signal("SIGTERM", wrapper)
+    if state.should_stop == EX_FAILURE:  # the exit code that Ctrl+C sets
+        _wrap_signal("SIGINT", wrapper)
+
+
+def _wrap_signal(name: str, wrapper: Callable[..., None]) -> None:
+    """Wrap a signal's handler if it is Celery's. An embedded worker has installed none."""
+    with contextlib.suppress(KeyError, ValueError):  # Windows, or not the main thread
+        number = signal.Signals[name]
+        handler = signal.getsignal(number)
+        if getattr(handler, "__module__", None) == "celery.apps.worker":
+            signal.signal(number, partial(wrapper, handler))
 
 
 def queues_by_task(app: Any) -> dict[str, str]:
@@ -53,40 +77,46 @@ def control_nodes(consumer: Any) -> list[Any]:
     return [step.box.node for step in consumer.steps if hasattr(step, "box")]
 
 
-def _keep_sigterm(hostname: str) -> None:
-    """The handler first prints, which raises if it has interrupted a line of the log."""
-    handler: Any = signal.getsignal(signal.SIGTERM)
-
-    def on_sigterm(*args: Any) -> None:
-        try:
-            handler(*args)
-        except RuntimeError:
-            signals.worker_shutting_down.send(hostname, sig="SIGTERM", how="Warm", exitcode=0)
-            state.should_stop = 0
-
-    if getattr(handler, "__name__", None) == "worker_Warm":
-        with contextlib.suppress(ValueError):  # not the main thread
-            signal.signal(signal.SIGTERM, on_sigterm)
+def _keep_sigterm(hostname: str, handler: Callable[..., None], *args: object) -> None:
+    """Celery's handler first prints, which raises if it has interrupted a line of the log."""
+    try:
+        handler(*args)
+    except RuntimeError:
+        signals.worker_shutting_down.send(hostname, sig="SIGTERM", how="Warm", exitcode=EX_OK)
+        state.should_stop = EX_OK
 
 
 def mend(consumer: Any, owe_prefetch: Callable[[], None]) -> None:
     """Work around the faults of Celery's that would end the worker or lose our work."""
+    if VERSION > NEWEST_TESTED:
+        warn_once(f"celery-batches has not been tested with Celery {__version__}")
+    # These are first used long after start-up, when it is too late to find one missing.
+    require(consumer, "conninfo._establish_connection")
+    require(Request, "_payload")
+    require(BaseBackend, "_get_result_meta")
+
     if VERSION < (5, 3):  # it raises from inside a signal handler unless there is a second thread
         threading.Thread(target=threading.Event().wait, name="batches-idle", daemon=True).start()
-    if VERSION < (5, 5):
-        _keep_sigterm(consumer.hostname)
-    hooks.RESTORE_PREFETCH.replace(consumer, lambda *_: owe_prefetch())
+    else:
+        require(consumer, "_maximum_prefetch_restored")
+        hooks.RESTORE_PREFETCH.wrap(consumer, lambda *_: owe_prefetch())
+    if VERSION < (5, 5) and not _SIGTERM_IS_COLD:
+        _wrap_signal("SIGTERM", partial(_keep_sigterm, consumer.hostname))
     for node in control_nodes(consumer):
-        hooks.LISTEN.wrap(node, lambda *args, **kwargs: _listen(consumer, *args, **kwargs))
+        hooks.LISTEN.wrap(node, partial(_listen, consumer))
     for step in consumer.steps:
         if isinstance(step, Events):
             hooks.CLOSE_EVENTS.wrap(step, _close_events)
     if hub := consumer.hub:
-        hooks.HUB_RESET.wrap(
-            hub, lambda reset: isinstance(sys.exc_info()[1], SystemExit) or reset()
-        )
+        hooks.HUB_RESET.wrap(hub, _reset_unless_exiting)
         if VERSION < (5, 3):
             hooks.HUB_TICK.replace(hub, _SetIteratedByCopy(hub.on_tick))
+
+
+def _reset_unless_exiting(reset: Callable[[], None]) -> None:
+    """A shutdown still needs the event loop, to hear from the jobs that are running."""
+    if not isinstance(sys.exc_info()[1], SystemExit):
+        reset()
 
 
 def _listen(consumer: Any, listen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -102,12 +132,13 @@ def _listen(consumer: Any, listen: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def _close_events(close: Callable[[Any], Any], consumer: Any) -> Any:
+    """Close the connection under the dispatcher's lock, so that no heartbeat is reading it."""
     dispatcher = consumer.event_dispatcher
     if dispatcher and dispatcher.connection:
         refuse_reconnects(dispatcher.connection)
         with dispatcher.mutex:
             ignore_errors(consumer, dispatcher.connection.close)
-            dispatcher.connection = None
+            hooks.EVENT_CONNECTION.replace(dispatcher, None)
     return close(consumer)
 
 
@@ -128,12 +159,13 @@ def guard_event_connection(dispatcher: Any) -> None:
 
 def send_events(dispatcher: Any, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
     """Do ``dispatcher.send`` for each, at a third of the cost, and with more in each message."""
-    stock = type(dispatcher).send is EventDispatcher.send and hasattr(dispatcher, "_group_buffer")
+    stock = type(dispatcher).send is EventDispatcher.send
     if not (stock and "task" in dispatcher.buffer_group):
         for kind, fields in events:
             dispatcher.send(kind, **fields)
         return
-    waiting, clock = dispatcher._group_buffer["task"], dispatcher.clock.forward()
+    waiting = dispatcher._group_buffer["task"]
+    clock = dispatcher.clock.forward()
     shared = Event(
         "", hostname=dispatcher.hostname, utcoffset=utcoffset(), pid=dispatcher.pid, clock=clock
     )
@@ -161,13 +193,13 @@ def pooled_connections(app: Any) -> list[Any]:
 
 def add_started_step(consumer: Any, step: Any) -> None:
     """Put a step into a running consumer, before the last, which is its loop."""
-    consumer.steps = [*consumer.steps[:-1], step, consumer.steps[-1]]
+    hooks.STEPS.replace(consumer, [*consumer.steps[:-1], step, consumer.steps[-1]])
     consumer.blueprint.started += 1
 
 
 def restore_prefetch(consumer: Any) -> None:
     """Give back a step of what a reconnect cut, as Celery's own acks do from 5.3."""
-    if not getattr(consumer, "_maximum_prefetch_restored", True):
+    if VERSION >= (5, 3) and not consumer._maximum_prefetch_restored:
         type(consumer)._restore_prefetch_count_after_connection_restart(consumer, None)
 
 
@@ -178,7 +210,8 @@ def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
         request = entry.args[0] if entry.args else None
         if isinstance(request, Request) and not entry.canceled and gone(request):
             entry.cancel()
-            entry.fun, entry.args = lambda: None, ()  # green timers fire cancelled entries
+            hooks.ETA_TIMER.replace(entry, lambda: None)
+            entry.args = ()
             state.task_ready(request)
             consumer.qos.decrement_eventually()
 

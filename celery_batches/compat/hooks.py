@@ -1,13 +1,17 @@
 """Every patch of Celery, kombu and their libraries, with its reason.
 
 Only instances are patched, never classes or modules. A worker with none of our tasks gets the
-first three alone.
+first three alone. Signal handlers have no owner and so no line here: ``compat.consumer`` and
+``run.stop_signals`` put ours in front of Celery's.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from .check import require
 
 
 @dataclass(frozen=True)
@@ -20,16 +24,30 @@ class Hook:
     def name(self) -> str:
         return self.target.rpartition(".")[2]
 
-    def wrap(self, owner: Any, wrapper: Callable[..., Any]) -> None:
-        """Have ``wrapper(original, ...)`` called instead. ``check`` reports a missing original."""
-        if original := getattr(owner, self.name, None):
-            setattr(owner, self.name, functools.partial(wrapper, original))
+    def wrap(self, owner: object, wrapper: Callable[..., Any]) -> None:
+        """Have ``wrapper(original, ...)`` called instead. A missing original is an error."""
+        require(owner, self.name)
+        self.replace(owner, functools.partial(wrapper, getattr(owner, self.name)))
 
-    def replace(self, owner: Any, value: Any) -> None:
+    def replace(self, owner: object, value: object) -> None:
         setattr(owner, self.name, value)
 
-    def remove(self, owner: Any) -> None:
+    def remove(self, owner: object) -> None:
         vars(owner).pop(self.name, None)
+
+    def is_set(self, owner: object) -> bool:
+        return self.name in vars(owner)
+
+    @contextlib.contextmanager
+    def replaced(self, owner: object, value: object) -> Iterator[None]:
+        """Replace it for a while, and then put back whatever the instance had."""
+        before = {name: old for name, old in vars(owner).items() if name == self.name}
+        self.replace(owner, value)
+        try:
+            yield
+        finally:
+            self.remove(owner)
+            vars(owner).update(before)
 
 
 # fmt: off
@@ -46,6 +64,9 @@ DRAIN_EVENTS = Hook("connection.drain_events",
                     "With no event loop: tick between reads, and read beside no heartbeat")
 ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
 CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
+EVENT_CONNECTION = Hook("dispatcher.connection", "The same: Celery must not close it again")
+STEPS = Hook("consumer.steps", "Join a worker that imports the package while it is running")
+ETA_TIMER = Hook("timer_entry.fun", "A green pool's timer fires an entry that was cancelled")
 COMMANDS = Hook("control_node.handlers", "Let inspect and revoke cover batches")
 CLI_CHOICES = Hook("action.choices", "Before 5.4 the command line lists only Celery's commands")
 LISTEN = Hook("control_node.listen", "Wait until the broker drops the old control queue")
@@ -57,6 +78,8 @@ TIMER_CLEAR = Hook("timer.clear", "Up to 5.6 a reconnect clears running jobs' ti
 POOL_APPLY = Hook("pool.on_apply", "Count busy slots, and follow a mixin task's run")
 POOL_FLUSH = Hook("pool.flush", "A reconnect makes prefork forget which processes are busy")
 POOL_TERMINATE = Hook("pool.terminate_job", "Tell a process that the signal is meant for it")
+PROCESS_SENTINEL = Hook("process._sentinel_poll", "Watch a process that died during a reconnect")
+RESULTS_READ = Hook("ready_counter.value", "Let an idle process exit with a result unread")
 
 REQUEST_CANCEL = Hook("request.cancel", "Before 5.7 an error of the backend ends the worker")
 REQUEST_ACK = Hook("request.acknowledge", "Celery acks a lost run before it stores the failure")
@@ -66,6 +89,9 @@ MESSAGE_REJECT = Hook("message.reject", "The same")
 MESSAGE_REQUEUE = Hook("message.requeue", "The same")
 
 NEW_BACKEND = Hook("app._get_backend", "Watch the backend of each thread")
+APP_BACKEND = Hook("app._backend_cache", "``fake_worker``: keep results in memory")
+THREAD_BACKEND = Hook("app_local.backend", "The same")
+TASK_BACKEND = Hook("task._backend", "The same")
 STORE_RESULT = Hook("backend.store_result", "See what a body stores, and what is refused")
 COUNT_IN_CHORD = Hook("backend.on_chord_part_return", "See what is refused")
 MARK_AS_RETRY = Hook("backend.mark_as_retry", "See that Celery has published a retry")

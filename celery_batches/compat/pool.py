@@ -7,13 +7,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from billiard import einfo
+from billiard.pool import ApplyResult
+from celery.concurrency.asynpool import AsynPool
+
 from . import hooks
+from .check import require
+
+_WRAPPED_ERROR = getattr(einfo, "ExceptionWithTraceback", ())
 
 
 def exception_in(result: Any) -> Any:
     """Unwrap billiard's ``ExceptionInfo``, which from billiard 4 has a second layer."""
     error = getattr(result, "exception", result)
-    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+    return error.exc if isinstance(error, _WRAPPED_ERROR) else error
 
 
 def pool_size(pool: Any) -> int:
@@ -44,7 +51,7 @@ def retrack_processes(pool: Any) -> None:
     would exit when it next joins the event loop."""
     for process in getattr(pool._pool, "_pool", ()) if pool.uses_semaphore else ():
         if getattr(process, "_sentinel_poll", 0) is None:
-            del process._sentinel_poll
+            hooks.PROCESS_SENTINEL.remove(process)
 
 
 def let_idle_processes_exit(pool: Any) -> None:
@@ -53,12 +60,14 @@ def let_idle_processes_exit(pool: Any) -> None:
         busy = {job._worker_pid or job._write_to.pid for job in list(pool._pool._cache.values())}
         for pid, counter in pool._pool._on_ready_counters.items():
             if pid not in busy:
-                counter.get_obj().value = 1 << 30  # a process that was killed may have the lock
+                # This goes past the counter's lock, which a process that was killed may have.
+                hooks.RESULTS_READ.replace(counter.get_obj(), 1 << 30)
 
 
 def mend(consumer: Any) -> None:
     """Keep a reconnect from taking a running job's time limits, or its process."""
-    pool, timer = consumer.pool, consumer.timer
+    pool = consumer.pool
+    timer = consumer.timer
 
     def clear() -> None:
         timer._queue[:] = sorted(filter(_is_time_limit, timer._queue))  # a sorted list is a heap
@@ -69,7 +78,12 @@ def mend(consumer: Any) -> None:
         stock()
         inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
 
-    if pool.uses_semaphore and consumer.hub:
+    if pool.uses_semaphore and consumer.hub:  # which is prefork, on a broker with an event loop
+        # These are first used at a reconnect or a shutdown, too late to find one missing.
+        require(consumer, "timer._queue", "controller.semaphore._waiting")
+        require(pool._pool, "_pool", "_busy_workers", "_putlock")
+        require(AsynPool, "_on_soft_timeout", "_on_hard_timeout")
+        require(ApplyResult({}, None), "_cache", "_job", "_write_to", "_worker_pid")
         hooks.TIMER_CLEAR.replace(timer, clear)
         hooks.POOL_FLUSH.wrap(pool, flush)
 
@@ -84,17 +98,16 @@ def hear_pool_before_time_limits(timer: Any) -> None:
 
 
 def _is_time_limit(waiting: Any) -> bool:
-    return getattr(waiting.entry.fun, "__name__", None) in ("_on_soft_timeout", "_on_hard_timeout")
-
-
-def _is_billiard_job(handle: Any) -> bool:
-    return hasattr(handle, "_cache") and hasattr(handle, "_job")
+    method = getattr(waiting.entry.fun, "__func__", None)
+    return method in (AsynPool._on_soft_timeout, AsynPool._on_hard_timeout)
 
 
 def is_dropped(handle: Any) -> bool:
     """Say whether the prefork pool has forgotten a job, which then gets no callback."""
     # In this order, for another thread may be finishing it.
-    return _is_billiard_job(handle) and handle._job not in handle._cache and not handle.ready()
+    return (
+        isinstance(handle, ApplyResult) and handle._job not in handle._cache and not handle.ready()
+    )
 
 
 def recover_after_flush(pool: Any, handle: Any) -> bool:
@@ -103,7 +116,7 @@ def recover_after_flush(pool: Any, handle: Any) -> bool:
     A reconnect flushes the pool. That forgets every job on 5.3 to 5.5, and on all versions those
     that a process has been sent but has not yet accepted, which it will still run.
     """
-    if not _is_billiard_job(handle) or handle.ready() or not pool._pool:
+    if not isinstance(handle, ApplyResult) or handle.ready() or not pool._pool:
         return True
     if not getattr(pool._pool, "threads", False):
         process = handle._write_to
@@ -116,7 +129,7 @@ def recover_after_flush(pool: Any, handle: Any) -> bool:
 
 def kill_job(pool: Any, handle: Any, pid: int | None) -> None:
     """End a job where the pool can, with no chance for it to store anything."""
-    if _is_billiard_job(handle):
+    if isinstance(handle, ApplyResult):
         if handle.ready():
             return
         handle.discard()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from celery import Task, signals
@@ -23,6 +24,8 @@ OWN_HEADERS = "id", "root_id", "argsrepr", "kwargsrepr"
 
 
 class Route(NamedTuple):
+    """Where a message goes and how, which many messages have in common."""
+
     exchange: str
     routing_key: str
     priority: int | None
@@ -38,6 +41,8 @@ class Route(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Outgoing:
+    """A message that kombu has prepared, and that has yet to be sent."""
+
     body: Any
     headers: dict[str, Any]
     properties: dict[str, Any]
@@ -67,6 +72,7 @@ def collect(
             on_message(messages[-1])
 
     def keep(body: Any, priority: Any, content_type: str, encoding: str, *rest: Any) -> None:
+        # Each version of kombu has added arguments after these.
         headers, properties, routing_key, mandatory, immediate, exchange, declare = rest[:7]
         flags = ["mandatory"] * bool(mandatory) + ["immediate"] * bool(immediate)
         policy = (call.get("retry_policy") or {}) if call.get("retry") else None
@@ -114,17 +120,18 @@ def result_class_like(result: Any) -> Any:
 
 def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
     """Say whether nothing but its id and arguments would tell one call's message from the next."""
-    app, conf = task.app, task.app.conf
+    app = task.app
+    conf = app.conf
     publish_signals = signals.before_task_publish, signals.after_task_publish, signals.task_sent
     functions = (
-        *(
-            Task.apply_async,
-            task.shadow_name,
-            task.AsyncResult,
-            app.send_task,
-            app.amqp.router.route,
-        ),
-        *(app.amqp.create_task_message, app.amqp.send_task_message, app.amqp.Producer.publish),
+        Task.apply_async,
+        task.shadow_name,
+        task.AsyncResult,
+        app.send_task,
+        app.amqp.router.route,
+        app.amqp.create_task_message,
+        app.amqp.send_task_message,
+        app.amqp.Producer.publish,
         app.backend.on_task_call,  # see ``result_class_like``
     )
     return (
@@ -139,10 +146,11 @@ def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
 
 
 def _is_celerys_own(function: Any) -> bool:
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return type(function).__name__ in ("function", "method") and module.startswith(
-        ("celery.", "kombu.")
-    )
+    """A tracing library's wrapper copies ``__module__``, and its proxy fools ``isinstance``."""
+    if type(function) not in (FunctionType, MethodType):
+        return False
+    module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.startswith(("celery.", "kombu."))
 
 
 def repr_options(app: Any) -> tuple[int, int, dict[str, int]]:
@@ -155,15 +163,9 @@ def repr_options(app: Any) -> tuple[int, int, dict[str, int]]:
 @contextlib.contextmanager
 def using_backend(app: Any, backend: Any) -> Iterator[None]:
     """Give the app, in this thread, and each of its tasks another result backend."""
-    owners = [(vars(app), "_backend_cache"), (app._local.__dict__, "backend")]
-    owners += [(vars(task), "_backend") for task in app.tasks.values()]
-    before = [(own, name, own.get(name), name in own) for own, name in owners]
-    for own, name in owners:
-        own[name] = backend
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.APP_BACKEND.replaced(app, backend))
+        stack.enter_context(hooks.THREAD_BACKEND.replaced(app._local, backend))
+        for task in app.tasks.values():
+            stack.enter_context(hooks.TASK_BACKEND.replaced(task, backend))
         yield
-    finally:
-        for own, name, value, present in before:
-            own[name] = value
-            if not present:
-                del own[name]

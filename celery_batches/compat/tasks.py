@@ -53,9 +53,10 @@ def success_extras(runtime: float) -> dict[str, Any]:
     return {"runtime": runtime} if VERSION >= (5, 7) else {}
 
 
-def is_stock(backend: Any, module: str, name: str, methods: Iterable[str]) -> bool:
+def is_stock(backend: object, module: str, name: str, methods: Iterable[str]) -> bool:
     """Say whether a backend is of this class, and has these methods as that has them."""
     stock = getattr(sys.modules.get(module), name, None)
+    # The instance's own ``store_result`` is only our watch on it.
     return stock is not None and all(
         getattr(type(backend), method, None) is getattr(stock, method, False)
         and (method not in vars(backend) or method == hooks.STORE_RESULT.name)
@@ -96,17 +97,15 @@ def unproxied(task: Any) -> Any:
     return task._get_current_object() if isinstance(task, Proxy) else task
 
 
-def wants_pydantic(task_class: type) -> bool:
+def wants_pydantic(task_class: Any) -> bool:
     """From 5.5 the decorator swallows the option, and only its wrapper shows that it was given."""
-    run = vars(task_class).get("run")
-    code = getattr(getattr(run, "__func__", run), "__code__", None)
-    wrapper = getattr(celery_base, "pydantic_wrapper", None)
-    wrapped = wrapper and code is not None and any(code is c for c in wrapper.__code__.co_consts)
+    wrapped = getattr(task_class.run, "__globals__", None) is vars(celery_base)
     return bool(wrapped or getattr(task_class, "pydantic", False))
 
 
 @contextlib.contextmanager
-def as_current_task(task: Any, context: Any) -> Iterator[None]:
+def as_current_task(task: Any, context: object) -> Iterator[None]:
+    """Set ``current_task`` and ``task.request``, as Celery's tracer does around a run."""
     _task_stack.push(task)
     task.request_stack.push(context)
     try:

@@ -24,6 +24,7 @@ class Status(str, Enum):
     REQUEUED = "requeued"
     IGNORED = "ignored"
     EXPIRED = "expired"
+    TERMINATED = "terminated"  # revoked while it was running
     INVALID = "invalid"  # its message could not be decoded
     UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
     SUSPECTED = "suspected"  # its batch failed or died, and it runs again in a smaller one
@@ -33,6 +34,8 @@ class Status(str, Enum):
     TIMED_OUT = "timed out"
 
 
+#: The body has done the request's work.
+PASSES = Status.SUCCEEDED, Status.ACKED, Status.UNANSWERED
 #: The request has failed, and unless it is requeued, for good.
 FAILURES = frozenset({Status.FAILED, Status.MARKED_FAILED, Status.INVALID})
 

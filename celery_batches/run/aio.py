@@ -26,6 +26,7 @@ _Place = tuple[int, int]
 # gevent and eventlet make ``threading.local`` local to a greenlet, but asyncio allows one running
 # loop in a native thread, so there the bodies take turns.
 _loops: dict[_Place, tuple[asyncio.AbstractEventLoop, threading.Lock]] = {}
+#: For a thread whose own loop is running: the thread that runs batches in its place.
 _stand_ins: dict[_Place, ThreadPoolExecutor] = {}
 _threads: dict[_Place, threading.Thread] = {}
 _inside: contextvars.ContextVar[_Place | None] = contextvars.ContextVar("inside", default=None)
@@ -38,6 +39,7 @@ def _here() -> _Place:
 
 
 def run(body: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end on this thread's loop."""
     place = _here()
     if _inside.get() == place:  # it would wait for its own turn to end
         body.close()

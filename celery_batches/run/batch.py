@@ -24,18 +24,19 @@ from ..client.payloads.values import is_numpy
 from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
+from ..core.policy import PASSES
 from ..message import build_request, unreadable_request
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures
 from .failures import safely
+from .outcomes import WITHDRAWN
 from .protocol import Batch, Ending, Report, report_of
-from .record import WITHDRAWN, Mode, Recorder
+from .record import Mode, Recorder
 
 logger = logging.getLogger(__name__)
 
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
-_PASSES = Status.SUCCEEDED, Status.ACKED, Status.UNANSWERED
 
 
 def apply_batches_task(
@@ -86,8 +87,8 @@ def newest_of(requests: dict[int, SimpleRequest], alike: Sequence[int]) -> list[
     """Return the requests that the body gets, each knowing those that it has replaced."""
     if not alike:
         return list(requests.values())
-    newest, ends = [], list(itertools.accumulate(alike))
-    for start, end in zip([0, *ends], ends, strict=False):
+    newest = []
+    for start, end in itertools.pairwise(itertools.accumulate(alike, initial=0)):
         if same := [requests[position] for position in range(start, end) if position in requests]:
             newest.append(same.pop())
             newest[-1]._replaced = same
@@ -171,7 +172,8 @@ def _drop_tracebacks(values: Iterable[Any]) -> None:
     """An exception and the frames that hold it are a cycle, which would keep the batch alive."""
     for error in values:
         while isinstance(error, BaseException) and error.__traceback__:
-            error.__traceback__, error = None, error.__context__
+            error.__traceback__ = None
+            error = error.__context__
 
 
 def trace(
@@ -204,11 +206,12 @@ def trace(
             signals.task_prerun.send(**about)
             began = time.monotonic()
             run = _run(task, batch, requests, args, mode, withdrawn)
+            runtime = time.monotonic() - began
             observe(run.error, run.every)
             if batch.measure and has_provider():
-                measure_batch(task.name, batch, len(requests), time.monotonic() - began)
+                measure_batch(task.name, batch, len(requests), runtime)
                 count_requests(task.name, Counter(each.status for each in run.every.values()))
-            state, retval = _announce(task, context, run, time.monotonic() - began)
+            state, retval = _announce(task, context, run, runtime)
         finally:
             signals.task_postrun.send(**about, retval=retval, state=state)
             if mode is Mode.WORKER:
@@ -225,21 +228,16 @@ def _run(
     mode: Mode,
     withdrawn: Callable[[], set[SimpleRequest]],
 ) -> Ending:
+    """Do the part of a run that comes between ``task_prerun`` and the hooks of its end."""
     recorder = Recorder(task, requests, mode, pipeline=batch.fast_path)
     run = Ending([], errors=recorder.errors)
     given = list(args[0])
     error: Exception | None = None
     with recorder.watch:
         try:
-            if given or not requests:
+            if given or not requests:  # a batch of only invalid requests skips the body
                 recorder.start(given)
-                task.app.loader.on_task_init(batch.id, task)
-                task.before_start(batch.id, args, {})
-                run.retval = task(*args)
-                if task.has_payload and isinstance(
-                    run.retval, Iterator
-                ):  # it has yet to do its work
-                    run.retval = list(run.retval)
+                run.retval = _call_body(task, batch.id, args)
         except Exception as exc:
             error = exc
         waiting = [r for r in given if r._outcome is None and r.id not in recorder.watch.results]
@@ -248,18 +246,26 @@ def _run(
         elif error is None and mode is Mode.EAGER and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
         run.error = error
-        unexpected = run.cause is not None and not isinstance(
-            run.cause, (Ignore, Reject, *task.throws)
-        )
+        expected = (Ignore, Reject, *task.throws)
+        unexpected = run.cause is not None and not isinstance(run.cause, expected)
         split = batch.split or (batch.keep and unexpected)
         run.every = recorder.record(requests, error, split, withdrawn())
     failures.conclude(task, batch, run.every, error, run.errors)
     run.outcomes = [run.every[request] for request in requests]
-    if isinstance(error, Ignore) or any(outcome.status in _PASSES for outcome in run.outcomes):
+    # The worker pauses a task whose runs keep failing, so it must know what this one showed.
+    if isinstance(error, Ignore) or any(outcome.status in PASSES for outcome in run.outcomes):
         run.health = Health.PASSED
     elif unexpected and (waiting or isinstance(error, Retry)):
         run.health = Health.FAILED
     return run
+
+
+def _call_body(task: Any, batch_id: str, args: tuple[list[SimpleRequest]]) -> Any:
+    task.app.loader.on_task_init(batch_id, task)
+    task.before_start(batch_id, args, {})
+    value = task(*args)
+    # A generator has yet to do its work, and its errors are the body's.
+    return list(value) if task.has_payload and isinstance(value, Iterator) else value
 
 
 def _answer(
@@ -352,6 +358,7 @@ def _announce_failure(
 
 
 def exception_info(error: BaseException) -> Any:
+    """``ExceptionInfo`` needs a traceback, which an error that was never raised lacks."""
     if error.__traceback__ is not None:
         return ExceptionInfo((type(error), error, error.__traceback__))
     try:

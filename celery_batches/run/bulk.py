@@ -1,6 +1,6 @@
 """Store many states at once, on the result backends where that gives just what Celery would."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from celery import states
@@ -55,9 +55,15 @@ def writer_for(backend: Any) -> Writer | None:
     return None
 
 
-def read_successes(backend: Any, keys: Sequence[Any]) -> Iterator[bool]:
-    for old in backend.mget(keys):
-        yield bool(old) and backend.decode(old)["status"] == states.SUCCESS
+def read_successes(backend: Any, requests: Sequence[SimpleRequest]) -> list[SimpleRequest]:
+    """Return the requests for which Redis has a result, in one round trip."""
+    stored = backend.mget([backend.get_key_for_task(request.id) for request in requests])
+    pairs = zip(requests, stored, strict=True)
+    return [request for request, old in pairs if _is_success(backend, old)]
+
+
+def _is_success(backend: Any, stored: bytes | None) -> bool:
+    return bool(stored) and backend.decode(stored)["status"] == states.SUCCESS
 
 
 def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
@@ -65,7 +71,8 @@ def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
 
     A value that does not encode and an id that has succeeded before are left for Celery.
     """
-    meta_of, key_of = meta_builder(backend), backend.get_key_for_task
+    meta_of = meta_builder(backend)
+    key_of = backend.get_key_for_task
     todo: dict[Any, tuple[Any, Write]] = {}
     for write in writes:
         try:
@@ -84,9 +91,10 @@ def store_in_redis(backend: Any, writes: Sequence[Write]) -> set[SimpleRequest]:
             replies = zip(parts, pipe.execute(), strict=True)
             return [(part[place - 1], old) for part, kept in replies for place, old in kept]
 
+    # Celery never overwrites a success, and only decoding a state shows whether it is one.
     earlier = store(todo, replace=0)
     for key, old in earlier:
-        if backend.decode(old)["status"] == states.SUCCESS:
+        if _is_success(backend, old):
             del todo[key]
     store((key for key, _ in earlier if key in todo), replace=1)
     return {write.request for _, write in todo.values()}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from celery.utils.serialization import get_pickleable_exception
 
 from ..client import payloads
+from ..request import Outcome, Status
 
 #: Characters of an error's text, and of its traceback.
 MOST_TEXT = 2000
@@ -36,6 +37,11 @@ class Errors:
         if id(error) not in self._known:
             self._known[id(error)] = error, _render(error)
         return self._known[id(error)][1]
+
+    def failure(self, error: BaseException) -> Outcome:
+        """Return the outcome as it is stored. It keeps the error itself too, for the hooks."""
+        rendered = self[error]
+        return Outcome(Status.FAILED, rendered.stored, rendered.traceback, {"error": error})
 
 
 def shorten(text: str, most: int = MOST_TEXT) -> str:

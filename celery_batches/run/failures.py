@@ -18,8 +18,13 @@ _LINES = 5
 
 
 def conclude(
-    task: Any, batch: Batch, outcomes: dict[SimpleRequest, Outcome], error: Any, errors: Errors
+    task: Any,
+    batch: Batch,
+    outcomes: dict[SimpleRequest, Outcome],
+    error: Exception | None,
+    errors: Errors,
 ) -> None:
+    """Log what did not succeed, and offer each final failure to the hook and the signal."""
     statuses = {outcome.status for outcome in outcomes.values()}
     if Status.REJECTED in statuses and error is None:
         ids = [request.id for request, each in outcomes.items() if each.status is Status.REJECTED]
@@ -48,14 +53,14 @@ def _log_retries(task: Any, outcomes: dict[SimpleRequest, Outcome], errors: Erro
 
 
 def _log_failures(
-    task: Any, failures: dict[SimpleRequest, BaseException], error: Any, errors: Errors
+    task: Any, failures: dict[SimpleRequest, BaseException], error: Exception | None, errors: Errors
 ) -> None:
     """The body's own ``error`` gets its traceback from the batch's line."""
     equal: dict[str, list[SimpleRequest]] = {}
     for request, exc in failures.items():
         # Celery names the request in MaxRetriesExceededError.
         equal.setdefault(errors[exc].text.replace(f"[{request.id}]", ""), []).append(request)
-    shown = {type(error)}
+    shown: set[type] = {type(error)}
     for text, requests in equal.items():
         exc = failures[requests[0]]
         expected = isinstance(exc, tuple(task.throws))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.confirms import confirming
-from .backend import Watch, refusal
+from .backend import Watch
 
 
 @dataclass
@@ -19,9 +19,9 @@ class Unrecorded:
 
 def run_ordinary(task: Any, test_first: bool, trace: Callable[..., Any], *args: Any) -> Any:
     """Be the pool's job. Celery sends a chain before it stores, so each rerun would send it."""
-    if test_first and (error := refusal(task.backend)):
-        return Unrecorded(repr(error))
     with Watch(task) as watch, confirming(task.app):
+        if test_first and watch.is_down():
+            return Unrecorded(repr(watch.outage))
         try:
             result = trace(*args)
         except Exception:

@@ -2,36 +2,42 @@
 
 The pool, eager mode and the test kit all come through here, and so does the main process for a
 batch that died and for requests that never ran.
+
+Each kind of outcome has a step, which calls Celery's own code for one request. Where the backend
+allows, the states are first stored in bulk, and the steps do only what is left. A step that raises
+fails its request alone, unless that was an outage: then the rest of the batch is unrecorded too.
 """
 
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Callable, Container, Iterator, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
-from amqp.exceptions import MessageNacked
 from celery import Task, signals, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
-from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601
-from kombu.exceptions import EncodeError, OperationalError
+from celery.exceptions import Reject
+from celery.utils.time import maybe_iso8601
+from kombu.exceptions import EncodeError
 
 from ..client import payloads
 from ..compat import REJECT_IS_A_FAILURE
 from ..compat.confirms import confirming
-from ..compat.tasks import connection_errors, ignores_result, raise_soft_limit_in
-from ..request import Outcome, SimpleRequest, Status, cause_of, context_of
-from . import backend, bulk
-from .backend import Watch
+from ..compat.tasks import ignores_result, raise_soft_limit_in
+from ..request import Outcome, SimpleRequest, Status, context_of
+from . import bulk
+from .backend import Watch, keeps_states
 from .bulk import Write
 from .errors import Errors
+from .outcomes import WITHDRAWN as WITHDRAWN
+from .outcomes import choose, has_links, outcome_of, share
 
 logger = logging.getLogger(__name__)
 
-ACKED, SUSPECTED, WITHDRAWN = map(Outcome, (Status.ACKED, Status.SUSPECTED, Status.WITHDRAWN))
 _NO_CAUSE = Outcome(Status.RETRIED)
 
 Step = Callable[[SimpleRequest, Outcome], Outcome]
@@ -41,34 +47,6 @@ class Mode(Enum):
     WORKER = "worker"
     EAGER = "eager"
     DRY = "dry"  # stores and publishes nothing
-
-
-def outcome_of(error: Exception, task: Any, retries: int) -> Outcome:
-    """Say what an exception from the body means for a request that has no outcome."""
-    # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
-    if isinstance(error, (Ignore, Retry)):
-        return Outcome(Status.IGNORED)
-    if isinstance(error, Reject):
-        return Outcome(Status.REQUEUED if error.requeue else Status.REJECTED, error)
-    retried = tuple(getattr(task, "autoretry_for", ()))
-    excepted = tuple(getattr(task, "dont_autoretry_for", ()))
-    if not isinstance(error, retried) or isinstance(error, excepted):
-        return Outcome(Status.FAILED, error)
-    options = dict(getattr(task, "retry_kwargs", {}))
-    if backoff := getattr(task, "retry_backoff", False):
-        options["countdown"] = get_exponential_backoff_interval(
-            factor=int(max(1.0, float(backoff))),
-            retries=retries,
-            maximum=int(getattr(task, "retry_backoff_max", 600)),
-            full_jitter=getattr(task, "retry_jitter", True),
-        )
-    return Outcome(Status.RETRIED, error, options=options)
-
-
-def may_retry(task: Any, request: SimpleRequest, outcome: Outcome) -> bool:
-    limit = (outcome.options or {}).get("max_retries")
-    limit = task.max_retries if limit is None else limit
-    return limit is None or request.retries < limit
 
 
 class Recorder:
@@ -81,26 +59,28 @@ class Recorder:
         mode: Mode = Mode.WORKER,
         pipeline: bool = False,
     ) -> None:
-        self.task, self.mode, self.backend = task, mode, task.backend
+        self.task = task
+        self.mode = mode
+        self.backend = task.backend
         self.watch = Watch(task, requests, dry=mode is Mode.DRY)
         self._writer = bulk.writer_for(self.backend) if pipeline else None
         self._reads_in_bulk = self._writer is bulk.store_in_redis
         self._acks_late = task.acks_late
         self._has_backend = not isinstance(self.backend, DisabledBackend)
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
+        #: The outcome of all that is left, once there has been an outage.
         self._outage: Outcome | None = None
-        #: The requests whose state was stored in bulk, and those whose canvas has been continued,
-        #: with the results that that gave.
+        #: The requests whose state was stored in bulk.
         self._stored: set[SimpleRequest] = set()
+        #: Those whose chain and links have been sent, with the results that that gave.
         self._continued: dict[SimpleRequest, list[Any]] = {}
         #: What the body stored by itself, by id.
         self._by_body: dict[str, tuple[str, Any]] = {}
-        self._tested_ids: set[tuple[str, int]] = set()
         self.errors = Errors()
-        #: What the body's error means for every request, where they must not differ.
-        self._shared: Outcome | None = None
+        self._failure = self.errors.failure
 
     def start(self, requests: Sequence[SimpleRequest]) -> None:
+        """Store STARTED for ``track_started``. The body runs even if that fails."""
         if self.mode is not Mode.WORKER or not self.task.track_started:
             return
         kept = list(filter(self._keeps_result, requests))
@@ -125,53 +105,55 @@ class Recorder:
     ) -> dict[SimpleRequest, Outcome]:
         """Carry out the outcomes. ``error`` is what the body raised, if anything."""
         self._by_body = dict(self.watch.results)
+        shared = None
         if error and self.task.coalesce:  # with a backoff each, an older version could come last
             retries = max((request.retries for request in newest), default=0)
-            self._shared = outcome_of(error, self.task, retries)
-        requests: list[SimpleRequest] = []
-        outcomes: list[Outcome] = []
+            shared = outcome_of(error, self.task, retries)
+        outcomes: dict[SimpleRequest, Outcome] = {}
         for request in newest:
-            outcome = WITHDRAWN if request in withdrawn else self._decide(request, error, split)
+            outcome = WITHDRAWN
+            if request not in withdrawn:
+                outcome = self._decide(request, error, shared, split)
             for older in request._replaced:  # first, so that retries keep their order
-                requests.append(older)
-                outcomes.append(WITHDRAWN if older in withdrawn else self._share(outcome, older))
-            requests.append(request)
-            outcomes.append(outcome)
+                gone = older in withdrawn
+                outcomes[older] = WITHDRAWN if gone else share(outcome, older, self.errors)
+            outcomes[request] = outcome
         with confirming(self.task.app):
-            self._carry_out(requests, outcomes)
-        return dict(zip(requests, outcomes, strict=True))
+            self._carry_out(outcomes)
+        return outcomes
 
-    def _carry_out(self, requests: list[SimpleRequest], outcomes: list[Outcome]) -> None:
+    def _carry_out(self, outcomes: dict[SimpleRequest, Outcome]) -> None:
+        """Take each request's step, and replace its outcome by what came of that."""
         steps: dict[Status, Step] = {
             Status.SUCCEEDED: self._succeed,
             Status.FAILED: self._fail,
             Status.INVALID: self._fail,
             Status.RETRIED: self._retry,
             Status.REJECTED: self._reject,
-            Status.EXPIRED: self._expire,
+            Status.EXPIRED: self._revoke,
+            Status.TERMINATED: self._revoke,
         }
-        todo = [
-            n
-            for n, outcome in enumerate(outcomes)
-            if outcome.status in steps and not self._needs_nothing(requests[n], outcome)
-        ]
+        todo = {
+            request: outcome
+            for request, outcome in outcomes.items()
+            if outcome.status in steps and not self._needs_nothing(request, outcome)
+        }
         if self._writer and todo and not self._outage:
-            for n in todo:  # Celery sends these before it stores the result
-                if outcomes[n].status is Status.SUCCEEDED and _has_links(requests[n]):
-                    outcomes[n] = self._attempt(self._continue_canvas, requests[n], outcomes[n])
-                    if outcomes[n].status is not Status.SUCCEEDED:
-                        self._stored.add(requests[n])
-            todo = [n for n in todo if requests[n] not in self._stored]
-            writes = (self._write_for(requests[n], outcomes[n]) for n in todo)
+            # Celery sends a request's chain and links before it stores the result.
+            for request in list(filter(has_links, todo)):
+                if todo[request].status is Status.SUCCEEDED:
+                    outcomes[request] = self._attempt(self._continue_canvas, request, todo[request])
+                    if outcomes[request].status is not Status.SUCCEEDED:
+                        del todo[request]
+            writes = map(self._write_for, todo, todo.values())
             with contextlib.suppress(Exception):  # a soft time limit; the body has ended
                 self._stored = self._store_in_bulk(list(filter(None, writes)))
-        for n in todo:
-            request, outcome = requests[n], outcomes[n]
+        for request, outcome in todo.items():
             if request not in self._stored or request.errbacks:
-                outcomes[n] = self._attempt(steps[outcome.status], request, outcome)
+                outcomes[request] = self._attempt(steps[outcome.status], request, outcome)
 
     def _needs_nothing(self, request: SimpleRequest, outcome: Outcome) -> bool:
-        if outcome.status is not Status.SUCCEEDED or request.chord or _has_links(request):
+        if outcome.status is not Status.SUCCEEDED or request.chord or has_links(request):
             return False
         return not self._has_backend or ignores_result(self.task, request)
 
@@ -179,52 +161,40 @@ class Recorder:
         """Ask the backend for which an earlier run, or one that was cut short, stored a result."""
         asked = [request for request in requests if self._keeps_result(request)]
         found: set[SimpleRequest] = set()
-        if self._outage or not (asked and backend.keeps_states(self.backend)):
+        if self._outage or not (asked and keeps_states(self.backend)):
             return found
         for group in [asked] if self._reads_in_bulk else [[request] for request in asked]:
             try:
-                found.update(r for r, yes in zip(group, self._read(group), strict=True) if yes)
-            except (OperationalError, *connection_errors(self.backend)) as exc:
-                logger.error("Could not record the outcomes of %s: %r", self.task.name, exc)
-                self._outage = Outcome(Status.UNRECORDED, exc)
-                break
+                found.update(self.watch.call(partial(self._read_successes, group)))
             except Exception as exc:  # also how a backend that cannot be read answers
                 raise_soft_limit_in(exc)
+                if exc is self.watch.outage:
+                    logger.error("Could not record the outcomes of %s: %r", self.task.name, exc)
+                    self._outage = Outcome(Status.UNRECORDED, exc)
+                    break
                 logger.debug("Could not read the state of %s", group[0].id, exc_info=True)
         return found
 
-    def _read(self, requests: list[SimpleRequest]) -> Iterator[bool]:
+    def _read_successes(self, requests: list[SimpleRequest]) -> list[SimpleRequest]:
         if self._reads_in_bulk:
-            keys = [self.backend.get_key_for_task(request.id) for request in requests]
-            return bulk.read_successes(self.backend, keys)
-        metas = (self.backend.get_task_meta(request.id, cache=False) for request in requests)
-        return (meta["status"] == states.SUCCESS for meta in metas)
+            return bulk.read_successes(self.backend, requests)
+        read = partial(self.backend.get_task_meta, cache=False)
+        return [request for request in requests if read(request.id)["status"] == states.SUCCESS]
 
-    def _decide(self, request: SimpleRequest, error: Exception | None, split: bool) -> Outcome:
-        outcome, stored = request._outcome, self._by_body.get(request.id)
-        if stored and (outcome is None or outcome.status in (Status.FAILED, Status.RETRIED)):
-            self._continued[request] = []  # only ``succeed`` does that
+    def _decide(
+        self, request: SimpleRequest, error: Exception | None, shared: Outcome | None, split: bool
+    ) -> Outcome:
+        """Return a request's outcome, with its value or error in the form that is stored."""
+        given = request._outcome
+        stored = self._by_body.get(request.id)
+        if stored and (given is None or given.status in (Status.FAILED, Status.RETRIED)):
+            self._continued[request] = []  # only ``succeed`` sends the chain and links
             state, value = stored
-            return Outcome(
-                Status.SUCCEEDED if state == states.SUCCESS else Status.MARKED_FAILED, value
-            )
-        if outcome is None:
-            if error is None:
-                return _unanswered(request)
-            outcome = self._shared or outcome_of(error, self.task, request.retries)
-            if split and outcome.status is Status.FAILED:
-                return SUSPECTED
+            status = Status.SUCCEEDED if state == states.SUCCESS else Status.MARKED_FAILED
+            return Outcome(status, value)
+        outcome = choose(self.task, request, error, shared, split)
         if outcome.status is Status.SUCCEEDED:
             return self._dumped(request, outcome)
-        if outcome.status is Status.RETRIED and not may_retry(self.task, request, outcome):
-            # A last attempt is split, unless the body has retried this request by itself.
-            whole = request._outcome is None or (
-                isinstance(error, Retry) and error.exc is outcome.value
-            )
-            if split and whole:
-                return SUSPECTED
-            spent = MaxRetriesExceededError(f"Can't retry {request.name}[{request.id}]")
-            return self._failure(outcome.value or spent)
         if outcome.status in (Status.FAILED, Status.INVALID):
             return self._failure(outcome.value)._replace(status=outcome.status)
         return outcome
@@ -238,19 +208,6 @@ class Recorder:
             return self._failure(exc)
         return outcome if value is outcome.value else outcome._replace(value=value)
 
-    def _share(self, outcome: Outcome, older: SimpleRequest) -> Outcome:
-        """Return what a request's outcome means for one that it has replaced."""
-        status = outcome.status
-        if status in (Status.ACKED, Status.UNANSWERED):
-            return _unanswered(older)
-        if status is Status.RETRIED:  # whatever its own count
-            return outcome._replace(
-                options={**(outcome.options or {}), "max_retries": older.retries + 1}
-            )
-        if status is Status.MARKED_FAILED:
-            return self._failure(cause_of(outcome))
-        return SUSPECTED if status is Status.WITHDRAWN else outcome
-
     def _attempt(self, step: Step, request: SimpleRequest, outcome: Outcome) -> Outcome:
         # Each attempt on a backend that is down takes seconds, so one is enough for a batch.
         # But a request that is acked already has only its retry to bring it back.
@@ -259,12 +216,12 @@ class Recorder:
         try:
             return step(request, outcome)
         except Exception as exc:
-            if self._is_outage(exc, request):
+            if self.watch.is_outage(exc, uses_backend=self._keeps_error(request)):
                 logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
                 self._outage = Outcome(Status.UNRECORDED, exc)
                 return self._unrecorded(outcome, self._outage)
-            # It is a bad value or id, or a broken link.
-            if step not in (self._fail, self._reject, self._expire):
+            # The fault is the request's own: a bad value or id, or a broken link.
+            if step not in (self._fail, self._reject, self._revoke):
                 self._stored.discard(request)
                 return self._attempt(self._fail, request, self._failure(exc))
             logger.exception("Error while failing %s[%s]", request.name, request.id)
@@ -276,18 +233,9 @@ class Recorder:
             return outage
         return self._failure(outage.value) if outcome.status is Status.RETRIED else outcome
 
-    def _is_outage(self, error: Exception, request: SimpleRequest) -> bool:
-        if error is self.watch.outage or isinstance(error, (OperationalError, MessageNacked)):
-            return True
-        # A subclass may write in ways that the watch does not see.
-        unseen = self._keeps_error(request) and not isinstance(error, EncodeError)
-        return unseen and backend.refusal(self.backend) is not None
-
     def _succeed(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         if self.mode is Mode.DRY:
-            if not (
-                isinstance(self.backend, DisabledBackend) or ignores_result(self.task, request)
-            ):
+            if self._has_backend and not ignores_result(self.task, request):  # it must encode
                 self.backend.encode(self.backend.prepare_value(outcome.value))
             return outcome
         self._continue_canvas(request, outcome)
@@ -298,11 +246,15 @@ class Recorder:
         return outcome
 
     def _continue_canvas(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        if request in self._continued or not _has_links(request):
+        if request in self._continued or not has_links(request):
             return outcome
         self._continued[request] = []
-        self._test_backend(request)
-        app, args = self.task.app, (outcome.value,)
+        # The chain goes out before the result is stored, so each run in an outage would send it.
+        writes = request.id not in self._by_body and (self._keeps_result(request) or request.chord)
+        if writes and self.mode is Mode.WORKER and self._acks_late:
+            self.watch.rehearse(request.id)
+        app = self.task.app
+        args = (outcome.value,)
         options: dict[str, Any] = {
             "parent_id": request.id,
             "root_id": request.root_id or request.id,
@@ -317,24 +269,6 @@ class Recorder:
                 *later, following = request.chain
                 maybe_signature(following, app=app).apply_async(args, chain=later, **options)
         return outcome
-
-    def _test_backend(self, request: SimpleRequest) -> None:
-        """A chain is sent before the result is stored, so each run in an outage would send it."""
-        shape = backend.shape_of(request.id)
-        writes = request.id not in self._by_body and (self._keeps_result(request) or request.chord)
-        if (
-            self.mode is Mode.WORKER
-            and self._acks_late
-            and writes
-            and shape not in self._tested_ids
-        ):
-
-            def test() -> None:
-                if error := backend.refusal(self.backend, like=request.id):
-                    raise error
-
-            self.watch.write(test, tries=2)
-            self._tested_ids.add(shape)
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         _, exc, text, _ = outcome
@@ -375,16 +309,19 @@ class Recorder:
         failure = self._fail(request, self._failure(outcome.value))
         return outcome._replace(traceback=failure.traceback)
 
-    def _expire(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+    def _revoke(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
+        reason = outcome.status.value  # "expired" and "terminated" are Celery's words too
+        terminated = outcome.status is Status.TERMINATED
         with self._as_current(request) as context:
-            self.backend.mark_as_revoked(request.id, "expired", context, self._keeps_error(request))
-        about = {"request": context, "terminated": False, "signum": None, "expired": True}
-        signals.task_revoked.send(sender=self.task, **about)
+            self.backend.mark_as_revoked(request.id, reason, context, self._keeps_error(request))
+        signals.task_revoked.send(
+            sender=self.task,
+            request=context,
+            terminated=terminated,
+            signum=signal.SIGKILL if terminated else None,
+            expired=not terminated,
+        )
         return outcome
-
-    def _failure(self, error: BaseException) -> Outcome:
-        rendered = self.errors[error]
-        return Outcome(Status.FAILED, rendered.stored, rendered.traceback, {"error": error})
 
     def _write_for(self, request: SimpleRequest, outcome: Outcome) -> Write | None:
         # Were the run killed between storing a chord's members and counting them, it would hang.
@@ -405,7 +342,7 @@ class Recorder:
                 return self._writer(self.backend, writes)
         except Exception as exc:
             raise_soft_limit_in(exc)
-            # One at a time they get Celery's retries, and an error is laid at the right door.
+            # The steps store them one at a time, which shows whose fault it is, or an outage.
             logger.debug("Could not store results in bulk", exc_info=True)
         return set()
 
@@ -421,16 +358,9 @@ class Recorder:
         """Make the request ``task.request``, which is where Celery's own code looks for it."""
         context = context_of(request, is_eager=self.mode is not Mode.WORKER)
         context.children.extend(self._continued.get(request, ()))
-        self.task.request_stack.push(context)
+        stack = self.task.request_stack
+        stack.push(context)
         try:
             yield context
         finally:
-            self.task.request_stack.pop()
-
-
-def _unanswered(request: SimpleRequest) -> Outcome:
-    return Outcome(Status.UNANSWERED) if request.chord or _has_links(request) else ACKED
-
-
-def _has_links(request: SimpleRequest) -> bool:
-    return bool(request.chain or request.callbacks)
+            stack.pop()

@@ -41,6 +41,7 @@ def has_provider() -> bool:
         return False
     from opentelemetry import metrics
 
+    # The API's own providers record nothing, and their classes are private.
     return "opentelemetry.metrics" not in type(metrics.get_meter_provider()).__module__
 
 
@@ -78,7 +79,9 @@ def _held_gauge() -> None:
 
     def observe(options: object) -> Iterator[Any]:
         for registry, pid in list(_registries.items()):
-            for task, counts in list(registry.counts.items()) if pid == os.getpid() else ():
+            if pid != os.getpid():
+                continue
+            for task, counts in list(registry.counts.items()):
                 for state in set(State) - {State.DONE}:
                     labels = {"celery.task_name": task, "celery_batches.state": state.value}
                     yield metrics.Observation(counts[state], labels)

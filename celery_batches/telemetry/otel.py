@@ -19,16 +19,11 @@ def has_opentelemetry() -> bool:
 def batch_span(
     task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float
 ) -> Iterator[Observer]:
-    from opentelemetry import propagate, trace
+    from opentelemetry import trace
 
-    links = []
     # Many libraries import the API. Reading each request's context is wasted without an SDK.
     unset = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
-    for request in () if isinstance(trace.get_tracer_provider(), unset) else requests:
-        carrier = {key: value for key, value in request.headers.items() if isinstance(value, str)}
-        producer = trace.get_current_span(propagate.extract(carrier)).get_span_context()
-        if producer.is_valid:
-            links.append(trace.Link(producer, {"messaging.message.id": request.id}))
+    links = [] if isinstance(trace.get_tracer_provider(), unset) else list(_links(requests))
     attributes = {
         "messaging.system": "celery",
         "messaging.operation.name": "process",
@@ -44,6 +39,7 @@ def batch_span(
         attributes["messaging.destination.name"] = queue
         name = f"process {queue}"
 
+    # A run that died is reported afterwards, so its span is dated back.
     start = time.time_ns() - int((time.monotonic() - began) * 1e9)
     with trace.get_tracer("celery_batches").start_as_current_span(
         name, kind=trace.SpanKind.CONSUMER, attributes=attributes, links=links, start_time=start
@@ -60,3 +56,13 @@ def batch_span(
                 span.set_status(trace.StatusCode.ERROR, str(short))
 
         yield observer
+
+
+def _links(requests: Sequence[SimpleRequest]) -> Iterator[Any]:
+    from opentelemetry import propagate, trace
+
+    for request in requests:
+        carrier = {key: value for key, value in request.headers.items() if isinstance(value, str)}
+        producer = trace.get_current_span(propagate.extract(carrier)).get_span_context()
+        if producer.is_valid:
+            yield trace.Link(producer, {"messaging.message.id": request.id})

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..core.policy import PASSES
 from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..run.protocol import Batch, Observer
 
-_MOST_EVENTS = _MOST_IDS = 100
+#: The most events for one batch, and the most ids in one event.
+_MOST_EVENTS = 100
+_MOST_IDS = 100
 _RUN_AGAIN = {
     Status.SUSPECTED,
     Status.RETRIED,
@@ -80,7 +83,8 @@ def _report(
         events.insert(0, (shared, error))
     wanted = [(ids, exc) for ids, exc in events if not isinstance(exc, tuple(task.throws))]
     for ids, exc in wanted[:_MOST_EVENTS]:
-        info, mechanism = (type(exc), exc, exc.__traceback__), {"type": "batch", "handled": False}
+        info = type(exc), exc, exc.__traceback__
+        mechanism = {"type": "batch", "handled": False}
         event, _ = sentry.utils.event_from_exception(info, mechanism=mechanism)
         with sentry.new_scope() as scope:
             if ids:
@@ -99,11 +103,12 @@ def _with_exception(info: Any, event: Any, hint: Any) -> Any:
 def _check_in(sentry: Any, outcomes: Mapping[SimpleRequest, Outcome]) -> None:
     """Celery beat opens a check-in for each request, and Sentry looks for it on the batch."""
     for request, outcome in outcomes.items():
-        fields = request.request_dict
+        fields = request.request_dict  # ``request.headers`` is too slow to build for each
         nested = fields.get("headers") or ()
         if "sentry-monitor-slug" not in fields and "sentry-monitor-slug" not in nested:
             continue
-        headers, status = request.headers, outcome.status
+        headers = request.headers
+        status = outcome.status
         if status in _RUN_AGAIN - {Status.RETRIED}:
             continue
         began = headers.get("sentry-monitor-start-timestamp-s")
@@ -112,7 +117,5 @@ def _check_in(sentry: Any, outcomes: Mapping[SimpleRequest, Outcome]) -> None:
             monitor_config=headers.get("sentry-monitor-config", {}),
             check_in_id=headers.get("sentry-monitor-check-in-id"),
             duration=time.time() - float(began) if began else None,
-            status="ok"
-            if status in (Status.SUCCEEDED, Status.ACKED, Status.UNANSWERED)
-            else "error",
+            status="ok" if status in PASSES else "error",
         )

@@ -12,7 +12,7 @@ from celery.exceptions import ImproperlyConfigured
 from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
-from ..compat.check import check, warn_once
+from ..compat.check import warn_once
 from ..core.prefetch import PrefetchBudget
 from ..core.registry import IN_POOL, Registry, State
 from ..options import Settings
@@ -45,7 +45,6 @@ _AWAY = 90
 class Runtime:
     def __init__(self, consumer: Any, connections: Collection[Any]) -> None:
         """Call once the pool has started. ``connections`` are all that Celery has open."""
-        check(consumer)
         self._consumer = consumer
         settings, registry = Settings.of(consumer.app), Registry()
         self.registry, self.tasks = registry, TaskTable()

@@ -4,9 +4,7 @@ This runs when the consumer's loop has ended and before Celery closes the pool. 
 is kept going meanwhile, so heartbeats, time limits, acks and remote control go on.
 """
 
-import contextlib
 import logging
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +18,7 @@ from celery.worker import state
 
 from ..brokers import PATIENCE
 from ..compat import HAS_SOFT_SHUTDOWN, hooks
-from ..compat.consumer import clear_hub, is_cold_handler, terminating, was_reset
+from ..compat.consumer import clear_hub, terminating, was_reset, wrap_cold_signals
 from ..compat.pool import let_idle_processes_exit
 from ..core.drain import Drain, JobAction, Phase
 from ..core.registry import IN_POOL, Delivery, State
@@ -118,11 +116,8 @@ class Shutdown:
 
     def postpone_cold_signals(self) -> None:
         """From 5.5 a cold signal's handler stops the pool, wherever it has interrupted us."""
-        for name in ("SIGQUIT", "SIGTERM", "SIGINT") if self._enabled else ():
-            handler = hasattr(signal, name) and signal.getsignal(getattr(signal, name))
-            if is_cold_handler(handler):
-                with contextlib.suppress(ValueError):  # not the main thread
-                    signal.signal(getattr(signal, name), partial(self._on_cold_signal, handler))
+        if self._enabled:
+            wrap_cold_signals(self._on_cold_signal)
 
     def _on_cold_signal(self, handler: Any, *args: Any) -> None:
         if self.finished.is_set() or not (len(self._pool.registry) or self._loop.stopping):

@@ -1,25 +1,21 @@
 """What the worker says as it starts: what it will do, and what looks like a mistake."""
 
-import difflib
+import contextlib
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
-from celery import Task
 from celery.exceptions import ImproperlyConfigured
 
 from ..brokers import Broker
 from ..compat.check import warn_once
-from ..options import Options, Settings, is_valid, takes
+from ..options import OPTIONS, Options, checked, own_value, takes
 from .leases import FLUSH_SHARE
 from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = {option.name: option for option in fields(Options)}
-_SETTINGS = {f"batches_{option.name}": option for option in (*fields(Options), *fields(Settings))}
 #: An option, and the one without which it does nothing.
 _PAIRS = {
     "weigh": "flush_weight",
@@ -32,10 +28,7 @@ _PAIRS = {
 
 
 def check_app(app: Any) -> None:
-    for key in [key for key in app.conf if isinstance(key, str) and "batch" in key.lower()]:
-        name = key.lower().removeprefix(f"{app.namespace or ''}_".lower())
-        if (meant := _near_miss(name, _SETTINGS, app.conf[key])) and meant not in app.conf:
-            warn_once(f"The setting {key} does nothing. Did you mean {meant}?")
+    """Refuse a task that could never run, and warn of options that have no effect."""
     for task in app.tasks.values():
         if getattr(task, "has_payload", False):
             _ = task.payload_adapter  # which raises now, if it would for each message
@@ -44,6 +37,7 @@ def check_app(app: Any) -> None:
 
 
 def note_chosen_queues(instance: Any, options: dict[str, Any], **_: Any) -> None:
+    """Remember ``-Q``, which Celery shows only to the ``celeryd_init`` signal."""
     instance.batches_chosen = options.get("queues")
 
 
@@ -51,15 +45,15 @@ def spare_dead_letters(consumer: Any) -> None:
     """A worker consumes all of ``task_queues``, unless it is given others with ``-Q``."""
     app = consumer.app
     for task in app.tasks.values():
-        if takes(task, _OPTIONS["dead_letter_queue"]) and (
-            name := Options.of(task).dead_letter_queue
-        ):
-            if name == (getattr(task, "queue", None) or app.conf.task_default_queue):
-                raise ImproperlyConfigured(
-                    f"Task {task.name!r}: dead_letter_queue is one that workers consume"
-                )
-            if name in app.amqp.queues and not getattr(consumer.controller, "batches_chosen", None):
-                app.amqp.queues.deselect([name])
+        name = Options.of(task).dead_letter_queue
+        if not name:
+            continue
+        if name == (getattr(task, "queue", None) or app.conf.task_default_queue):
+            raise ImproperlyConfigured(
+                f"Task {task.name!r}: dead_letter_queue is one that workers consume"
+            )
+        if name in app.amqp.queues and not getattr(consumer.controller, "batches_chosen", None):
+            app.amqp.queues.deselect([name])
 
 
 def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
@@ -104,32 +98,18 @@ def warn_of_wait(broker: Broker, task: str, options: Options, seconds: float, wh
 
 
 def _mistakes(task: Any) -> Iterator[str]:
-    classes = [
-        cls
-        for cls in type(task).__mro__
-        if not cls.__module__.startswith(("celery.", "celery_batches."))
-    ]
-    given = {name: value for owner in (*classes[::-1], task) for name, value in vars(owner).items()}
-    for name, value in given.items():
-        if name != "acks_late" and (option := _OPTIONS.get(name)):  # which Celery has too
-            if not takes(task, option) and value and is_valid(option, value):
-                yield f"{name} does nothing without the base class {option.metadata['on']}"
-        elif hasattr(task, "batches_tracked") and name not in dir(Task):  # hasattr would bind it
-            meant = _near_miss(name, _OPTIONS, value)
-            if meant and meant not in given:
-                yield f"{name} is not an option. Did you mean {meant}?"
-    for name, other in _PAIRS.items():
-        if takes(task, _OPTIONS[name]) and given.get(name) and not getattr(task, other):
-            yield f"{name} does nothing by itself. Set {other} too"
+    for name, option in OPTIONS.items():
+        value = own_value(task, name)
+        if not value or name == "acks_late":  # which is Celery's option too
+            continue
+        if takes(task, name):
+            if name in _PAIRS and not getattr(task, _PAIRS[name]):
+                yield f"{name} does nothing by itself. Set {_PAIRS[name]} too"
+            continue
+        # If the value would not do for the option, it is the user's own attribute of that name.
+        with contextlib.suppress(ImproperlyConfigured):
+            checked(name, value)
+            yield f"{name} does nothing without the base class {option.metadata['on']}"
     options = Options.of(task)
     if options.flush_on_shutdown and options.reschedule_on_shutdown and not options.shutdown_grace:
         yield "with reschedule_on_shutdown, flush_on_shutdown has no time. Set shutdown_grace"
-
-
-def _near_miss(name: str, options: dict[str, Any], value: Any) -> str | None:
-    """Return the option that has almost this name, and would take this value."""
-    if name in options or name.startswith("_") or value is None:
-        return None
-    close = difflib.get_close_matches(name, options, cutoff=0.86)
-    sample = len if callable(value) else value  # a function or a method, it is hard to tell
-    return next((each for each in close if is_valid(options[each], sample)), None)

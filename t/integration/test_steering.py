@@ -101,12 +101,10 @@ def test_the_worker_says_what_it_will_do_and_what_looks_like_a_mistake(cluster):
     cluster.configure({"visibility_timeout": 100}, batches_lease=None)
     worker = cluster.worker(
         module="t.integration.apps.on_call",
-        conf={"batches_lease_ma": 30, "batches_per_invoice": 3},
         concurrency=2,
         batch={"flush_every": 50, "acks_late": True, "lease": 5, "weigh": True},
         other={"flush_interval": 200, "lease_max": 9, "shutdown_grace": 9},
-        misspelt={"flush_evry": 5, "flush_count": 1, "weight": 3, "leases": "mine"},
-        plain={"lease": 30},
+        plain={"lease": 30, "debounce": "mine"},
     )
     cluster.send("counting", [0], {"countdown": 101})
     worker.wait_for_log("an ETA is beyond")
@@ -115,10 +113,8 @@ def test_the_worker_says_what_it_will_do_and_what_looks_like_a_mistake(cluster):
     )
     ours = [line for line in warnings_of(worker) if "celery" not in line.lower() and line.strip()]
     assert sorted(line.split(".")[0].split(" (")[0] for line in ours) == [
-        "The setting batches_lease_ma does nothing",
         "batch: weigh does nothing by itself",
         "counting: an ETA is beyond the visibility timeout",
-        "misspelt: flush_evry is not an option",
         "other: flush_interval is beyond the visibility timeout",
         "other: lease_max does nothing by itself",
         "other: shutdown_grace does nothing by itself",

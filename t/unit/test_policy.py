@@ -23,6 +23,7 @@ POLICIES = [
         (Status.SUCCEEDED, None, Action.ACK),
         (Status.RETRIED, None, Action.ACK),
         (Status.EXPIRED, None, Action.ACK),
+        (Status.TERMINATED, None, Action.ACK),
         (Status.REJECTED, None, Action.REJECT),
         (Status.REQUEUED, None, Action.REQUEUE),
         (Status.UNRECORDED, None, Action.REQUEUE),

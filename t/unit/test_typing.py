@@ -9,6 +9,7 @@ from dataclasses import fields
 
 import pytest
 
+from celery_batches import Batches, LeaseMixin, RescheduleMixin
 from celery_batches.options import Options
 from celery_batches.typed import TaskOptions
 from t.harness.process import ROOT
@@ -206,3 +207,9 @@ def test_pyright_does_too(tmp_path):
 
 def test_every_option_has_a_type():
     assert TaskOptions.__annotations__.keys() >= {option.name for option in fields(Options)}
+
+
+@pytest.mark.parametrize("owner", [Batches, RescheduleMixin, LeaseMixin])
+def test_a_class_annotates_just_the_options_that_are_declared_on_it(owner):
+    declared = {each.name for each in fields(Options) if each.metadata["on"] == owner.__name__}
+    assert {name for name in owner.__annotations__ if not name.startswith("_")} == declared

@@ -4,7 +4,7 @@ from celery import signals
 
 from celery_batches import Batches
 from celery_batches.signals import request_failed
-from t.harness.tasks import app, ledger, options, run_batch
+from t.harness.tasks import app, ledger
 
 
 def note(self, request, exc):
@@ -25,7 +25,3 @@ signals.task_failure.connect(lambda **_: ledger.write("task_failure"), weak=Fals
 @app.task(name="counting", base=Batches, bind=True, flush_every=2)
 def counting(self, requests):
     ledger.write("retries", numbers=[self.request.retries])
-
-
-if given := options.get("misspelt"):
-    app.task(name="misspelt", base=Batches, bind=True, **given)(run_batch)
