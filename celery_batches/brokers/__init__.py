@@ -32,14 +32,14 @@ class Connector:
     def connect(self) -> Broker:
         self.close()
         consumer = self.host.consumer
-        adapter, transport = _adapter(consumer.connection), type(consumer.connection.transport)
-        missing = adapter.missing(consumer)
-        chosen = (adapter.fallback or Broker) if missing else adapter
-        self.latest = self.live = broker = chosen(self.host)
-        if missing:
+        adapter = _adapter(consumer.connection)
+        transport = type(consumer.connection.transport)
+        lacking = _redis_lacks(consumer)
+        self.latest = self.live = broker = (Broker if lacking else adapter)(self.host)
+        if lacking:
             broker.caveats.append(
-                f"This transport lacks {', '.join(missing)}, so batches use only kombu's public "
-                "API: no fast path and no leases"
+                f"This transport lacks {lacking}, so batches use only kombu's public API: no fast "
+                "path and no leases"
             )
         elif adapter is Broker and transport.__module__ not in _TESTED:
             broker.hands_back = False
@@ -70,9 +70,22 @@ def set_timeouts(app: Any) -> None:
         app.conf[name or "broker_transport_options"] = {**timeouts, **given}
 
 
+def _redis_lacks(consumer: Any) -> str | None:
+    """Say what keeps the adapter for Redis from working, if this is a Redis that is set up so."""
+    if "kombu.transport.redis" not in _modules(consumer.connection):
+        return None
+    from .redis import lacks
+
+    return lacks(consumer)
+
+
+def _modules(connection: Any) -> set[str]:
+    return {cls.__module__ for cls in type(connection.transport).__mro__}
+
+
 def _adapter(connection: Any) -> type[Broker]:
     # These import the transport's client library, which only its users have.
-    modules = {cls.__module__ for cls in type(connection.transport).__mro__}
+    modules = _modules(connection)
     if "kombu.transport.redis" in modules:
         from .redis import RedisBroker
 

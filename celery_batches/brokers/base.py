@@ -92,8 +92,6 @@ class LeaseClient(Protocol):
 class Broker:
     """Settles messages and steers prefetch, for one connection of the consumer."""
 
-    #: What is used if something is ``missing``, where that is not this class.
-    fallback: "type[Broker] | None" = None
     #: Whether a message stays ours when the connection is lost, to be settled over the next.
     keeps_claims = False
     #: Whether each queue has a prefetch of its own.
@@ -122,11 +120,6 @@ class Broker:
         self._extra = 0
         self._qos = host.consumer.qos
         hooks.SET_PREFETCH.wrap(self._qos, self._set_prefetch)
-
-    @staticmethod
-    def missing(consumer: Any) -> list[str]:
-        """Name the private attributes that this adapter needs and this kombu lacks."""
-        return []
 
     @staticmethod
     def prepare(connection: Any) -> None:
@@ -305,7 +298,7 @@ def open_channel(connection: Any, **options: Any) -> Any:
     """Open a channel of a virtual transport on a connection of its own, with no retries."""
     own = connection.clone(transport_options={**connection.transport_options, **options})
     transport = own.transport
-    transport.Channel = _with_own_locks(transport.Channel)
+    hooks.CHANNEL_CLASS.replace(transport, _with_own_locks(transport.Channel))
     return transport.create_channel(transport)
 
 

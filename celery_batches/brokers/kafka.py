@@ -12,7 +12,6 @@ from typing import Any
 from celery.exceptions import InvalidTaskError
 
 from ..compat import confirms
-from ..compat.check import absent
 from ..core.registry import BrokerAction, Delivery
 from ..message import time_in
 from .base import Broker, Host, open_channel
@@ -29,10 +28,6 @@ class KafkaBroker(Broker):
         self._long_poll = self.channel.wait_time_seconds
         #: kombu's messages that are finished but not acked, by tag.
         self._finished: dict[str, Any] = {}
-
-    @staticmethod
-    def missing(consumer: Any) -> list[str]:
-        return absent(consumer.task_consumer.channel, ["qos._not_yet_acked"])
 
     def admit(self, delivery: Delivery) -> None:
         delivery.queue = delivery.message.kombu.topic

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..compat import hooks
-from ..compat.check import absent
 from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
@@ -149,13 +148,6 @@ class SqsBroker(Broker):
     @functools.cached_property
     def _client(self) -> SqsClient:
         return SqsClient(self._connection)
-
-    @staticmethod
-    def missing(consumer: Any) -> list[str]:
-        needs = ("_get_async", "_on_messages_ready", "qos._delivered", "predefined_queues")
-        return absent(
-            consumer.task_consumer.channel, (*needs, "_new_queue", "_get_message_estimate")
-        )
 
     def admit(self, delivery: Delivery) -> None:
         message = delivery.message.kombu

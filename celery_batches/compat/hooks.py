@@ -31,6 +31,10 @@ class Hook:
     def remove(self, owner: Any) -> None:
         vars(owner).pop(self.name, None)
 
+    def put(self, owner: Any, key: object, value: object) -> None:
+        """Set one entry of an attribute that is a table."""
+        getattr(owner, self.name)[key] = value
+
 
 # fmt: off
 CONSUMER_START = Hook("consumer.start", "Hand back before Celery closes the pool")
@@ -75,18 +79,21 @@ SEND = Hook("producer._publish", "``delay_many``: collect messages, to send them
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")
 AMQP_WAIT = Hook("amqp_connection.drain_events", "``delay_many``: limit every wait for RabbitMQ")
 
-REDIS_DELIVER = Hook("transport._deliver", "Redis: learn a message's queue, and survive junk")
-REDIS_APPEND = Hook("qos.append", "Redis: record our messages under tags of our own")
+CHANNEL_CLASS = Hook("transport.Channel",
+                     "Redis: spare leases, and work at ``maxmemory``. Lease thread: its own locks")
+REDIS_DELIVER = Hook("transport._deliver", "Redis: record a broadcast as the script would")
 REDIS_ACK = Hook("qos.ack", "Redis: ack at ``maxmemory``")
 REDIS_REJECT = Hook("qos.reject", "Redis: reject at ``maxmemory``")
 REDIS_CAN_CONSUME = Hook("qos.can_consume", "Redis: open and close each queue by itself")
-REDIS_QUEUES = Hook("queue_cycle.consume", "Redis: BRPOP only on the queues that are open")
-REDIS_START = Hook("channel._brpop_start", "Redis: pop nothing while we poll")
-REDIS_READ = Hook("channel._brpop_read", "Redis: survive junk")
-REDIS_DISCONNECT = Hook("poller._on_connection_disconnect",
-                        "Redis: up to 5.6 kombu leaves the event loop when a socket is replaced")
+REDIS_BRPOP = Hook("poller._register_BRPOP", "Redis: fetch only by the script")
+REDIS_NOTICES = Hook("poller._fd_to_chan", "Redis: hear that a queue has changed")
+REDIS_GET_POOL = Hook("channel._get_pool", "Redis: stop waiting for a silent server at a shutdown")
+REDIS_NEW_CONNECTION = Hook("redis_pool.make_connection", "The same")
+REDIS_CONNECT = Hook("redis_connection.connect", "The same")
+REDIS_OPEN_SOCKET = Hook("redis_connection._connect", "The same")
 RESTORE_UNACKED = Hook("qos.restore_unacked_once", "Redis, SQS: running work stays ours")
 AMQP_READ = Hook("amqp_connection.blocking_read", "AMQP: read many frames in one call")
+AMQP_CLOSE = Hook("channel._callbacks", "AMQP: reconnect when RabbitMQ closes a channel")
 AMQP_CANCEL = Hook("channel.basic_cancel", "AMQP: cancel a subscription on our second channel")
 AMQP_CONSUME = Hook("task_consumer._basic_consume",
                     "AMQP: subscribe only once where a second time would do harm")

@@ -136,15 +136,15 @@ def test_a_batch_queue_can_be_cancelled_and_added_again(cluster):
     cluster.assert_nothing_left()
 
 
-def test_a_message_that_an_open_brpop_takes_from_a_cancelled_queue_goes_back(cluster):
-    conf = {"broker_transport_options": {"polling_interval": 30}, "batches_lease": None}
-    worker = cluster.worker("--without-mingle", conf=conf)  # whose own BRPOP would last as long
-    wait_for(lambda: cluster.broker.client.info()["blocked_clients"], "the BRPOP")
+def test_a_cancelled_queue_gives_no_more_messages(cluster):
+    other = cluster.add_queue("other")
+    worker = cluster.worker(conf={"batches_lease": None})
     worker.ask("cancel_consumer", queue=cluster.queue)
-    wait_for(lambda: worker.ask("active_queues") == [], "the cancel")
+    wait_for(lambda: len(worker.ask("active_queues")) == 1, "the cancel")
     cluster.send("batch", [0])
-    worker.wait_for_log("No consumers")
-    wait_for(lambda: cluster.broker.depth(cluster.queue) == 1, "the message to be back")
+    cluster.send("plain", [1], {"queue": other})
+    assert cluster.wait(1) == [1]
+    assert cluster.broker.depth(cluster.queue) == 1
 
 
 def test_a_bad_option_stops_the_worker_before_it_takes_a_message(cluster):

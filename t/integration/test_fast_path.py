@@ -6,6 +6,7 @@ import time
 
 import pytest
 from celery import Celery
+from kombu import Exchange
 
 from celery_batches import Batches
 from t.harness.brokers import RabbitMQ
@@ -22,13 +23,13 @@ def test_bulk_fetch_keeps_priorities_and_takes_turns_between_queues(cluster):
     cluster.send("batch", range(300))
     cluster.send("batch", range(500, 800), {"queue": second})
     cluster.broker.client.config_resetstat()
-    cluster.worker(batch={"flush_every": 20, "acks_late": True})
+    cluster.worker("--without-mingle", batch={"flush_every": 20, "acks_late": True})
     cluster.wait(700)
     order = [n for batch in cluster.batches() for n in batch]
     assert order[600:] == list(range(1000, 1100))
     assert [n for n in order if n < 300] == list(range(300))
     assert 100 <= sum(n < 300 for n in order[:300]) <= 200
-    assert cluster.broker.client.info("commandstats")["cmdstat_brpop"]["calls"] < 100
+    assert "cmdstat_brpop" not in cluster.broker.client.info("commandstats")
     cluster.assert_nothing_left()
 
 
@@ -38,7 +39,6 @@ def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
     first.holds(50)
     first.kill()
     first.wait()
-    wait_for(lambda: not cluster.broker.client.info()["blocked_clients"], "its BRPOP to end")
     with cluster.broker.connect() as connection:
         connection.default_channel.visibility_timeout = -60  # as if the lease had passed
         connection.default_channel.qos.restore_visible(num=None)
@@ -67,9 +67,11 @@ def test_sigkill_amid_bulk_fetches_and_acks_loses_nothing(cluster):
     cluster.assert_nothing_left()
 
 
-def test_with_a_lease_no_message_is_ever_only_on_the_wire(cluster, proxy):
-    options = {"flush_interval": 0, "acks_late": True, "lease": 2}
-    worker = cluster.worker(conf=cluster.behind(proxy), batch=options)
+@pytest.mark.parametrize(
+    "conf", [{"batches_lease": 2}, {"batches_lease": None}, {"batches_fast_path": False}], ids=str
+)
+def test_no_message_is_ever_only_on_the_wire(cluster, proxy, conf):
+    worker = cluster.worker(conf={**cluster.behind(proxy), **conf}, batch={"flush_interval": 0})
     cluster.send("batch", [0])
     cluster.wait(1)
     worker.holds(0)
@@ -79,6 +81,38 @@ def test_with_a_lease_no_message_is_ever_only_on_the_wire(cluster, proxy):
     proxy.heal()
     assert cluster.wait(3) == [0, 1, 2]
     cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("kind", ["no_ack", "broadcast"])
+def test_a_no_ack_queue_and_a_broadcast_leave_nothing_held(cluster, kind):
+    options = {"flush_every": 3, "flush_interval": NEVER}
+    worker = cluster.worker(module="t.integration.apps.odd_queues", batch=options)
+    worker.await_control()
+    exchange = Exchange("everyone", type="fanout")
+    route = {"queue": "unacked_tasks"} if kind == "no_ack" else {"exchange": exchange}
+    cluster.send("batch", range(2), route)
+    cluster.send("plain", [3], route)
+    assert cluster.wait(1) == [3]
+    wait_for(lambda: cluster.broker.held() == (0 if kind == "no_ack" else 2), "the records")
+    cluster.send("batch", [2], route)
+    assert cluster.wait(4) == [0, 1, 2, 3]
+    cluster.assert_nothing_left()
+
+
+def test_a_redis_that_closes_idle_connections_causes_no_reconnect(cluster):
+    """Mingle leaves the connection of a BRPOP behind, which nothing uses again."""
+    worker = cluster.worker(batch={"flush_every": 1})
+    client = cluster.broker.client
+    cluster.send("batch", [0])
+    cluster.wait(1)
+    wait_for(lambda: not client.info()["blocked_clients"], "mingle's BRPOP to end")
+    worker.await_control()
+    (idle,) = [each for each in client.client_list() if each["cmd"] == "brpop"]
+    client.client_kill_filter(_id=idle["id"])
+    worker.await_control()
+    cluster.send("batch", [1])
+    assert cluster.wait(2) == [0, 1]
+    assert worker.logs().count("] Connected to") == 1
 
 
 @pytest.fixture

@@ -38,7 +38,6 @@ def test_a_later_celery_that_lacks_private_names_is_named_and_batches_go_on(clus
     cluster.wait(50)
     assert cluster.batches() == [list(range(50))]
     cluster.assert_nothing_left()
-    worker.reconnect(lambda: cluster.broker.client.client_kill_filter(_type="normal", skipme=True))
-    assert "This transport lacks _q_for_pri" in worker.logs()
+    worker.reconnect(lambda: cluster.broker.client.client_kill_filter(_type="pubsub", skipme=True))
     assert worker.logs().count("_announce_revoked, which celery-batches uses") == 1
     assert worker.logs().count("has not been tested with Celery") == 1

@@ -1,5 +1,6 @@
 """The shortcuts read a message exactly as kombu and py-amqp would, or not at all."""
 
+import math
 import uuid
 from datetime import datetime
 
@@ -45,7 +46,8 @@ def content_header(headers):
 
 def peek(message):
     header = content_header(message["headers"])
-    return envelope.peek(json.dumps(message).encode()), frames.peek(header)
+    task, id, plain = envelope.peek(json.dumps(message).encode())
+    return (task.encode(), id.encode(), plain), frames.peek(header)
 
 
 def test_a_plain_message_is_recognized_on_both_brokers():
@@ -68,13 +70,27 @@ def test_a_message_that_needs_a_closer_look_is_not(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"compression": "gzip"}, {"headers": {"at": uuid.uuid4()}}]
+    "options",
+    [
+        {},
+        {"compression": "gzip"},
+        *({"headers": {"odd": value}} for value in (uuid.uuid4(), "\ud800", math.inf, 10**30)),
+    ],
 )
 def test_an_envelope_opens_as_kombu_opens_it(options):
     text = json.dumps(published(**options))
     with kombu.Connection("memory://") as connection:
         message = connection.default_channel.message_to_python(json.loads(text))
     assert envelope.decode(text.encode()) == RawMessage.from_kombu(message).parts()
+    assert envelope.peek(text.encode())[:2] == ("job", "the-id")
+
+
+@pytest.mark.parametrize("damage", [b"{", b'"\xff"', b"[" * 100_000], ids=len)
+def test_an_envelope_that_is_no_json_is_known_by_its_task_and_keeps_its_bytes(damage):
+    data = json.dumps(published(headers={"odd": "here"})).encode().replace(b'"here"', damage)
+    task, id, _ = envelope.peek(data)
+    message = RawMessage(None, "tag", envelope.decode, data, len(data))
+    assert (task, id, message.readable_parts(task, id).body) == ("job", "the-id", data)
 
 
 @settings(derandomize=True, deadline=None)
@@ -90,13 +106,20 @@ def test_frames_open_as_py_amqp_opens_them(headers, exchange, key, redelivered):
     assert list(delivery_info.values()) == ["tag", 7, redelivered, exchange, key]
 
 
-def test_a_json_body_is_read_as_kombu_reads_it_without_calling_kombu(monkeypatch):
-    value = [[uuid.uuid4(), datetime(2030, 1, 2), "é"], {"a": None}, {}]
-    kind, encoding, text = serialization.dumps(value, "json")
+@pytest.mark.parametrize(
+    "value", [uuid.uuid4(), datetime(2030, 1, 2), "é", "\ud800", math.nan, -math.inf, 10**30, 1.0]
+)
+def test_a_json_body_is_read_as_kombu_reads_it(value):
+    kind, encoding, text = serialization.dumps([[value], {"a": None}, {}], "json")
     expected = serialization.loads(text, kind, encoding)
+    assert repr(loads(text.encode(), kind, encoding, {kind})) == repr(expected)
+
+
+def test_kombu_is_called_only_for_a_body_that_needs_it(monkeypatch):
+    kind = "application/json"
     with pytest.raises(DecodeError):
-        loads(b"[", kind, encoding, {kind})
+        loads(b"[", kind, "utf-8", {kind})
     with pytest.raises(ContentDisallowed):
-        loads(text.encode(), kind, encoding, {"application/x-yaml"})
+        loads(b"[1]", kind, "utf-8", {"application/x-yaml"})
     monkeypatch.setattr(serialization, "loads", None)
-    assert loads(text.encode(), kind, encoding, {kind}) == expected
+    assert loads(b"[1]", kind, "utf-8", {kind}) == [1]

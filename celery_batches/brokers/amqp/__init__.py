@@ -11,7 +11,6 @@ import amqp
 from amqp.exceptions import AccessRefused, MessageNacked
 from kombu.common import PREFETCH_COUNT_MAX
 
-from ...compat.check import absent
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
@@ -62,17 +61,6 @@ class AmqpBroker(Broker):
             )
         self._reader: Reader | None = None
         self._may_buffer = host.settings.fast_path
-        missing = absent(self._amqp, Reader.NEEDS) + absent(amqp, ["serialization._read_item"])
-        if self._may_buffer and missing:
-            logger.warning("py-amqp lacks %s, so reads are not buffered", ", ".join(missing))
-            self._may_buffer = False
-
-    @staticmethod
-    def missing(consumer: Any) -> list[str]:
-        return absent(
-            consumer.task_consumer,
-            ("_active_tags", "_basic_consume", "channel.connection.transport"),
-        )
 
     def admit(self, delivery: Delivery) -> None:
         message = delivery.message.kombu

@@ -12,6 +12,8 @@ from typing import Any
 
 from amqp import ChannelError, RecoverableConnectionError, spec
 
+from ...compat import hooks
+
 
 class Closing:
     def __init__(self, channel: Any) -> None:
@@ -23,8 +25,8 @@ class Closing:
         self.watch(channel)
 
     def watch(self, channel: Any) -> Any:
-        handlers = channel._callbacks
-        handlers[spec.Channel.Close] = partial(self._on_close, handlers[spec.Channel.Close])
+        stock = channel._callbacks[spec.Channel.Close]
+        hooks.AMQP_CLOSE.put(channel, spec.Channel.Close, partial(self._on_close, stock))
         return channel
 
     def check(self) -> None:

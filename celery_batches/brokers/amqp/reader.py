@@ -14,7 +14,8 @@ from amqp.exceptions import UnexpectedFrame
 from ...compat import hooks
 
 _HEADER = struct.Struct(">BHI")
-_METHOD, _FRAME_END = 1, 206
+_METHOD = 1
+_FRAME_END = 206
 _DELIVER = struct.pack(">HH", 60, 60)
 # More than a TLS record, so that no decrypted bytes stay behind where a poll cannot see them.
 _READ_SIZE = 1 << 18
@@ -26,13 +27,13 @@ Offer = Callable[[bytes, bytes, bytes], bool]
 class Reader:
     """Takes over a connection's ``blocking_read``, through which all its reads go."""
 
-    NEEDS = ("transport._quick_recv", "transport._read_buffer", "on_inbound_frame")
-
     def __init__(
         self, connection: Any, wake: Callable[[], None], make_offer: Callable[[], Offer]
     ) -> None:
         self._make_offer = make_offer
-        self._connection, self._transport, self._wake = connection, connection.transport, wake
+        self._connection = connection
+        self._transport = connection.transport
+        self._wake = wake
         self._frames: deque[tuple[int, int, bytes]] = deque()
         self._partial: bytes = self._transport._read_buffer
         hooks.AMQP_READ.replace(connection, self._blocking_read)
@@ -62,7 +63,7 @@ class Reader:
     def _blocking_read(self, timeout: float | None = None) -> Any:
         # One step only: whoever waits for a reply must see it before the frames behind it.
         while not self._frames:
-            with self._connection.transport.having_timeout(timeout):
+            with self._transport.having_timeout(timeout):
                 self._read()
         complete = self._handle(self._make_offer())
         if complete and self._frames:
@@ -77,8 +78,11 @@ class Reader:
         except ConnectionError:
             self._transport.connected = False
             raise
-        data, start = self._partial + received, 0
-        append, unpack, length = self._frames.append, _HEADER.unpack_from, len(data)
+        data = self._partial + received
+        length = len(data)
+        append = self._frames.append
+        unpack = _HEADER.unpack_from
+        start = 0
         while start + 8 <= length:
             kind, channel, size = unpack(data, start)
             end = start + 7 + size

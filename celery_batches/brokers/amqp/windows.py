@@ -34,7 +34,10 @@ def is_stream(queue: Any) -> bool:
 
 class Windows:
     def __init__(self, host: Host, consumer: Any, watch: Callable[[Any], Any]) -> None:
-        self._host, self._consumer = host, consumer
+        self._host = host
+        self._budget = host.budget
+        self._celery = host.consumer
+        self._consumer = consumer
         self._watch = watch
         #: Our subscriptions by consumer tag, and the queue of any tag that has been seen.
         self._windows: dict[str, Window] = {}
@@ -56,20 +59,24 @@ class Windows:
 
     def sources(self) -> dict[bytes, tuple[Any, str, Window]]:
         """Return the channel, queue and window of each of our subscriptions, by encoded tag."""
-        active, ours = self._consumer._active_tags.items(), self._windows
+        active = self._consumer._active_tags.items()
+        ours = self._windows
         return {tag.encode(): (self._channel, q, ours[tag]) for q, tag in active if tag in ours}
 
     def fit(self) -> None:
         """Subscribe again to each queue whose window no longer suits its tasks."""
-        budget, prefetch = self._host.budget, self._host.consumer.initial_prefetch_count
+        budget = self._budget
+        prefetch = self._celery.initial_prefetch_count
         if not prefetch and budget.unacked() < _QUORUM_CAP:
             return
         for queue in self._consumer.queues:
-            name, tag = queue.name, self._consumer._active_tags.get(queue.name)
+            name = queue.name
+            tag = self._consumer._active_tags.get(name)
             fixed = queue.no_ack or has_one_consumer(queue) or is_stream(queue)
             if tag is None or fixed or name not in budget.queues:
                 continue
-            old, need = self._windows.get(tag), budget.need(name)
+            old = self._windows.get(tag)
+            need = budget.need(name)
             now = old.state(need, len(state.reserved_requests)) if old else WindowState.STARVED
             if old and now is WindowState.TOO_LARGE and prefetch and not queue.auto_delete:
                 old.paused = True
@@ -78,7 +85,8 @@ class Windows:
                 self._subscribe(queue, tag, Window.after(old, need, prefetch or PREFETCH_COUNT_MAX))
 
     def _consume(self, consume: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
-        budget, prefetch = self._host.budget, self._host.consumer.initial_prefetch_count
+        budget = self._budget
+        prefetch = self._celery.initial_prefetch_count
         fixed = (has_one_consumer(queue) or is_stream(queue)) and not queue.no_ack
         if fixed and budget.tasks and budget.automatic and prefetch:
             most = sum(share.most for share in budget.tasks.values())
@@ -112,7 +120,8 @@ class Windows:
             celery.channel.basic_cancel(old_tag)
         consumer.consume()
         tag = celery._active_tags[queue.name] = consumer._active_tags[queue.name]
-        self._queues[tag], self._windows[tag] = queue.name, window
+        self._queues[tag] = queue.name
+        self._windows[tag] = window
         if old_tag and queue.auto_delete:
             self._queues[old_tag] = queue.name
             celery.channel.basic_cancel(old_tag)

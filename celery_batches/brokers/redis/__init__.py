@@ -11,20 +11,18 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from queue import Empty
 from typing import Any
 
 import redis
 from kombu.transport import virtual
-from kombu.utils.json import loads
+from kombu.utils.json import dumps, loads
 
 from ...compat import hooks
-from ...compat.check import absent
 from ...core.chunks import CHUNK
 from ...core.registry import BrokerAction, Delivery
 from ...message import Parts, RawMessage
-from ..base import PATIENCE, Broker, Host
-from .channel import adapt_channels, cut, is_full, notice_hub_exit, unless_full
+from ..base import Broker, Host, Receive
+from .channel import adapt_channels, cut, has_left_hub, unless_full
 from .envelope import decode, peek
 from .fetch import Fetcher
 from .store import RESTORES, RedisStore, lease_in, milliseconds
@@ -34,24 +32,17 @@ logger = logging.getLogger(__name__)
 #: What a list item that is no kombu envelope makes kombu raise. Stock Celery exits on it.
 _JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
-_NEEDS = (
-    *("_in_poll", "_brpop_read", "_q_for_pri", "_queue_cycle.consume", "_get_message_priority"),
-    *("connection._deliver", "connection._callbacks", "qos._delivered", "qos._dirty"),
-    *("qos.restore_by_tag", "_brpop_start", "handlers"),
-    *("connection.cycle.poller.close", "connection.cycle._fd_to_chan"),
-)
 
-
-class StockRedisBroker(Broker):
-    def stop_fetching(self) -> None:
-        super().stop_fetching()
-        with contextlib.suppress(AttributeError):  # kombu 5.2 would let it pop what we hand back
-            if self.channel._in_poll:
-                _finish_brpop(self.channel)
+def lacks(consumer: Any) -> str | None:
+    """Say what this Redis lacks for the adapter, if anything."""
+    if not consumer.task_consumer.channel.ack_emulation:
+        return "ack_emulation"
+    with contextlib.closing(RedisStore(consumer.connection.clone())) as store:
+        refusal = store.refusal([queue.name for queue in consumer.task_consumer.queues])
+    return refusal and f"the use of our Lua scripts ({refusal})"
 
 
 class RedisBroker(Broker):
-    fallback = StockRedisBroker
     keeps_claims = steers_queues = has_crash_log = True
     tells_reject_from_ack = False
 
@@ -59,27 +50,23 @@ class RedisBroker(Broker):
         super().__init__(host)
         self._connection = host.consumer.connection.clone()
         self._transport = self.channel.connection
+        #: kombu's account of what it has delivered.
+        self._records = self.channel.qos
         self.open_leases = functools.partial(RedisStore, self._connection)
         self.visibility_timeout = float(self.channel.visibility_timeout)
         self._name = uuid.uuid4().hex[:16]
         self._numbers = itertools.count()
-        self._fetcher = Fetcher(host, self.consumer, self._name, lambda: self.store)
-        #: The queue that is delivering, and whether its messages are recorded already.
-        self._source: tuple[str, bool] = "", False
-        self._left_hub = False
+        self._fetcher = Fetcher(host, self.channel, lambda: self.store)
+        self._has_hub = host.consumer.hub is not None
+        #: The queue whose message is on its way through kombu and Celery to ``admit``.
+        self._source = ""
         #: When the latest call that records messages began.
         self._recorded_at = time.monotonic()
 
-        channel, qos = self.channel, self.channel.qos
-        hooks.REDIS_DELIVER.wrap(channel.connection, self._deliver)
-        hooks.REDIS_APPEND.wrap(qos, self._append)
-        hooks.REDIS_ACK.wrap(qos, self._ack)
-        hooks.REDIS_REJECT.wrap(qos, self._reject)
-        hooks.RESTORE_UNACKED.wrap(qos, self._restore_others)
-        hooks.REDIS_READ.wrap(channel, self._read)
-        channel.handlers["BRPOP"] = channel._brpop_read
-        if host.consumer.hub:
-            notice_hub_exit(channel, host.consumer.hub, self._on_hub_exit)
+        hooks.REDIS_DELIVER.wrap(self._transport, self._on_pushed)
+        hooks.REDIS_ACK.wrap(self._records, self._ack)
+        hooks.REDIS_REJECT.wrap(self._records, self._reject)
+        hooks.RESTORE_UNACKED.wrap(self._records, self._restore_others)
 
     @functools.cached_property
     def store(self) -> RedisStore:
@@ -90,18 +77,6 @@ class RedisBroker(Broker):
         return self.store
 
     @staticmethod
-    def missing(consumer: Any) -> list[str]:
-        channel = consumer.task_consumer.channel
-        if not channel.ack_emulation:
-            return ["ack_emulation"]
-        private = absent(channel, _NEEDS)
-        if private := private + absent(consumer.task_consumer, ("_receive_callback", "_queues")):
-            return private
-        with contextlib.closing(RedisStore(consumer.connection.clone())) as store:
-            refusal = store.refusal([queue.name for queue in consumer.task_consumer.queues])
-        return [f"the use of our Lua scripts ({refusal})"] if refusal else []
-
-    @staticmethod
     def prepare(connection: Any) -> None:
         adapt_channels(connection)
 
@@ -110,26 +85,26 @@ class RedisBroker(Broker):
         return store.epoch if (store := vars(self).get("store")) else None
 
     def admit(self, delivery: Delivery) -> None:
-        delivery.queue, recorded = self._source
+        delivery.queue = self._source
         message = delivery.message
-        if not recorded:
-            no_ack, stock_tag = self.consumer._queues[delivery.queue].no_ack, message.tag
-            message.tag = message.kombu.delivery_tag = self._tag(None if no_ack else delivery.lease)
-            if no_ack:
-                return
-            self._recorded_at = time.monotonic()
-            self.store.hold([delivery])
-            # Protocol 1 does not name its task in a header, so kombu has recorded it.
-            if self.channel.qos._delivered.pop(stock_tag, None):
-                self.store.remove([str(stock_tag)])
+        if not self._is_acked(self._source):
+            message.tag = self._tag(None)
+            return
+        self._records._delivered.pop(message.tag, None)
         delivery.claimed = True
         self._fetcher.on_ours(delivery)
+        # The script finds the task's name only where Celery's protocol 2 puts it.
+        if lease_in(message.tag) != milliseconds(delivery.lease):
+            first_tag = message.tag
+            message.tag = message.kombu.delivery_tag = self._tag(delivery.lease)
+            self._hold(message.tag, message.kombu._raw, self._source, first_tag)
 
     def to_kombu(self, message: RawMessage) -> Any:
         if message.kombu:
             return message.kombu
         built = self.channel.Message(loads(message.data), channel=self.channel)
-        built.delivery_tag, built.accept = message.tag, self.consumer.accept
+        built.delivery_tag = message.tag
+        built.accept = self.consumer.accept
         return built
 
     def redeliveries(self, parts: Parts) -> int:
@@ -167,22 +142,18 @@ class RedisBroker(Broker):
                     orphans.pop()
 
     def fetch(self) -> None:
-        if self._left_hub:
-            self._requeue_popped()
+        if self._has_hub and has_left_hub(self._transport):
             raise redis.ConnectionError("kombu has stopped listening to Redis")
         self.restore_orphans()
         if limits := self._fetcher.poll_limits():
             self._poll(limits)
 
     def stop_fetching(self) -> None:
-        # Cancelling would leave the BRPOP open, and what it then popped would be lost.
         self._fetcher.stop()
-        if self.channel._in_poll:
-            _finish_brpop(self.channel)
         super().stop_fetching()
 
     def lost(self, held: Sequence[Delivery]) -> None:
-        self._fetcher.stop(interrupt=False)
+        self._fetcher.stop()
         self._leave_for_next_connection()
         self.close()
 
@@ -200,115 +171,98 @@ class RedisBroker(Broker):
         return f"{self._name}.{next(self._numbers):010d}"  # tags sort in order of arrival
 
     def _poll(self, limits: dict[str, int]) -> None:
-        host, prefix = self.host, self._next_prefix()
-        leases = {task: milliseconds(lease) for task, lease in host.leases.items()}
+        host = self.host
+        prefix = self._next_prefix()
         self._recorded_at = time.monotonic()
         try:
-            queue, tags, envelopes, more = self.store.take(
-                limits, leases, host.budget.tasks, prefix
-            )
+            taken = self.store.take(limits, host.leases, host.budget.tasks.keys(), prefix)
         except redis.RedisError:
             # Perhaps only the reply was lost.
-            every = itertools.product(range(CHUNK), {0, *leases.values()})
+            every = itertools.product(range(CHUNK), {0, *map(milliseconds, host.leases.values())})
             host.orphaned_tags += [(f"{prefix}{n:03d}.{lease}", True) for n, lease in every]
             raise
-        self._fetcher.on_poll(list(limits), bool(tags), more)
-        if tags:
-            self.channel._queue_cycle.rotate(queue)
-            pending = zip(tags, envelopes, strict=True)
+        self._fetcher.on_poll(list(limits), taken.queue, taken.more)
+        if taken.queue is not None:
+            pending = zip(taken.tags, taken.envelopes, strict=True)
             try:
-                self._deliver_taken(queue, pending)
+                self._deliver(taken.queue, pending)
             finally:
                 host.orphaned_tags += [(tag, True) for tag, _ in pending]
 
-    def _deliver_taken(self, queue: str, pending: Iterator[tuple[str, bytes]]) -> None:
-        channel, receivers, any_raw = self.channel, self.host.receivers(), False
-        for tag, envelope in pending:
-            if (found := peek(envelope)) and (receive := receivers.get(found[0])):
-                raw, any_raw = RawMessage(channel, tag, decode, envelope, len(envelope)), True
-                receive(raw, found[1].decode(errors="replace"), queue, found[2])
-                continue
-            message = self._unless_junk(queue, functools.partial(loads, envelope))
-            if message is None:
-                self.store.remove([tag])
-                continue
-            message.delivery_tag = tag
-            task, leases = message.headers.get("task"), self.host.leases
-            ours = self._is_ours(task) and milliseconds(leases[task]) == lease_in(tag)
-            if not ours:
-                virtual.QoS.append(channel.qos, message, tag)  # kombu's own, less the writing
-                self._fetcher.on_foreign(queue, tag)
-            self._source = queue, ours
-            self.consumer._receive_callback(message)
-        if any_raw:
-            self._fetcher.on_ours()
+    def _deliver(self, queue: str, pending: Iterator[tuple[str, bytes]]) -> None:
+        channel = self.channel
+        receivers = self.host.receivers() if self._is_acked(queue) else {}
 
-    def _unless_junk(self, queue: str, payload: Callable[[], Any]) -> Any:
-        """Return kombu's message for a list item. If it is none, log that."""
+        @functools.cache
+        def receiver(task: str, lease: str) -> Receive | None:
+            """A message that was recorded with another lease than its task's needs ``admit``."""
+            fits = int(lease) == milliseconds(self.host.leases.get(task))
+            return receivers.get(task.encode()) if fits else None
+
+        for tag, envelope in pending:
+            found = peek(envelope)
+            if found and (receive := receiver(found[0], tag.rpartition(".")[2])):
+                message = RawMessage(channel, tag, decode, envelope, len(envelope))
+                receive(message, found[1], queue, found[2])
+            else:
+                self._deliver_through_kombu(queue, tag, envelope)
+
+    def _deliver_through_kombu(self, queue: str, tag: str, envelope: bytes) -> None:
         try:
-            message = self.channel.Message(payload(), channel=self.channel)
+            message = self.channel.Message(loads(envelope), channel=self.channel)
             message.headers.get("task")
         except _JUNK as exc:
-            _log_junk(queue, exc)
-            return None
-        return message
+            logger.error("Dropping an item of %s that is no message: %s", queue, type(exc).__name__)
+            self.store.remove([tag])
+            return
+        self._source = queue
+        if self._is_acked(queue):
+            message.delivery_tag = tag
+            virtual.QoS.append(self._records, message, tag)  # kombu's own, less the writing
+            self.consumer._receive_callback(message)
+            if tag in self._records._delivered:  # ``admit`` has not taken it
+                self._fetcher.on_foreign(queue, tag)
+        else:
+            self.store.remove([tag])
+            self._transport._callbacks[queue](message._raw)
 
-    def _is_ours(self, task: object) -> bool:
-        return isinstance(task, str) and task in self.host.leases
+    def _on_pushed(self, deliver: Callable[[Any, str], None], payload: Any, queue: str) -> None:
+        """Take a broadcast, or what a BRPOP has popped that was open before we came."""
+        self._source = queue
+        if self._is_acked(queue) and queue in self._transport._callbacks:
+            tag = self._tag(None)
+            self._deliver_through_kombu(queue, tag, self._hold(tag, payload, queue))
+        else:
+            deliver(payload, queue)
+
+    def _hold(self, tag: str, payload: Any, queue: str, old_tag: str = "") -> bytes:
+        """Record a message under a tag, in place of any old one, and return its envelope."""
+        envelope: bytes = dumps(payload).encode()
+        self._recorded_at = time.monotonic()
+        try:
+            self.store.hold_envelope(tag, envelope, queue, old_tag)
+        except redis.RedisError:
+            # Perhaps only the reply was lost, so Redis may have it under either.
+            self.host.orphaned_tags += [(each, True) for each in (old_tag, tag) if each]
+            raise
+        return envelope
+
+    def _is_acked(self, name: str) -> bool:
+        """Say whether this is a queue of tasks, and not a ``no_ack`` one."""
+        queue = self.consumer._queues.get(name)
+        return queue is not None and not queue.no_ack
 
     def _leave_for_next_connection(self) -> None:
         """Take over restoring other tasks' messages, which kombu tries only once."""
-        qos = self.channel.qos
+        qos = self._records
         self.host.orphaned_tags += [(tag, False) for tag in qos._delivered if tag not in qos._dirty]
         qos._delivered.clear()
-
-    def _requeue_popped(self) -> None:
-        if self.channel._in_poll:
-            with contextlib.suppress(redis.RedisError):  # Celery would exit on some
-                self.consumer.cancel()  # with no consumer, kombu requeues what it reads
-                _finish_brpop(self.channel)
-
-    def _on_hub_exit(self) -> None:
-        self._left_hub = True
-        self.host.wake()
-
-    def _deliver(self, deliver: Callable[[Any, str], None], payload: Any, queue: str) -> None:
-        self._source = queue, False
-        try:
-            deliver(payload, queue)
-        except _JUNK:
-            if self._unless_junk(queue, lambda: payload) is not None:
-                raise  # the error is its handler's
-
-    def _read(self, read: Callable[[], Any]) -> Any:
-        self._source = "", False
-        try:
-            return read()
-        except (ValueError, RecursionError) as exc:
-            if self._source[0]:  # it was read, so the error is its handler's
-                raise
-            _log_junk("a queue", exc)
-
-    def _append(self, append: Callable[[Any, str], None], message: Any, tag: str) -> None:
-        # Ours are recorded by ``admit``, unless the queue has been cancelled: then kombu
-        # records the message only to requeue it.
-        consumed = self._source[0] in self._transport._callbacks
-        if consumed and self._is_ours(message.headers.get("task")):
-            return
-        try:
-            append(message, tag)
-        except redis.ResponseError as exc:
-            if not is_full(exc):
-                raise
-            self.store.hold_foreign(message, tag)
-            virtual.QoS.append(self.channel.qos, message, tag)
-        self._fetcher.on_foreign(self._source[0], tag)
 
     def _ack(self, ack: Callable[[str], None], tag: str) -> None:
         with unless_full():
             return ack(tag)
         self.store.remove([tag])
-        virtual.QoS.ack(self.channel.qos, tag)
+        virtual.QoS.ack(self._records, tag)
 
     def _reject(self, reject: Callable[[str, bool], None], tag: str, requeue: bool = False) -> None:
         with unless_full():
@@ -317,7 +271,7 @@ class RedisBroker(Broker):
             self.host.orphaned_tags.append((tag, False))
         else:
             self.store.remove([tag])
-        virtual.QoS.ack(self.channel.qos, tag)
+        virtual.QoS.ack(self._records, tag)
 
     def _restore_others(self, restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Celery 5.7.0 closes a failed connection twice. The second time the client is gone,
@@ -327,15 +281,3 @@ class RedisBroker(Broker):
                 restore(*args, **kwargs)
         finally:
             self._leave_for_next_connection()
-
-
-def _finish_brpop(channel: Any) -> None:
-    if channel._in_poll.can_read(timeout=PATIENCE):
-        with contextlib.suppress(Empty):
-            channel._brpop_read()
-    else:
-        channel._in_poll.disconnect()
-
-
-def _log_junk(queue: str, exc: Exception) -> None:
-    logger.error("Dropping an item of %s that is no message: %s", queue, type(exc).__name__)

@@ -1,51 +1,112 @@
 """Read the JSON envelope in which kombu keeps a message in Redis.
 
-Celery writes its headers in a fixed order, so a look at the bytes shows a message's task and id,
-and whether it is plain. That takes an eighth of the time of kombu's parsing, and decoding a small
-message here takes three fifths.
+msgspec takes a third of the time that kombu does, and an eighth if it may skip most fields. It
+refuses NaN and lone surrogates, which Celery publishes, so those are left to kombu's decoder.
 """
 
-import binascii
-import json
+import base64
 import re
+from typing import Any
 
+import msgspec
 from kombu.utils.json import loads
 
+from ...compat.serialization import JSON_REFUSALS, TYPE_MARKER
 from ...message import Parts, inflated
 
-_HEADERS = re.compile(
-    rb'\{"lang": "py", "task": "([^"\\]*)", "id": "([^"\\]*)", ("shadow": null, "eta": null, '
-    rb'"expires": null, "group": (?:null|"[^"\\]*"), "group_index": (?:null|\d+), '
-    rb'"retries": \d+, "timelimit": \[null, null\])?'
-)
-_BASE64 = b'"body_encoding": "base64"'
-_START = b'{"body": "'
-_scan = json.JSONDecoder().raw_decode
+#: Stands for a header that protocol 2 always has. Without it, the body may have the value.
+_ABSENT = "absent"
+_NO_LIMITS = [None, None]
+#: How Celery begins the headers. The script in ``store`` looks for the same.
+_NAMES = re.compile(rb'"headers": \{"lang": "py", "task": "([^"\\]*)", "id": "([^"\\]*)"')
 
 
-def peek(envelope: bytes) -> tuple[bytes, bytes, bool] | None:
+class _Headers(msgspec.Struct, gc=False):
+    task: str
+    id: str
+    eta: object = _ABSENT
+    expires: object = _ABSENT
+    retries: object = _ABSENT
+    timelimit: object = _ABSENT
+    shadow: object = None
+    stamped_headers: object = None
+    redelivered: object = None
+
+
+class _Route(msgspec.Struct, gc=False):
+    redelivered: object = None
+
+
+class _Properties(msgspec.Struct, gc=False):
+    body_encoding: str
+    delivery_info: _Route
+
+
+class _Outline(msgspec.Struct, gc=False):
+    headers: _Headers
+    properties: _Properties
+
+
+class _Envelope(msgspec.Struct, gc=False, rename="kebab"):
+    #: msgspec reads bytes from base64.
+    body: bytes
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    content_type: str | None = None
+    content_encoding: str | None = None
+
+
+_read_outline = msgspec.json.Decoder(_Outline).decode
+_read_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def peek(envelope: bytes) -> tuple[str, str, bool] | None:
     """Return the task, the id and whether the message is plain, if it is in Celery's form."""
-    # The body comes first. Base64 has no "{", and a search for one byte is the fastest.
-    found = _HEADERS.match(envelope, envelope.find(b"{", 1))
-    if not (found and envelope.rfind(_BASE64, found.end()) > 0):
+    try:
+        outline = _read_outline(envelope)
+    except JSON_REFUSALS:
+        return _peek_at_bytes(envelope)
+    headers = outline.headers
+    properties = outline.properties
+    if properties.body_encoding != "base64":
         return None
-    rest = envelope[found.end() :]
-    plain = found.lastindex == 3 and not (
-        b'"stamped_headers": [' in rest or b'"redelivered"' in rest
+    plain = (
+        headers.eta is None
+        and headers.expires is None
+        and type(headers.retries) is int
+        and headers.timelimit == _NO_LIMITS
+        and not (headers.shadow or headers.stamped_headers)
+        and not (headers.redelivered or properties.delivery_info.redelivered)
     )
-    return found[1], found[2], plain
+    return headers.task, headers.id, plain
+
+
+def _peek_at_bytes(envelope: bytes) -> tuple[str, str, bool] | None:
+    """A message that is not even JSON must still be known as a task's, to be its dead letter."""
+    found = _NAMES.search(envelope)
+    if not (found and b'"body_encoding": "base64"' in envelope):
+        return None
+    return found[1].decode(errors="replace"), found[2].decode(errors="replace"), False
 
 
 def decode(envelope: bytes, body_only: bool = False) -> Parts:
-    # The body is set aside, for JSON would only copy it. Some encoders escape a "/" or a newline.
-    end = envelope.find(b'"', len(_START)) if envelope.startswith(_START) else 0
-    end = end if envelope.find(b"\\", 0, end) < 0 else 0
-    rest = '{"body": "' + envelope[end:].decode() if end else envelope.decode()
-    # "__type__" is how kombu marks a value that plain JSON cannot carry.
-    fields = loads(rest) if '"__type__"' in rest else _scan(rest)[0]
-    headers, properties = fields["headers"], fields["properties"]
-    body = binascii.a2b_base64(envelope[len(_START) : end] if end else fields["body"])
-    route, kind = properties.get("delivery_info") or {}, fields.get("content-type")
+    try:
+        read = _read_as_kombu(envelope) if TYPE_MARKER in envelope else _read_envelope(envelope)
+    except JSON_REFUSALS:
+        read = _read_as_kombu(envelope)
+    route = read.properties.get("delivery_info") or {}
+    body = inflated(read.body, read.headers)
     return Parts(
-        headers, properties, route, kind, fields.get("content-encoding"), inflated(body, headers)
+        read.headers, read.properties, route, read.content_type, read.content_encoding, body
+    )
+
+
+def _read_as_kombu(envelope: bytes) -> _Envelope:
+    fields = loads(envelope)
+    return _Envelope(
+        base64.b64decode(fields["body"]),
+        fields["headers"],
+        fields["properties"],
+        fields.get("content-type"),
+        fields.get("content-encoding"),
     )

@@ -22,6 +22,7 @@ entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are 
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import math
@@ -30,7 +31,7 @@ import time
 import urllib.parse
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import redis
@@ -55,8 +56,26 @@ local unacked, index, leases, epoch_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
+local function rest(values, first)
+  local found = {}
+  for i = first, #values do found[#found + 1] = values[i] end
+  return found
+end
+
+local function words(text)
+  local found = {}
+  for word in string.gmatch(text, '%S+') do found[#found + 1] = word end
+  return found
+end
+
 -- At maxmemory, Redis lets a script use more only if its first write is of a kind that frees some.
 local function allow_when_full() redis.call('ZREM', leases, '') end
+
+local function forget(tags)
+  redis.call('HDEL', unacked, unpack(tags))
+  redis.call('ZREM', index, unpack(tags))
+  redis.call('ZREM', leases, unpack(tags))
+end
 
 local function epoch()
   redis.call('HSETNX', epoch_key, 'created', clock[1] .. '.' .. clock[2])
@@ -84,122 +103,147 @@ local function claim(tags, lease, worker_time)
 end
 """
 
-# ARGV: worker's time, tag, lease, entry.
 _HOLD = """
+local worker_time, tag, lease, entry = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3]), ARGV[4]
+-- The tag under which the message was recorded until now, or nothing.
+local old_tag = ARGV[5]
+
 allow_when_full()
-redis.call('HSET', unacked, ARGV[2], ARGV[4])
-claim({ARGV[2]}, tonumber(ARGV[3]), tonumber(ARGV[1]))
+forget({old_tag})
+redis.call('HSET', unacked, tag, entry)
+claim({tag}, lease, worker_time)
 return epoch()
 """
 
-# Does what one BRPOP over KEYS[5..] would, and records the message in the same step. If that is
+# Does what one BRPOP over the lists would, and records the message in the same step. If that is
 # plainly for a batch task, so are the like ones behind it. It looks at no more than the task's
-# name, so junk cannot abort it. Returns the list's place, whether more is waiting, the tags,
-# the messages and the epoch.
-# ARGV: worker's time, tag prefix, byte limit, JSON with our tasks' leases and the batch tasks,
-# then for each queue its limit and the end of its entries. The lists go by priority, then queue.
+# name, so junk cannot abort it. The messages are returned as one string, with their sizes, for
+# redis-py takes microseconds to read each item of a reply.
 _TAKE = """
+local worker_time, tag_prefix, bytes_left = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+-- Has "<name>":<lease>:<1 for a batch task> for each of our tasks.
+local tasks = ARGV[4]
+-- For each queue, how many messages it may give and how its entries in unacked end.
+local queues = rest(ARGV, 5)
+-- By priority, and then in the order of the queues.
+local lists = rest(KEYS, 5)
+
 local function any_waiting()
-  for first = 5, #KEYS, 1000 do  -- unpack takes only so many
-    if redis.call('EXISTS', unpack(KEYS, first, math.min(first + 999, #KEYS))) > 0 then return 1 end
+  for first = 1, #lists, 1000 do  -- unpack takes only so many
+    if redis.call('EXISTS', unpack(lists, first, math.min(first + 999, #lists))) > 0 then
+      return 1
+    end
   end
   return 0
 end
-if any_waiting() == 0 then return {0, 0, '', {}, ''} end
-local lease_of, is_batch = unpack(cjson.decode(ARGV[4]))
-local marker = '"headers": {"lang": "py", "task": "'
+
+local known = {}
+local function task_of(message)
+  local _, stop = string.find(message, '"headers": {"lang": "py", "task": "', 1, true)
+  local name = stop and string.match(message, '^[^"]*', stop + 1) or ''
+  if not known[name] then
+    local _, found = string.find(tasks, '"' .. name .. '":', 1, true)
+    local lease, batch
+    if found then lease, batch = string.match(tasks, '^(%d+):(%d)', found + 1) end
+    known[name] = {lease = lease or '0', is_batch = batch == '1'}
+  end
+  return known[name]
+end
+
+if any_waiting() == 0 then return {0, 0, '', '', '', ''} end
 -- Fail on a key of the wrong type now, while that loses nothing.
 redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
 local place = 1
-while redis.call('LLEN', KEYS[place + 4]) == 0 do place = place + 1 end
-local at = 5 + 2 * (place - 1) % (#ARGV - 4)
-local list, limit, ending = KEYS[place + 4], tonumber(ARGV[at]), ARGV[at + 1]
-local tags, messages, by_lease, bytes = {}, {}, {}, tonumber(ARGV[3])
-while #tags < limit and bytes > 0 do
+while redis.call('LLEN', lists[place]) == 0 do place = place + 1 end
+local queue = 2 * (place - 1) % #queues
+local list, limit, entry_end = lists[place], tonumber(queues[queue + 1]), queues[queue + 2]
+local tags, sizes, messages, by_lease = {}, {}, {}, {}
+while #tags < limit and bytes_left > 0 do
   local message = redis.call('RPOP', list)
   if not message then break end
-  local _, stop = string.find(message, marker, 1, true)
-  local task = stop and string.match(message, '^[^"]*', stop + 1) or ''
-  if not is_batch[task] then
+  local task = task_of(message)
+  if not task.is_batch then
     if #tags > 0 then
       redis.call('RPUSH', list, message)
       break
     end
     limit = 1
   end
-  local lease = lease_of[task] or '0'
-  local tag = string.format('%s%03d.%s', ARGV[2], #tags, lease)
-  redis.call('HSET', unacked, tag, '[' .. message .. ending)
-  tags[#tags + 1], messages[#tags + 1], bytes = tag, message, bytes - #message
-  by_lease[lease] = by_lease[lease] or {}
-  table.insert(by_lease[lease], tag)
+  local tag = string.format('%s%03d.%s', tag_prefix, #tags, task.lease)
+  redis.call('HSET', unacked, tag, '[' .. message .. entry_end)
+  table.insert(tags, tag)
+  table.insert(sizes, string.format('%d', #message))
+  table.insert(messages, message)
+  bytes_left = bytes_left - #message
+  by_lease[task.lease] = by_lease[task.lease] or {}
+  table.insert(by_lease[task.lease], tag)
 end
-for lease, group in pairs(by_lease) do claim(group, tonumber(lease), tonumber(ARGV[1])) end
-return {place, any_waiting(), table.concat(tags, ' '), messages, epoch()}
+for lease, group in pairs(by_lease) do claim(group, tonumber(lease), worker_time) end
+return {
+  place, any_waiting(), table.concat(tags, ' '), table.concat(sizes, ' '), table.concat(messages),
+  epoch(),
+}
 """
 
-# Returns the tags that are gone. ARGV: worker's time, lease, tags.
+# Returns the tags that are gone.
 _RENEW = """
+local worker_time, lease, tags = tonumber(ARGV[1]), tonumber(ARGV[2]), words(ARGV[3])
+
 allow_when_full()
 local held, gone = {}, {}
-for tag in string.gmatch(ARGV[3], '%S+') do
+for _, tag in ipairs(tags) do
   table.insert(redis.call('HEXISTS', unacked, tag) == 1 and held or gone, tag)
 end
-claim(held, tonumber(ARGV[2]), tonumber(ARGV[1]))
+claim(held, lease, worker_time)
 return gone
 """
 
 # Moves messages back to their lists if they are still held, and counts them.
-# ARGV: the push command, whether only if the lease has expired, then a tag and a message for
-# each of KEYS[5..].
 _RESTORE = """
+local push_command, only_expired = ARGV[1], ARGV[2] == '1'
+-- A tag and a message for each of the lists.
+local moves, lists = rest(ARGV, 3), rest(KEYS, 5)
+
 allow_when_full()
 local moved = 0
-for place = 1, #KEYS - 4 do
-  local tag, message = ARGV[1 + 2 * place], ARGV[2 + 2 * place]
-  if ARGV[2] == '0' or (tonumber(redis.call('ZSCORE', leases, tag)) or now) < now then
+for place, list in ipairs(lists) do
+  local tag, message = moves[2 * place - 1], moves[2 * place]
+  if not only_expired or (tonumber(redis.call('ZSCORE', leases, tag)) or now) < now then
     if message ~= '' and redis.call('HEXISTS', unacked, tag) == 1 then
-      redis.call(ARGV[1], KEYS[place + 4], message)
+      redis.call(push_command, list, message)
       moved = moved + 1
     end
-    redis.call('HDEL', unacked, tag)
-    redis.call('ZREM', index, tag)
-    redis.call('ZREM', leases, tag)
+    forget({tag})
   end
 end
 return moved
 """
 
-# ARGV: the tags.
 _REMOVE = """
-local tags = {}
-for tag in string.gmatch(ARGV[1], '%S+') do tags[#tags + 1] = tag end
-redis.call('HDEL', unacked, unpack(tags))
-redis.call('ZREM', index, unpack(tags))
-redis.call('ZREM', leases, unpack(tags))
+local tags = words(ARGV[1])
+
+forget(tags)
 """
 
-# Changes the hash KEYS[5]. ARGV: its lifetime, then fields and values. An empty value deletes.
 _NOTE = """
+local notes, lifetime = KEYS[5], ARGV[1]
+-- Fields and their values in turn. An empty value deletes its field.
+local changes = rest(ARGV, 2)
+
 allow_when_full()
-for i = 2, #ARGV, 2 do
-  if ARGV[i + 1] == '' then redis.call('HDEL', KEYS[5], ARGV[i])
-  else redis.call('HSET', KEYS[5], ARGV[i], ARGV[i + 1]) end
+for i = 1, #changes, 2 do
+  local field, value = changes[i], changes[i + 1]
+  if value == '' then redis.call('HDEL', notes, field)
+  else redis.call('HSET', notes, field, value) end
 end
-redis.call('EXPIRE', KEYS[5], ARGV[1])
+redis.call('EXPIRE', notes, lifetime)
 """
 
-# Ends a BRPOP that includes KEYS[5].
-_WAKE = """
-allow_when_full()
-redis.call('LPUSH', KEYS[5], '{}')
-redis.call('EXPIRE', KEYS[5], 5)
-"""
-
-# Uses each command that the others do, on KEYS[5]. A cluster refuses keys of different slots.
+# Uses each command that the others do, on a spare key. A cluster refuses keys of different slots.
 _CHECK = """
-allow_when_full()
 local key = KEYS[5]
+
+allow_when_full()
 for _, call in ipairs({
   {'HLEN', unacked}, {'ZCARD', index}, {'LPUSH', key, 1}, {'EXPIRE', key, 5}, {'RPUSH', key, 1},
   {'LLEN', key}, {'RPOP', key}, {'RPOP', key}, {'HSET', key, 1, 1}, {'HEXISTS', key, 1},
@@ -215,19 +259,21 @@ return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0,
 
 
 class Taken(NamedTuple):
-    queue: str
+    #: None if all the queues are empty.
+    queue: str | None
     tags: list[str]
     envelopes: list[bytes]
     #: Whether any of the queues has more.
     more: bool
 
 
-def _as_in_envelope(name: str) -> str:
-    return json.dumps(name)[1:-1]
-
-
 def _entry_end(queue: str | None) -> str:
     return f', "", {json.dumps(queue)}]'
+
+
+def _entry(tag: str, envelope: bytes, queue: str | None, old_tag: str = "") -> list[Any]:
+    """Return the arguments of ``_HOLD``."""
+    return [time.time(), tag, lease_in(tag), b"[" + envelope + _entry_end(queue).encode(), old_tag]
 
 
 def milliseconds(lease: float | None) -> int:
@@ -240,10 +286,6 @@ def lease_in(tag: str) -> int:
 
 def leases_key(channel: Any) -> str:
     return f"{channel.global_keyprefix}{NAMESPACE}:leases:{channel.unacked_key}"
-
-
-def wake_key(channel: Any, name: str) -> str:
-    return f"{NAMESPACE}:wake:{name}{_hash_tag(channel)}"
 
 
 def _hash_tag(channel: Any) -> str:
@@ -283,11 +325,17 @@ class RedisStore:
             leases_key(channel),
             f"{self._prefix}{NAMESPACE}:epoch{_hash_tag(channel)}",
         ]
-        self._hold, self._take, self._renew, self._remove = map(
-            self._script, (_HOLD, _TAKE, _RENEW, _REMOVE)
-        )
-        self._restore, self._wake, self._expired = map(self._script, (_RESTORE, _WAKE, _EXPIRED))
+        self._hold = self._script(_HOLD)
+        self._take = self._script(_TAKE)
+        self._renew = self._script(_RENEW)
+        self._remove = self._script(_REMOVE)
+        self._restore = self._script(_RESTORE)
+        self._expired = self._script(_EXPIRED)
         self._note = self._script(_NOTE)
+        #: Our tasks as the script takes them, and what that was made from.
+        self._tasks = b""
+        self._leases: Mapping[str, float | None] = {}
+        self._batches: Set[str] = set()
         #: As of the latest call that recorded a message.
         self.epoch: Any = None
         self._last_sweep = -math.inf
@@ -296,7 +344,7 @@ class RedisStore:
 
     def refusal(self, queues: Iterable[str]) -> str | None:
         """Return why Redis will not run our scripts, if that is for good."""
-        own = self._prefix + wake_key(self._channel, uuid.uuid4().hex)
+        own = f"{self._prefix}{NAMESPACE}:check:{uuid.uuid4().hex}{_hash_tag(self._channel)}"
         try:
             self._script(_CHECK)([*self._keys, own, *(self._list(queue, 0) for queue in queues)])
         except redis.ResponseError as exc:
@@ -312,19 +360,17 @@ class RedisStore:
             with self._client.pipeline(transaction=False) as pipe:
                 client = pipe if len(chunk) > 1 else None  # a pipeline first asks for the script
                 for delivery in chunk:
-                    tag, kombu = delivery.message.tag, delivery.message.kombu
+                    tag = delivery.message.tag
+                    kombu = delivery.message.kombu
                     envelope = dumps(kombu._raw).encode() if kombu else delivery.message.data
-                    entry = b"[" + envelope + _entry_end(delivery.queue).encode()
-                    reply = self._hold(self._keys, [time.time(), tag, lease_in(tag), entry], client)
+                    reply = self._hold(self._keys, _entry(tag, envelope, delivery.queue), client)
                 self.epoch = pipe.execute()[-1] if client else reply
             for delivery in chunk:
                 delivery.epoch = self.epoch
 
-    def hold_foreign(self, message: Any, tag: str) -> None:
-        """Record a message as kombu does."""
-        route = message.delivery_info
-        entry = dumps([message._raw, route["exchange"], route["routing_key"]])
-        self._hold(self._keys, [time.time(), tag, 0, entry])
+    def hold_envelope(self, tag: str, envelope: bytes, queue: str, old_tag: str) -> None:
+        """Record one message as held, and in the same step drop its record under an old tag."""
+        self.epoch = self._hold(self._keys, _entry(tag, envelope, queue, old_tag))
 
     def hold_again(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Record those whose record went with Redis's data, and return the others."""
@@ -340,22 +386,23 @@ class RedisStore:
     def take(
         self,
         limits: Mapping[str, int],
-        leases: Mapping[str, int],
-        batches: Iterable[str],
+        leases: Mapping[str, float | None],
+        batches: Set[str],
         tag_prefix: str,
     ) -> Taken:
         """Take messages from the first queue, by priority and then by order, that has any."""
         lists = [(queue, step) for step in self._channel.priority_steps for queue in limits]
-        tasks = [
-            {_as_in_envelope(task): str(lease) for task, lease in leases.items()},
-            dict.fromkeys(map(_as_in_envelope, batches), True),
-        ]
-        arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, json.dumps(tasks)]
+        tasks = self._describe(leases, batches)
+        arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, tasks]
         for queue in limits:
             arguments += [min(limits[queue], CHUNK), _entry_end(queue)]
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
-        place, more, tags, envelopes, epoch = self._take(keys, arguments)
-        self.epoch = epoch or self.epoch
+        place, more, tags, sizes, joined, epoch = self._take(keys, arguments)
+        if not place:
+            return Taken(None, [], [], more=False)
+        self.epoch = epoch
+        bounds = itertools.accumulate(map(int, sizes.split()), initial=0)
+        envelopes = [joined[start:end] for start, end in itertools.pairwise(bounds)]
         return Taken(lists[place - 1][0], tags.decode().split(), envelopes, bool(more))
 
     def remove(self, tags: Sequence[str]) -> None:
@@ -377,10 +424,6 @@ class RedisStore:
     def restore_foreign(self, tag: str) -> None:
         """Return a message that kombu recorded, in kombu's way."""
         self._channel.qos.restore_by_tag(tag)
-
-    def interrupt(self, queue: str) -> None:
-        """End a BRPOP that includes this private queue."""
-        self._wake([*self._keys, self._prefix + queue])
 
     def track(self) -> Any:
         """Return a connection that hears when a key which this one has read changes, if allowed."""
@@ -437,7 +480,8 @@ class RedisStore:
         if first:  # a new worker has seen no outage, but Redis knows when it was last down
             self._gaps.append((now - self._uptime(), math.inf))
             self._last_sweep = now
-        gap, self._last_sweep = now - self._last_sweep, now
+        gap = now - self._last_sweep
+        self._last_sweep = now
         if gap < 0:  # this is another server's clock
             self._gaps = deque([(now, math.inf)], self._gaps.maxlen)
         elif gap > _GAP:
@@ -457,6 +501,17 @@ class RedisStore:
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._channel.close()
+
+    def _describe(self, leases: Mapping[str, float | None], batches: Set[str]) -> bytes:
+        """Return our tasks as the script takes them. They seldom change, and may be hundreds."""
+        if leases != self._leases or batches != self._batches:
+            self._leases = dict(leases)
+            self._batches = set(batches)
+            self._tasks = ",".join(
+                f"{json.dumps(task)}:{milliseconds(lease)}:{int(task in batches)}"
+                for task, lease in leases.items()
+            ).encode()
+        return self._tasks
 
     def _script(self, text: str) -> Any:
         return self._client.register_script(_PRELUDE + text)
@@ -480,7 +535,8 @@ class RedisStore:
         """Yield each tag with its list and its message, which is empty if there is none."""
         for chunk in chunks(tags, CHUNK):
             for tag, entry in zip(chunk, self._client.hmget(self._keys[0], chunk), strict=True):
-                key, message = self._keys[0], ""
+                key = self._keys[0]
+                message = ""
                 try:
                     if entry:
                         payload, _, queue = json.loads(entry)

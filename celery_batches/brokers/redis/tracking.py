@@ -10,7 +10,18 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from ...compat import hooks
+
 _KIND = "TRACKING"
+
+
+def unwatch(descriptor: int, cycle: Any, hub: Any) -> None:
+    """Take a socket out of kombu's poller, and out of the event loop if there is one."""
+    cycle._fd_to_chan.pop(descriptor, None)
+    with contextlib.suppress(Exception):  # a lost connection may have closed the poller
+        cycle.poller.unregister(descriptor)
+    if hub:
+        hub.remove(descriptor)
 
 
 class Tracking:
@@ -27,17 +38,13 @@ class Tracking:
         self._on_notice = on_notice
         self.is_open = True
         self.handlers = {_KIND: self._read}
-        cycle._fd_to_chan[self._number] = self, _KIND
+        hooks.REDIS_NOTICES.put(cycle, self._number, (self, _KIND))
         cycle.poller.register(self._socket, cycle.eventflags)
 
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
-            self._cycle._fd_to_chan.pop(self._number, None)
-            with contextlib.suppress(Exception):  # a lost connection may have closed the poller
-                self._cycle.poller.unregister(self._socket)
-            if self._hub:
-                self._hub.remove(self._number)
+            unwatch(self._number, self._cycle, self._hub)
             self._connection.disconnect()
 
     def _read(self) -> None:

@@ -4,9 +4,8 @@ import inspect
 
 import celery
 from celery.worker import request
-from kombu.transport import redis
 
-for module, old in [(redis, "_q_for_pri"), (request, "_announce_revoked")]:
+for module, old in [(request, "_announce_revoked")]:
     exec(inspect.getsource(module).replace(old, f"{old}_renamed"), vars(module))
 celery.version_info = celery.version_info._replace(minor=99)
 

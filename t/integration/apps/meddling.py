@@ -39,16 +39,17 @@ def stumble(state):
 
 @control_command()
 def replace_socket(state, task):
-    """Do what redis-py does when the health check before a BRPOP fails, as a message comes."""
-    connection = state.consumer.task_consumer.channel.client.connection
+    """Do what redis-py does when a subscription's health check fails, as a message comes."""
+    consumer = state.consumer
+    channels = consumer.connection.transport.channels
+    connection = next(each._in_listen for each in channels if each._in_listen)
 
-    def check_health():
-        del connection.check_health
+    def replace():
         connection.disconnect()
         connection.connect()
         app.send_task(task, [0])
 
-    connection.check_health = check_health
+    consumer.hub.call_later(0, replace)  # once kombu has finished reading this command
     return {"ok": "will replace"}
 
 
