@@ -160,7 +160,8 @@ class SimpleRequest(Generic[T]):
     def from_request(cls, request: Any) -> SimpleRequest:
         """Copy a ``celery.worker.request.Request`` into a form that pickles."""
         simple = assemble(cls, request.request_dict, payload_of(request), request.ignore_result)
-        simple.id, simple.name = request.id, request.name
+        simple.id = request.id
+        simple.name = request.name
         return simple
 
     @cached_property
@@ -226,9 +227,11 @@ def assemble(
 ) -> SimpleRequest:
     """Make a request of a ``request_dict`` and its args, kwargs and canvas."""
     args, kwargs, embed = payload
-    get, embed, retries = fields.get, embed or {}, fields.get("retries")
+    embed = embed or {}
+    get = fields.get
+    retries = get("retries")
     delivery_info = fields["delivery_info"]
-    return cls(
+    request = cls(
         fields["id"],
         get("shadow") or fields["task"],
         args,
@@ -239,20 +242,22 @@ def assemble(
         get("reply_to"),
         get("correlation_id"),
         fields,
-        task=fields["task"],
-        retries=retries if type(retries) is int else _count(retries),
-        eta=get("eta"),
-        expires=get("expires"),
-        redelivered=bool(delivery_info.get("redelivered") or get("redelivered")),
-        callbacks=embed.get("callbacks"),
-        errbacks=embed.get("errbacks"),
-        chain=embed.get("chain"),
-        chord=embed.get("chord"),
-        group=get("group"),
-        group_index=get("group_index"),
-        parent_id=get("parent_id"),
-        root_id=get("root_id"),
     )
+    # Passing these as keywords would take twice as long as all the rest.
+    request.task = fields["task"]
+    request.retries = retries if type(retries) is int else _count(retries)
+    request.eta = get("eta")
+    request.expires = get("expires")
+    request.redelivered = bool(delivery_info.get("redelivered") or get("redelivered"))
+    request.callbacks = embed.get("callbacks")
+    request.errbacks = embed.get("errbacks")
+    request.chain = embed.get("chain")
+    request.chord = embed.get("chord")
+    request.group = get("group")
+    request.group_index = get("group_index")
+    request.parent_id = get("parent_id")
+    request.root_id = get("root_id")
+    return request
 
 
 def _count(value: Any) -> int:

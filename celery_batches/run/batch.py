@@ -140,7 +140,8 @@ def record_unfinished(
 def _build(task: Any, batch: Batch, positions: Iterable[int]) -> dict[int, SimpleRequest]:
     """Return the requests that are still wanted by position. A malformed one has failed already."""
     accept = prepare_accept_content(task.app.conf.accept_content)
-    requests, withdrawn = {}, batch.withdrawals.read()
+    requests = {}
+    withdrawn = batch.withdrawals.read()
     with _no_collection():
         for position in positions:
             if position not in withdrawn:

@@ -78,7 +78,8 @@ class Batch:
     lag: float | None = None
 
     def plan(self, flush: Flush[Any], split: bool, keep: bool) -> None:
-        self.reason, self.wait = flush.reason.value, flush.wait
+        self.reason = flush.reason.value
+        self.wait = flush.wait
         self.split = split
         self.keep = keep
         if flush.replaced:

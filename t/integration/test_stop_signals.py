@@ -163,7 +163,7 @@ def test_a_frozen_redis_does_not_keep_the_worker(cluster, pool, timeout, stuck_i
         fail_before_heartbeat(cluster, lambda: cluster.broker.kill("SIGSTOP"))
     elif stuck_in == "reconnect":
         worker.ask("hold_reconnect")
-        cluster.broker.client.client_kill_filter(_type="normal", skipme=True)
+        cluster.broker.client.client_kill_filter(_type="pubsub", skipme=True)
         wait_for(lambda: cluster.ledger.read("reconnecting"), "the consumer to stop")
         cluster.broker.kill("SIGSTOP")
         cluster.ledger.open_gate("reconnect")

@@ -33,13 +33,13 @@ def published(**options):
             return connection.default_channel._get("parsed")
 
 
-def content_header(headers):
+def content_header(headers, **properties):
     message = amqp.Message(
         application_headers=headers,
         content_type="application/json",
         content_encoding="utf-8",
-        priority=3,
         reply_to="me",
+        **properties,
     )
     return bytes(12) + message._serialize_properties()
 
@@ -93,17 +93,51 @@ def test_an_envelope_that_is_no_json_is_known_by_its_task_and_keeps_its_bytes(da
     assert (task, id, message.readable_parts(task, id).body) == ("job", "the-id", data)
 
 
+def unlike(value):
+    return (
+        value[::-1]
+        if isinstance(value, (str, list))
+        else value ^ 1
+        if type(value) is int
+        else value
+    )
+
+
+PROPERTIES = st.fixed_dictionaries(
+    {},
+    optional={
+        "delivery_mode": st.integers(1, 2),
+        "priority": st.integers(0, 9),
+        "correlation_id": TEXT,
+        "timestamp": st.integers(0, 2**40),
+    },
+)
+
+
 @settings(derandomize=True, deadline=None)
-@given(st.dictionaries(TEXT, VALUES), TEXT, TEXT, st.booleans())
-def test_frames_open_as_py_amqp_opens_them(headers, exchange, key, redelivered):
+@given(st.dictionaries(TEXT, VALUES), PROPERTIES, TEXT, TEXT, st.booleans())
+def test_frames_open_as_py_amqp_opens_them(headers, others, exchange, key, redelivered):
     # A table of the same shape, but other values, comes first and leaves its layout behind.
-    twin = {key: value[::-1] if isinstance(value, str) else value for key, value in headers.items()}
-    frames.peek(content_header(twin))
-    header = content_header(headers)
+    twin = {key: unlike(value) for key, value in headers.items()}
+    header = content_header(headers, **others)
     method = bytes(4) + dumps("sLbss", ["tag", 7, redelivered, exchange, key])
+    frames.decode((method, content_header(twin, **others), b""))
     _, properties, delivery_info, *_ = frames.decode((method, header, b""))
     assert properties == decode_properties_basic(header, 12)[0]
     assert list(delivery_info.values()) == ["tag", 7, redelivered, exchange, key]
+
+
+@pytest.mark.parametrize("value", [[1], [[1]], {"a": [1]}])
+def test_what_is_changed_in_one_message_does_not_show_in_the_next(value):
+    method = bytes(4) + dumps("sLbss", ["tag", 7, False, "", ""])
+    delivery = method, content_header({"mine": value}), b""
+    first = frames.decode(delivery)
+    expected = repr(first)
+    mine = first.headers["mine"]
+    for each in [*(mine.values() if isinstance(mine, dict) else mine), mine, first.properties]:
+        if each != 1:
+            each.clear()
+    assert repr(frames.decode(delivery)) == expected
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 Walking the table of headers in Python is the largest cost of a message. But one sender's tables
 have the same keys, types and mostly the same lengths, so one walk tells where the values lie in
-the next. Finding the task and id so takes a ninth of py-amqp's time, and decoding all two thirds.
+the next. Finding the task and id so takes a ninth of py-amqp's time, and decoding all a third.
 """
 
+import functools
 import struct
 from typing import Any
 
@@ -15,6 +16,10 @@ from ...message import Parts, inflated
 _NULL, _TEXT = b"VS"
 _SIZED = b"SAFx"  # the types whose value begins with its length
 _MOST_LAYOUTS = 1024
+# The flags of the properties that follow the table, in their order.
+_DELIVERY_MODE = 0x10
+_PRIORITY = 0x08
+_CORRELATION_ID = 0x04
 _PLAIN_TYPES = {
     **dict.fromkeys(("eta", "expires", "stamped_headers", "compression", "redelivered"), "V"),
     **{"retries": "I", "timelimit": "A"},
@@ -56,11 +61,33 @@ def decode(frames: Frames, body_only: bool = False) -> Parts:
         "routing_key": method[key_at + 1 :].decode(),
     }
     start, end = _find_table(header)
-    table, others = header[start:end], header[: start - 4] + bytes(4) + header[end:]
-    properties = serialization.decode_properties_basic(others, 12)[0]
+    table = header[start:end]
+    properties = _properties_around(header, start, end)
     headers = properties["application_headers"] = _layout_of(table).read(table)
-    content = properties["content_type"], properties["content_encoding"], inflated(body, headers)
-    return Parts(headers, properties, delivery_info, *content)
+    content_type = properties["content_type"]
+    encoding = properties["content_encoding"]
+    return Parts(
+        headers, properties, delivery_info, content_type, encoding, inflated(body, headers)
+    )
+
+
+def _properties_around(header: bytes, start: int, end: int) -> dict[str, Any]:
+    """Read all but the table. One sender's properties differ only in the correlation id."""
+    flags = header[12]
+    before = header[12 : start - 4] + b"\0\0\0\0"
+    if not flags & _CORRELATION_ID:
+        return _read_properties(before + header[end:]).copy()
+    at = end + bool(flags & _DELIVERY_MODE) + bool(flags & _PRIORITY)
+    after = at + 1 + header[at]
+    properties = _read_properties(before + header[end:at] + b"\0" + header[after:]).copy()
+    properties["correlation_id"] = header[at + 1 : after].decode("utf-8", "surrogatepass")
+    return properties
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _read_properties(data: bytes) -> dict[str, Any]:
+    properties: dict[str, Any] = serialization.decode_properties_basic(data, 0)[0]
+    return properties
 
 
 def _find_table(header: bytes) -> tuple[int, int]:
@@ -72,30 +99,36 @@ def _find_table(header: bytes) -> tuple[int, int]:
 
 class _Layout:
     def __init__(self, table: bytes) -> None:
-        kinds, places = dict.fromkeys(("stamped_headers", "compression", "redelivered"), "V"), {}
-        self._others: list[tuple[str, int]] = []
+        kinds = dict.fromkeys(("stamped_headers", "compression", "redelivered"), "V")
+        places = {}
         self._text_keys: list[str] = []
-        fixed = texts = ">"
+        #: The keys of the values that are neither text nor null, and where their items begin.
+        self._other_items: dict[str, int] = {}
+        fixed = texts = others = ">"
         at = 0
         while at < len(table):
             item = at + 1 + table[at]
-            key, kind, start = table[at + 1 : item].decode(), table[item], item + 1
-            if kind in _SIZED:
-                start, end = start + 4, start + 4 + int.from_bytes(table[start : start + 4], "big")
-            else:
-                end = start if kind == _NULL else serialization._read_item(table, item)[1]
-            kinds[key], places[key] = chr(kind), slice(start, end)
+            key = table[at + 1 : item].decode()
+            kind = table[item]
+            start, end = _find_value(table, item)
+            kinds[key] = chr(kind)
+            places[key] = slice(start, end)
             if kind == _TEXT:
                 self._text_keys.append(key)
             elif kind != _NULL:
-                self._others.append((key, item))
+                self._other_items[key] = item
             fixed += f"{start - at}s{end - start}x"
             texts += f"{start - at}x{end - start}{'s' if kind == _TEXT else 'x'}"
+            others += f"{start - at}x{end - start}{'x' if kind in (_TEXT, _NULL) else 's'}"
             at = end
         #: Returns a table's keys, types and lengths, which must be as expected.
-        self.fixed, self._texts = struct.Struct(fixed).unpack, struct.Struct(texts).unpack
+        self.fixed = struct.Struct(fixed).unpack
         self.expected = self.fixed(table)
+        self._texts = struct.Struct(texts).unpack
+        self._others = struct.Struct(others).unpack
         self._nulls = dict.fromkeys(places)
+        #: The other values seldom change, so the latest are kept: as bytes, and as they were read.
+        self._latest: tuple[object, dict[str, Any], list[str]] = None, {}, []
         named = kinds.get("task") == kinds.get("id") == "S"
         self.task_and_id = (places["task"], places["id"]) if named else None
         #: Where the time limits lie, if the types are those of a plain message.
@@ -103,15 +136,45 @@ class _Layout:
 
     def read(self, table: bytes) -> dict[str, Any]:
         """Return what py-amqp would."""
-        values = self._nulls.copy()
+        values = self._read_others(table)
         for key, text in zip(self._text_keys, self._texts(table), strict=True):
             try:
                 values[key] = text.decode()
             except UnicodeDecodeError:
                 values[key] = text
-        for key, item in self._others:
-            values[key] = serialization._read_item(table, item)[0]
         return values
+
+    def _read_others(self, table: bytes) -> dict[str, Any]:
+        encoded = self._others(table)
+        latest, values, containers = self._latest
+        if encoded != latest:
+            values = self._nulls.copy()
+            for key, item in self._other_items.items():
+                values[key] = serialization._read_item(table, item)[0]
+            containers = [key for key in self._other_items if _is_container(values[key])]
+            if any(_is_nested(values[key]) for key in containers):
+                return values  # a shallow copy would let two requests share a part of it
+            self._latest = encoded, values, containers
+        values = values.copy()
+        for key in containers:
+            values[key] = values[key].copy()
+        return values
+
+
+def _find_value(table: bytes, item: int) -> tuple[int, int]:
+    """An item is a letter for the type, for some types a length, and the value."""
+    start = item + 1
+    if table[item] in _SIZED:
+        return start + 4, start + 4 + int.from_bytes(table[start : start + 4], "big")
+    return start, start if table[item] == _NULL else serialization._read_item(table, item)[1]
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, (list, dict))
+
+
+def _is_nested(container: list[object] | dict[str, object]) -> bool:
+    return any(map(_is_container, container.values() if isinstance(container, dict) else container))
 
 
 _layouts: dict[tuple[int, bytes], _Layout] = {}
