@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .client.publishing import publish
+from .publishing import publish
 from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
 from .recovery import many_etas, renewal, takeover

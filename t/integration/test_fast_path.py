@@ -101,14 +101,14 @@ def test_a_no_ack_queue_and_a_broadcast_leave_nothing_held(cluster, kind):
 
 def test_a_redis_that_closes_idle_connections_causes_no_reconnect(cluster):
     """Mingle leaves the connection of a BRPOP behind, which nothing uses again."""
-    worker = cluster.worker(batch={"flush_every": 1})
     client = cluster.broker.client
+    others = {each["id"] for each in client.client_list()}
+    worker = cluster.worker(batch={"flush_every": 1})
+    wait_for(lambda: not client.info()["blocked_clients"], "mingle's BRPOP to end")
     cluster.send("batch", [0])
     cluster.wait(1)
-    wait_for(lambda: not client.info()["blocked_clients"], "mingle's BRPOP to end")
-    worker.await_control()
-    (idle,) = [each for each in client.client_list() if each["cmd"] == "brpop"]
-    client.client_kill_filter(_id=idle["id"])
+    (idle,) = {each["id"] for each in client.client_list() if each["cmd"] == "brpop"} - others
+    client.client_kill_filter(_id=idle)
     worker.await_control()
     cluster.send("batch", [1])
     assert cluster.wait(2) == [0, 1]
