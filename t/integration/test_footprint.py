@@ -31,13 +31,12 @@ def test_a_worker_with_none_of_our_tasks_is_barely_patched(cluster, broker):
     assert (worker.ask("inflight"), worker.ask("batches")) == ([], {})
 
 
-def test_a_later_celery_that_lacks_private_names_is_named_and_batches_go_on(cluster):
+def test_a_later_celery_works_and_is_warned_of_once(cluster):
     cluster.send("batch", range(50))
     options = {"flush_every": 50, "acks_late": True}
     worker = cluster.worker(module="t.integration.apps.future", batch=options)
     cluster.wait(50)
     assert cluster.batches() == [list(range(50))]
     cluster.assert_nothing_left()
-    worker.reconnect(lambda: cluster.broker.client.client_kill_filter(_type="normal", skipme=True))
-    assert "This transport lacks _q_for_pri" in worker.logs()
+    worker.reconnect(lambda: cluster.broker.client.client_kill_filter(_type="pubsub", skipme=True))
     assert worker.logs().count("has not been tested with Celery") == 1
