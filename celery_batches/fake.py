@@ -1,9 +1,8 @@
-"""A worker for tests: the real buffer and run code, with a clock that is moved by hand."""
+"""A worker for tests: the real engine and run code, with a clock that is moved by hand."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -20,28 +19,24 @@ from kombu.serialization import prepare_accept_content
 
 from .compat.producer import Outgoing, collect, using_backend
 from .compat.tasks import unproxied
-from .core.flush import members, only
-from .core.policy import Action, decide
-from .core.registry import Delivery
-from .core.schedule import Schedule
-from .message import Item, Parts, as_parts, build_request, read_call, time_in
+from .core.clock import ManualClock
+from .core.engine import Claim, Engine, Record
+from .core.flush import members
+from .core.registry import BrokerAction, Delivery
+from .core.schedule import Run
+from .core.task_queue import TaskQueue
+from .message import Parts, RawMessage, as_parts, build_request, read_call, time_in
 from .options import Options
-from .request import Outcome, SimpleRequest, Status, cause_of
+from .request import ALONE, Outcome, SimpleRequest, Status, cause_of
 from .run import aio
 from .run.batch import record_unfinished, run_items
 from .run.protocol import Batch, Ending
 from .task import Batches
-from .worker.task_queue import Arrival, classify, limits_of, policy_of, reads_requests, rules_of
+from .worker.places import place_of, reads_requests
+from .worker.tasks import config_of
 
 #: Sums of seconds are not exact.
 _SLACK = 1e-6
-
-
-@dataclass
-class _Queue:
-    task: Any
-    options: Options
-    schedule: Schedule
 
 
 @dataclass
@@ -49,7 +44,7 @@ class FakeWorker:
     """Runs a batch as soon as it is due, in the calling thread. A run takes no time."""
 
     _app: Celery
-    _queues: dict[str, _Queue]
+    _tasks: dict[str, Any]
     #: The requests of each run so far, the parts of an isolated batch included.
     batches: list[list[SimpleRequest]] = field(default_factory=list)
     #: Why each was flushed.
@@ -58,7 +53,7 @@ class FakeWorker:
     dead_letters: list[tuple[SimpleRequest, BaseException]] = field(default_factory=list)
     #: The task, arguments and keywords of each call that was sent to another task.
     other_calls: list[tuple[str, Any, Any]] = field(default_factory=list)
-    _now: float = 0
+    _clock: ManualClock = field(default_factory=ManualClock)
     _inbox: list[Parts] = field(default_factory=list)
     #: They wait for ``advance``, or a body that always requeues would never let a call return.
     _requeued: list[Parts] = field(default_factory=list)
@@ -66,7 +61,12 @@ class FakeWorker:
 
     def __post_init__(self) -> None:
         self._began = self._app.now()
-        self._serials = itertools.count()
+        self._options = {name: Options.of(task) for name, task in self._tasks.items()}
+        self._engine = Engine(self._clock, lambda delivery: str(delivery.serial))
+        for name, task in self._tasks.items():
+            config = config_of(task, self._options[name], self._app.conf.worker_prefetch_multiplier)
+            policy = replace(config.policy, reruns_in_place=False)
+            self._engine.configure(name, replace(config, policy=policy))
         self._accept = prepare_accept_content(self._app.conf.accept_content)
 
     def advance(self, seconds: float | timedelta = 0) -> None:
@@ -74,20 +74,19 @@ class FakeWorker:
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not 0 <= seconds < math.inf:
             raise ValueError(f"The clock cannot move by {seconds} seconds")
-        end, self._inbox, self._requeued = self._now + seconds, self._inbox + self._requeued, []
+        clock = self._clock
+        end = clock.now + seconds
+        self._inbox += self._requeued
+        self._requeued = []
         self._work()
-        while (when := self._next_event()) <= end + _SLACK:
-            self._now = max(self._now, when)
+        while (when := self._engine.next_look()) <= end + _SLACK:
+            clock.now = max(clock.now, when)
             self._work()
-        self._now = max(self._now, end)
-
-    def _next_event(self) -> float:
-        schedules = [queue.schedule for queue in self._queues.values()]
-        return min(min(each.next_flush(), each.next_event()) for each in schedules)
+        clock.now = max(clock.now, end)
 
     def now(self) -> Any:
         """Return the time on the clock, as ``app.now()`` does meanwhile."""
-        return self._began + timedelta(seconds=self._now)
+        return self._began + timedelta(seconds=self._clock.now)
 
     def _seconds(self, moment: Any) -> float:
         return float((moment - self._began).total_seconds()) if moment else math.inf
@@ -108,88 +107,94 @@ class FakeWorker:
             return
         self._working = True
         try:
-            while self._inbox or any(map(self._run_next, self._queues.values())):
+            while self._inbox or self._engine.next_look() <= self._clock.now:
                 if self._inbox:
-                    self._buffer(self._inbox.pop(0))
+                    self._admit(self._inbox.pop(0))
+                    continue
+                for command in self._engine.look():
+                    if isinstance(command, Record):
+                        self._record(*command)
+                    elif isinstance(command, Claim) and (run := self._engine.take(command.queue)):
+                        self._run(command.queue, run)
+                self._settle()
         finally:
             self._working = False
+            self._engine.drop_claims()  # which an error in a hook may have left unanswered
 
-    def _buffer(self, parts: Parts) -> None:
+    def _admit(self, parts: Parts) -> None:
         headers, (args, kwargs, _) = read_call(parts, self._accept)
-        if not (queue := self._queues.get(headers["task"])):
+        if not (options := self._options.get(headers["task"])):
             self.other_calls.append((headers["task"], args, kwargs))
             return
-        delivery = Delivery(headers["task"], headers["id"], parts, self._now)
+        now = self._clock.now
+        message = RawMessage(None, None, as_parts, parts, 0)
+        delivery = Delivery(headers["task"], headers["id"], message, now, claimed=True)
+        delivery.alone = bool(headers.get(ALONE))
         delivery.expires = self._seconds(time_in(headers, "expires"))
-        if delivery.expires < self._now:
-            self._record(queue, [delivery], Outcome(Status.EXPIRED))
+        if now + _SLACK < (due := self._seconds(time_in(headers, "eta"))) < math.inf:
+            delivery.eta = due
+        self._engine.registry.add(delivery)
+        if self._has_expired(delivery):
             return
-        delivery.serial = next(self._serials)
-        due = self._seconds(time_in(headers, "eta"))
-        eta = due if self._now + _SLACK < due < math.inf else None
         try:
-            request = self._request(queue, parts) if reads_requests(queue.options) else None
-            place = classify(queue.options, request, Arrival(delivery, parts, eta))
+            request = self._request(delivery) if reads_requests(options) else None
+            self._engine.place(delivery, place_of(options, request, delivery, parts))
         except Exception as exc:
-            self._record(queue, [delivery], Outcome(Status.FAILED, exc))
-            return
-        delivery.key = place[0]
-        if eta is not None:
-            queue.schedule.buffer.schedule(delivery, eta, *place)
-        else:
-            queue.schedule.buffer.add(delivery, self._now, *place)
+            self._engine.fail(delivery, Outcome(Status.FAILED, exc))
 
-    def _run_next(self, queue: _Queue) -> bool:
-        queue.schedule.advance(self._now)
-        if not (run := queue.schedule.take(self._now)):
-            return False
-        if expired := [d for d in members(run.flush) if d.expires < self._now]:
-            self._record(queue, expired, Outcome(Status.EXPIRED))
-        run.flush = only(run.flush, lambda delivery: delivery not in expired)
-        deliveries = members(run.flush)
-        batch = self._batch(deliveries)
+    def _has_expired(self, delivery: Delivery) -> bool:
+        if has_expired := delivery.expires < self._clock.now:
+            self._engine.fail(delivery, Outcome(Status.EXPIRED))
+        return has_expired
+
+    def _run(self, queue: TaskQueue, run: Run) -> None:
+        task = self._tasks[queue.name]
+        for delivery in members(run.flush):
+            self._has_expired(delivery)
+        if not self._engine.submit(queue, run):
+            return
+        batch = _batch_of(run)
         batch.plan(run.flush, *queue.schedule.leaves_failures_open(run))
-        requests = (self._request(queue, delivery.message) for delivery in run.flush.items)
-        if valid := [request for request in requests if not request._invalid]:
+        if valid := [each for each in map(self._request, run.flush.items) if not each._invalid]:
             self.batches.append(valid)
             self.reasons.append(batch.reason)
-        ending = aio.clear_of_loop(queue.task, lambda: self._run(queue.task, batch))
-        again = self._settle(queue, deliveries, ending)
-        for bad in queue.schedule.end(run, self._now, ending.health, again):
-            self._record(queue, [bad], Outcome(Status.FAILED, bad.error or ending.cause))
-        return True
 
-    def _run(self, task: Any, batch: Batch) -> Ending:
-        with using_backend(self._app, task.backend):  # an async body may be on another thread
-            return run_items(task, batch)
+        def call() -> Ending:
+            with using_backend(self._app, task.backend):  # an async body may be on another thread
+                return run_items(task, batch)
 
-    def _record(self, queue: _Queue, deliveries: list[Delivery], outcome: Outcome) -> None:
-        batch, wanted = self._batch(deliveries), [outcome] * len(deliveries)
-        ending = record_unfinished(queue.task, batch, wanted, contextlib.nullcontext())
-        self._settle(queue, deliveries, ending)
+        ending = aio.clear_of_loop(task, call)
+        run.health = ending.health
+        self._engine.end(queue, run, ending.outcomes, Outcome(Status.FAILED, ending.cause))
 
-    def _settle(self, queue: _Queue, deliveries: list[Delivery], ending: Ending) -> set[Delivery]:
-        """Do what the worker's policy says, and return the requests that are to run again here."""
-        policy = replace(policy_of(queue.task, queue.options), reruns_in_place=False)
-        again = set()
-        for delivery, outcome in zip(deliveries, ending.outcomes, strict=True):
-            action, parts = decide(outcome.status, policy).action, delivery.message
-            if action is Action.DEAD_LETTER:
-                self.dead_letters.append((self._request(queue, parts), cause_of(outcome)))
-            elif action is Action.REQUEUE:
-                route = {**parts.delivery_info, "redelivered": True}
-                self._requeued.append(parts._replace(delivery_info=route))
-            elif action is Action.RERUN:
-                delivery.error = ending.cause
-                again.add(delivery)
-        return again
+    def _record(self, queue: TaskQueue, run: Run, outcomes: list[Outcome]) -> None:
+        task = self._tasks[queue.name]
+        ending = record_unfinished(task, _batch_of(run), outcomes, contextlib.nullcontext())
+        self._engine.end(queue, run, ending.outcomes)
 
-    def _batch(self, deliveries: list[Delivery]) -> Batch:
-        items: list[Item] = [(as_parts, delivery.message) for delivery in deliveries]
-        return Batch(uuid(), "fake", items, [delivery.id for delivery in deliveries])
+    def _settle(self) -> None:
+        """Be a broker that accepts everything."""
+        settlement = self._engine.settlement
+        while settlement.to_publish:
+            outbox, deliveries = settlement.to_publish.popitem()
+            for delivery in deliveries:
+                assert delivery.failure is not None
+                self.dead_letters.append((self._request(delivery), cause_of(delivery.failure)))
+            settlement.published(outbox, deliveries)
+        for delivery in settlement.owed.get(BrokerAction.REQUEUE, ()):
+            parts = delivery.message.parts()
+            route = {**parts.delivery_info, "redelivered": True}
+            self._requeued.append(parts._replace(delivery_info=route))
+        settlement.owed.clear()
 
-    def _request(self, queue: _Queue, parts: Parts) -> SimpleRequest:
-        return build_request(parts, queue.task, "fake", self._accept)
+    def _request(self, delivery: Delivery) -> SimpleRequest:
+        task = self._tasks[delivery.task]
+        return build_request(delivery.message.parts(), task, "fake", self._accept)
+
+
+def _batch_of(run: Run) -> Batch:
+    items = [(each.message.decode, each.message.data) for each in run.deliveries]
+    return Batch(uuid(), "fake", items, [each.id for each in run.deliveries])
 
 
 class _Results(KeyValueStoreBackend):  # type: ignore[misc]
@@ -228,12 +233,9 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
     tasks = [unproxied(each) for each in (task, *others)]
     if wrong := [each for each in tasks if not isinstance(each, Batches)]:
         raise TypeError(f"{wrong[0]!r} is not a Batches task")
-    app, queues = tasks[0].app, {}
-    for each in tasks:
-        options = Options.of(each)
-        limits = limits_of(options, app.conf.worker_prefetch_multiplier)
-        queues[each.name] = _Queue(each, options, Schedule(limits, rules_of(options)))
-    worker, send_task = FakeWorker(app, queues), app.send_task
+    app = tasks[0].app
+    worker = FakeWorker(app, {each.name: each for each in tasks})
+    send_task = app.send_task
 
     def send(*args: Any, **options: Any) -> Any:
         producer = app.amqp.Producer(connection, auto_declare=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from celery import states
 from celery.app.task import Context
@@ -28,6 +28,9 @@ else:
 RESENT = "x-batches-resent"
 #: The header that counts how often a dead letter has been sent back.
 REPLAYS = "x-batches-replays"
+#: The headers of a replayed request that is to run in a batch of its own, and of its first failure.
+ALONE = "x-batches-alone"
+FIRST_FAILED_AT = "x-batches-first-failed-at"
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {

@@ -18,7 +18,12 @@ from celery import states, uuid
 
 from .client import payloads
 from .compat.tasks import unproxied
-from .core.isolation import Search
+from .core.buffer import Limits
+from .core.clock import ManualClock
+from .core.engine import Engine, Place
+from .core.registry import Delivery
+from .core.schedule import Rules
+from .core.task_queue import Config
 from .fake import FakeWorker, fake_worker
 from .options import Options
 from .request import STATES, Outcome, SimpleRequest, Status
@@ -59,31 +64,38 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
 
 
 def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
-    isolate = Options.of(task).isolate_failures
-    search: Search[int] = Search(len(requests))
-    outcomes: dict[int, Outcome] = {}
-    part = list(range(len(requests)))
-    while part:
-        batch = local_batch(split=isolate and len(part) > 1 and search.may_split)
-        run = trace(task, batch, [_fresh(requests[i], task) for i in part], Mode.DRY)
-        outcomes.update(zip(part, run.outcomes, strict=True))
-        suspects = [i for i in part if outcomes[i].status is Status.SUSPECTED]
-        search.record(run.health, suspects)
-        part = search.take() if search else []
-    return [_result(request, outcomes[i]) for i, request in enumerate(requests)]
+    engine = Engine(ManualClock(), lambda delivery: str(delivery.serial))
+    rules = Rules(isolate_failures=Options.of(task).isolate_failures)
+    queue = engine.configure(task.name, Config(Limits(len(requests) or 1, 0), rules))
+    deliveries = [Delivery(task.name, request.id, request, 0) for request in requests]
+    for delivery in deliveries:
+        engine.registry.add(delivery)
+        engine.place(delivery, Place())
+    outcomes: dict[Delivery, Outcome] = {}
+    while (run := engine.take(queue)) and engine.submit(queue, run):
+        batch = local_batch(split=queue.schedule.leaves_failures_open(run)[0])
+        ending = trace(
+            task, batch, [_fresh(each.message, task) for each in run.deliveries], Mode.DRY
+        )
+        outcomes.update(zip(run.deliveries, ending.outcomes, strict=True))
+        run.health = ending.health
+        engine.end(queue, run, ending.outcomes)
+    return [_result(each.message, outcomes[each]) for each in deliveries]
 
 
 def _fresh(request: SimpleRequest, task: Any) -> SimpleRequest:
     """Build the request anew for one run, as a worker does from its message."""
     fresh = copy.copy(request)
-    fresh.args, fresh.kwargs = copy.deepcopy((request.args, request.kwargs))
-    fresh.name, fresh.task = request.name or task.name, task.name
+    args = request.args
+    if getattr(task, "has_payload", False):
+        args = list(task.signature(args).args)  # as they would be sent
+    fresh.args, fresh.kwargs = copy.deepcopy((args, request.kwargs))
+    fresh.name = request.name or task.name
+    fresh.task = task.name
     fresh.ignore_result = request.ignore_result or bool(task.ignore_result)
     fields = {"id": request.id, "task": task.name, "retries": request.retries}
     fresh.request_dict = {**fresh.headers, **fields, **request.request_dict}
     vars(fresh).pop("payload", None)
-    if getattr(task, "has_payload", False):
-        fresh.args = list(task.signature(fresh.args).args)  # as they would be sent
     return payloads.load(task, fresh)
 
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from .base import PATIENCE, Broker, Host, LeaseClient, NotesRefused, Receive
+from .base import LOST, PATIENCE, Broker, CrashLog, Host, LeaseClient, NotesRefused, Receive
 
 __all__ = [
+    "LOST",
     "PATIENCE",
     "Broker",
     "Connector",
+    "CrashLog",
     "Host",
     "LeaseClient",
     "NotesRefused",
@@ -48,6 +50,12 @@ class Connector:
                 "tested: at a shutdown, running work goes on and the rest is left to kombu"
             )
         return broker
+
+    @property
+    def broker(self) -> Broker:
+        """The latest adapter, for code that is reached only after the first connection."""
+        assert self.latest is not None
+        return self.latest
 
     def close(self) -> None:
         if self.latest:

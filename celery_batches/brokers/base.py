@@ -26,6 +26,9 @@ PATIENCE = 5
 #: Seconds for which a broker keeps a task's notes after the last was written.
 NOTES_LAST = 86400
 
+#: The end of a claim that is no longer ours.
+LOST = -math.inf
+
 #: Takes a claimed message, with its task id, its queue and whether it is plain.
 Receive = Callable[[RawMessage, str, str, bool], None]
 
@@ -55,7 +58,7 @@ class NotesRefused(Exception):
 
 
 class CrashLog(Protocol):
-    """Where the workers share the notes of ``worker.history``, by a request's fingerprint."""
+    """Where the workers share the notes of ``core.history``, by a request's fingerprint."""
 
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
         """Return at least the notes on these."""
@@ -77,8 +80,8 @@ class LeaseClient(Protocol):
     def period(self, lease: float) -> float:
         """Return the longest that a claim may go unrenewed."""
 
-    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        """Move ``lease_ends`` on, and return the deliveries that are no longer ours."""
+    def renew(self, deliveries: Sequence[Delivery]) -> dict[Delivery, float]:
+        """Return when each claim now ends, or ``LOST``. One left out is to be tried again."""
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         """Return to their queues the messages of workers that have died, and count them.
@@ -100,8 +103,12 @@ class Broker:
     tells_reject_from_ack = True
     #: Whether a requeue is known to return a message once. If not, that is left to kombu.
     hands_back = True
-    has_crash_log = False
-    crash_log: CrashLog
+    #: Whether a message is returned by publishing a copy of it.
+    returns_by_copy = False
+    #: Whether ``settle``, and ``publish``, wait for answers, and so are called on another thread.
+    settles_slowly = False
+    publishes_slowly = False
+    crash_log: CrashLog | None = None
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
     #: After how many seconds the broker delivers a message again, unless it has a lease.
@@ -142,12 +149,9 @@ class Broker:
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         """Tell the broker. After an error, what is left in the list may be given again."""
-        if action is BrokerAction.REPUBLISH:
-            self.requeue_copies(deliveries, redelivered=True)
+        if action is BrokerAction.HAND_BACK and not self.hands_back:
             return
-        for delivery in (
-            deliveries if self.hands_back or action is not BrokerAction.HAND_BACK else ()
-        ):
+        for delivery in deliveries:
             message = delivery.message.kombu
             # The class's methods: the message's own lead back to the registry.
             if message.acknowledged:
@@ -162,7 +166,7 @@ class Broker:
         return []
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
-        """Learn that these will never be settled."""
+        """Learn that these are no longer to be settled on the consumer's channel."""
 
     def refuses_copies(self) -> str | None:
         """Say what permission is missing for queueing a copy of a message, if any."""
@@ -195,15 +199,15 @@ class Broker:
         """Return how often the broker has delivered this copy before, as far as it tells."""
         return 0
 
-    def nears_delivery_limit(self, delivery: Delivery, parts: Parts | None = None) -> bool:
-        """Say whether the broker would drop this message after a few more deliveries."""
+    def nears_delivery_limit(self, queue: str | None, headers: Mapping[str, Any]) -> bool:
+        """Say whether the broker would drop a message after a few more deliveries."""
         return False
 
     def withholds(self, task: str) -> bool:
         """Say whether the task may get no more messages until those that it holds are settled."""
         return False
 
-    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
+    def publish(self, deliveries: list[Delivery]) -> None:
         """Queue a copy of each message, and take those that are safely queued out of the list.
 
         One that is refused stays there, behind the others, and does not hold them up.
@@ -212,7 +216,7 @@ class Broker:
         while left and not isinstance(error, self.connection_errors):
             delivery = left.pop()
             try:
-                publish_copy(self._channel_for_copies(delivery), delivery, redelivered)
+                publish_copy(self._channel_for_copies(delivery), delivery)
             except Exception as exc:
                 refused.append(delivery)
                 error = exc
@@ -269,9 +273,9 @@ class Broker:
         return set_prefetch(prefetch_count=prefetch_count and prefetch_count + self._extra)
 
 
-def publish_copy(channel: Any, delivery: Delivery, redelivered: bool) -> None:
+def publish_copy(channel: Any, delivery: Delivery) -> None:
     parts = delivery.message.readable_parts(delivery.task, delivery.id)
-    changes: dict[str, Any] = {"redelivered": True} if redelivered else {}
+    changes: dict[str, Any] = {"redelivered": True} if delivery.redelivered else {}
     if delivery.crashes and delivery.crashes.held:
         changes = {HEADER: list(delivery.crashes), "redelivered": True}  # or it would not be read
     if delivery.queue:  # its exchange might route it to other queues as well

@@ -18,6 +18,9 @@ from .base import Broker, Host, open_channel
 
 
 class KafkaBroker(Broker):
+    returns_by_copy = True
+    publishes_slowly = True
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.caveats.append(
@@ -34,14 +37,10 @@ class KafkaBroker(Broker):
         super().admit(delivery)
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
-        given = list(deliveries)
-        try:
-            if action not in (BrokerAction.ACK, BrokerAction.REJECT):
-                self.requeue_copies(deliveries, redelivered=True)
+        # One of which no copy could be published is never finished, and so is never committed.
+        if action in (BrokerAction.ACK, BrokerAction.REJECT):
+            self._finished.update((d.message.tag, d.message.kombu) for d in deliveries)
             deliveries.clear()
-        finally:
-            done = set(given).difference(deliveries) if action is not BrokerAction.REPUBLISH else ()
-            self._finished.update((d.message.tag, d.message.kombu) for d in done)
         self._commit()
 
     def fetch(self) -> None:

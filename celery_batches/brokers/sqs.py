@@ -13,7 +13,7 @@ from ..compat import hooks
 from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
-from .base import PATIENCE, Broker, Host, open_channel
+from .base import LOST, PATIENCE, Broker, Host, open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -67,24 +67,18 @@ class SqsClient:
     def period(self, lease: float) -> float:
         return lease
 
-    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+    def renew(self, deliveries: Sequence[Delivery]) -> dict[Delivery, float]:
         now = time.monotonic()
-        # SQS may honour a superseded handle, so one that could be is never used.
-        lost = [delivery for delivery in deliveries if delivery.lease_ends <= now]
         entries = {}
         for delivery in deliveries:
             left = int(delivery.received + _LONGEST - now)
-            if delivery.lease_ends > now and delivery.lease and left > 0:
-                entries[delivery] = {"VisibilityTimeout": min(math.ceil(delivery.lease), left)}
-        for delivery, failure in self.call("change_message_visibility_batch", entries):
-            if failure is None:
-                delivery.lease_ends = now + entries[delivery]["VisibilityTimeout"]
-            elif _is_final(failure):
-                delivery.lease = None
-                lost.append(delivery)
-            else:
-                delivery.renewed = False
-        return lost
+            if (lease := delivery.lease) and left > 0:
+                entries[delivery] = {"VisibilityTimeout": min(math.ceil(lease), left)}
+        return {
+            delivery: LOST if failure else now + entries[delivery]["VisibilityTimeout"]
+            for delivery, failure in self.call("change_message_visibility_batch", entries)
+            if failure is None or _is_final(failure)
+        }
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         return 0
@@ -121,6 +115,8 @@ def _counting_client(client_for: Callable[..., Any], queue: str | None = None) -
 
 class SqsBroker(Broker):
     keeps_claims = True
+    settles_slowly = True
+    publishes_slowly = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -175,9 +171,6 @@ class SqsBroker(Broker):
         return self._visibility_of(queue) if queue else self.visibility_timeout
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
-        if action is BrokerAction.REPUBLISH:
-            super().settle(action, deliveries)
-            return
         if action is BrokerAction.REJECT:
             # kombu leaves the message to the queue's redrive policy, or its own backoff policy.
             super().settle(action, [d for d in deliveries if d.message.channel is self.channel])
@@ -187,7 +180,6 @@ class SqsBroker(Broker):
             operation, entry = "delete_message_batch", {}
         else:  # kombu's requeue waits for as long as a poll
             operation, entry = "change_message_visibility_batch", {"VisibilityTimeout": 0}
-        self.forget(deliveries)
         todo = {delivery: entry for delivery in deliveries if delivery.lease_ends > now}
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):

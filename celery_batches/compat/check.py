@@ -3,24 +3,11 @@
 import functools
 import logging
 import operator
-from collections.abc import Iterable
-from typing import Any
 
 import celery
 from celery.exceptions import ImproperlyConfigured
 
 logger = logging.getLogger(__name__)
-
-
-def absent(subject: Any, names: Iterable[str]) -> list[str]:
-    """Return those of the dotted attribute names that do not resolve."""
-    missing = []
-    for name in names:
-        try:
-            operator.attrgetter(name)(subject)
-        except AttributeError:
-            missing.append(name)
-    return missing
 
 
 def require(owner: object, *names: str) -> None:

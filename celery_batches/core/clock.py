@@ -2,14 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
+
+
+class Clock(Protocol):
+    @property
+    def now(self) -> float:
+        """Seconds that never go back."""
+
+    @property
+    def wall(self) -> float:
+        """Seconds since the epoch, for what other workers read."""
 
 
 @dataclass
-class Clock:
-    """It stands still until whoever drives the engine moves it."""
+class ManualClock:
+    """It stands still until it is moved."""
 
     now: float = 0
-    #: For what other workers read.
     wall: float = 0
 
 
@@ -22,6 +32,6 @@ class Backoff:
         self._seconds = 0.0
         self.until = -math.inf
 
-    def record(self, now: float, failed: bool) -> None:
-        self._seconds = min(2 * self._seconds or 1, self.LONGEST) if failed else 0
+    def record(self, now: float, failed: bool, longest: float | None = None) -> None:
+        self._seconds = min(2 * self._seconds or 1, longest or self.LONGEST) if failed else 0
         self.until = now + self._seconds if failed else -math.inf

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .clock import Backoff
 from .buffer import Buffer, Limits
+from .clock import Backoff
 from .flush import Flush, Reason
 
 T = TypeVar("T", bound=Hashable)

@@ -1,13 +1,12 @@
 """All of a worker's decisions about batches: events go in, and commands come out.
 
-The engine does no I/O, reads no clock and knows nothing of Celery. The worker drives it with a
+The engine does no I/O, is given its clock, and knows nothing of Celery. The worker drives it with a
 broker and a pool, and the test kit with neither. A driver goes round like this:
 
-1. Set the ``clock``.
-2. For each message: add it to the ``registry``, and ``place`` it.
-3. Carry out what ``look`` returns. Given a pool slot: ``take``, ``submit``, ``start`` and ``end``.
-4. Carry out what ``settlement`` and ``history`` have for the broker.
-5. Wait for an event, or until ``next_look``.
+1. For each message: add it to the ``registry``, and ``place`` it.
+2. Carry out what ``look`` returns. Given a pool slot: ``take``, ``submit``, ``start`` and ``end``.
+3. Carry out what ``settlement`` and ``history`` have for the broker.
+4. Wait for an event, or until ``next_look``.
 
 Only the tasks to which something has happened are looked at, so idle ones cost nothing.
 """
@@ -70,11 +69,12 @@ class RunAlone(NamedTuple):
 class Engine:
     def __init__(
         self,
+        clock: Clock,
         fingerprint: Callable[[Delivery], str],
         buffer_bytes: float = math.inf,
         auto_prefetch: bool = True,
     ) -> None:
-        self.clock = Clock()
+        self.clock = clock
         self.registry = Registry()
         self.history = History(self.clock, fingerprint)
         self.settlement = Settlement(self.clock, self.registry, self.history, self._discard)
@@ -85,6 +85,8 @@ class Engine:
         self.slots = 1
         #: Once the worker is stopping: the tasks that may still run what they have.
         self.flushing: Collection[TaskQueue] | None = None
+        #: Says whether the broker gives a task no more until what it holds is done.
+        self.is_withheld: Callable[[str], bool] = lambda task: False
         self._buffer_bytes = buffer_bytes
         #: While the buffers are full, the task that has most in them.
         self._largest: str | None = None
@@ -93,7 +95,8 @@ class Engine:
         self._numbers = itertools.count()
 
     def configure(self, name: str, config: Config) -> TaskQueue:
-        queue = self.queues.setdefault(name, TaskQueue(name, config))
+        queue = self.queues.get(name) or TaskQueue(name, config)
+        self.queues[name] = queue
         queue.configure(config)
         self.stir(name)
         self._refresh()
@@ -150,6 +153,8 @@ class Engine:
         return commands
 
     def next_look(self) -> float:
+        if self._stirred or self.registry.changed:
+            return self.clock.now
         return self._timers[0][0] if self._timers else math.inf
 
     def _advance(self, queue: TaskQueue) -> None:
@@ -162,9 +167,7 @@ class Engine:
 
     def _see_to_last_chances(self, is_idle: Callable[[], bool]) -> list[RunAlone]:
         chances = self.last_chances
-        if self.flushing is not None:
-            chances.reserved = False
-        elif chances.queues or chances.reserved:
+        if self.flushing is None and (chances.queues or chances.reserved):
             taken = chances.advance(is_idle)
             if taken:
                 self.registry.move(taken[1].flush.items, Event.TAKE)
@@ -221,12 +224,14 @@ class Engine:
     def _set_share(self, queue: TaskQueue) -> None:
         name = queue.name
         publishing = self.registry.counts[name][State.PUBLISHING]
-        share = queue.share(self.slots, self.registry.ready_bytes[name], self._buffer_bytes, publishing)
+        share = queue.share(
+            self.slots, self.registry.ready_bytes[name], self._buffer_bytes, publishing
+        )
         self.budget.update(name, share._replace(limit=0) if self._largest else share)
         pressures = {
             Reason.SHUTDOWN: self.flushing is not None,
             Reason.MEMORY: name == self._largest,
-            Reason.BROKER: queue.withheld,
+            Reason.BROKER: self.is_withheld(name),
         }
         queue.buffer.pressure = next((reason for reason, holds in pressures.items() if holds), None)
 
@@ -260,8 +265,9 @@ class Engine:
     def start(self, deliveries: Sequence[Delivery], ack: bool = False) -> list[Delivery]:
         """Note that the pool has accepted a job, and return the deliveries that now run."""
         started = self.registry.move([d for d in deliveries if d.state in IN_POOL], Event.START)
+        now = self.clock.now
         for delivery in started:
-            delivery.started = self.clock.now
+            delivery.started = now
         if ack:
             self.settlement.ask(started, BrokerAction.ACK)
         return started
@@ -269,13 +275,13 @@ class Engine:
     def withdraw(self, run: Run, deliveries: Collection[Delivery], outcome: Outcome) -> None:
         """Take some requests out of a run, and give them this outcome instead."""
         for position, delivery in enumerate(run.deliveries):
-            if delivery in deliveries:
+            if delivery in deliveries and delivery.state in IN_POOL:
                 run.deliveries[position] = replace(delivery, state=State.DONE, claimed=False)
                 self.registry.move([delivery], Event.END)
                 self.fail(delivery, outcome)
 
     def abort(self, queue: TaskQueue, run: Run) -> None:
-        """Note that a run has ended with no outcomes. What becomes of its requests is the caller's."""
+        """Note that a run has ended with no outcomes. The caller sees to its requests."""
         self._release(queue, run)
         queue.schedule.end(run, self.clock.now)
 
@@ -330,13 +336,17 @@ class Engine:
         schedule = queue.schedule
         staying = set(self.registry.move(again, Event.RERUN))
         if staying:  # some may have been delivered again during the run
-            run.flush = swapped(run.flush, dict(zip(members(run.flush), run.deliveries, strict=True)))
+            run.flush = swapped(
+                run.flush, dict(zip(members(run.flush), run.deliveries, strict=True))
+            )
         for delivery in staying:
-            delivery.failure = error
+            delivery.failure = error or delivery.failure
         halved = () if run.crashed or whole else staying
         for bad in schedule.end(run, self.clock.now, run.health, halved):
             if bad.state is State.READY:
-                self.fail(bad, bad.failure or Outcome(Status.FAILED, RuntimeError("It failed alone")))
+                self.fail(
+                    bad, bad.failure or Outcome(Status.FAILED, RuntimeError("It failed alone"))
+                )
         if staying and run.crashed:
             schedule.rerun_crashed(run, staying, self.clock.now)
         elif staying and whole:
@@ -373,6 +383,12 @@ class Engine:
         self.budget.queues.clear()
         self.drop_claims()
 
+    def flush_only(self, queues: Collection[TaskQueue]) -> None:
+        """Begin a shutdown, or go on with one: only these tasks still run what they have."""
+        self.flushing = queues
+        self.last_chances.reserved = False
+        self.stir(*(queue.name for queue in queues))
+
     def drop_claims(self) -> None:
         """Learn that the pool has forgotten who asked for a slot."""
         for queue in self.queues.values():
@@ -394,7 +410,11 @@ class Engine:
             queue = self.queues[delivery.task]
             held_up = delivery.key in paused[queue.name] or delivery.key in queue.returned_keys
             suspected = delivery.crashes and delivery.crashes.held
-            if delivery.state is State.READY and delivery.received <= since and not (held_up or suspected):
+            if (
+                delivery.state is State.READY
+                and delivery.received <= since
+                and not (held_up or suspected)
+            ):
                 return True
             if queue.keeps_order:
                 queue.returned_keys.add(delivery.key)

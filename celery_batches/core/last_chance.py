@@ -11,7 +11,7 @@ from .task_queue import TaskQueue
 
 #: Seconds for which new work is held up while running work ends.
 _LONGEST_WAIT = 30
-#: Seconds until the next attempt. That doubles, or a task that runs for hours would idle the worker.
+#: Seconds until the next attempt. That doubles, or a very long task would idle the worker.
 _FIRST_PAUSE = 120
 _LONGEST_PAUSE = 900
 #: Seconds for which a copy that is on trial is waited for. Another worker may have it.

@@ -59,7 +59,9 @@ class PrefetchBudget:
         self.tasks[task] = share
         self._rooms[task] = room = share.limit - used
         self._needs[task] = Need(share.window, room, used, exempt, share.backlog)
-        self._beyond[task] = max(claims + min(room, 0), 0) if self.automatic else min(exempt, claims)
+        self._beyond[task] = (
+            max(claims + min(room, 0), 0) if self.automatic else min(exempt, claims)
+        )
 
     def room(self, queue: str) -> int:
         """How many more messages a queue may deliver, whichever of its tasks they are for."""

@@ -72,7 +72,7 @@ class Run:
 
     @property
     def is_asked_for(self) -> bool:
-        """Whether it is a replay that is to run by itself, once, and so says nothing of an outage."""
+        """Whether it is a replay that is to run by itself, and so says nothing of an outage."""
         return any(each.alone for each in self.flush.items[:1])
 
     @property

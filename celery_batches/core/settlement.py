@@ -36,7 +36,11 @@ class Outbox(NamedTuple):
 
 class Settlement:
     def __init__(
-        self, clock: Clock, registry: Registry, history: History, on_leave: Callable[[Delivery], None]
+        self,
+        clock: Clock,
+        registry: Registry,
+        history: History,
+        on_leave: Callable[[Delivery], None],
     ) -> None:
         """``on_leave`` is called for each delivery that leaves while it waits for a batch."""
         self._clock = clock
@@ -105,7 +109,9 @@ class Settlement:
     def copy(self, deliveries: Sequence[Delivery]) -> None:
         """Replace messages by copies, which join the back of their queue."""
         allowed = self.traits.takes_copies
-        for delivery in self._leave([d for d in deliveries if allowed or not d.claimed], Event.PUBLISH):
+        for delivery in self._leave(
+            [d for d in deliveries if allowed or not d.claimed], Event.PUBLISH
+        ):
             self.to_publish[Outbox(delivery.task, letters=False)].append(delivery)
 
     def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> None:
@@ -128,6 +134,10 @@ class Settlement:
         else:
             self.settle(deliveries, BrokerAction.ACK)
 
+    def put_back(self, name: BrokerAction | Outbox, deliveries: list[Delivery]) -> None:
+        """Take back the part of a command that the broker has not accepted."""
+        (self.to_publish[name] if isinstance(name, Outbox) else self.owed[name])[:0] = deliveries
+
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         """Drop deliveries that are no longer this worker's to settle."""
         for delivery in deliveries:
@@ -145,12 +155,17 @@ class Settlement:
                 self._history.complete(delivery)
         self.owed.clear()
 
+    def leave_letters(self) -> None:
+        """Have whoever gets these requests next publish their letters, and not run them."""
+        for delivery in self._registry.snapshot():
+            if delivery.state is State.PUBLISHING and delivery.claimed:
+                self._leave_note(delivery)
+
     def stop_publishing(self) -> list[Delivery]:
         """Hand back what still waits for a confirm. Returns what was acked, and so is lost."""
         waiting = [d for d in self._registry.snapshot() if d.state is State.PUBLISHING]
         acked = [delivery for delivery in waiting if not delivery.claimed]
-        for delivery in waiting:
-            self._leave_note(delivery)
+        self.leave_letters()
         self.to_publish.clear()
         self._owe(self._leave(waiting, Event.LET_GO), BrokerAction.HAND_BACK)
         return acked
@@ -165,8 +180,8 @@ class Settlement:
     def _copy_back(self, deliveries: Iterable[Delivery]) -> None:
         """Send as copies those that the broker cannot take back, or would count against them."""
         for delivery in deliveries:
-            on_trial = delivery.crashes and delivery.crashes.on_trial
-            if on_trial or delivery.near_limit or self.traits.returns_by_copy or not delivery.claimed:
+            counted = delivery.near_limit or (delivery.crashes and delivery.crashes.on_trial)
+            if counted or self.traits.returns_by_copy or not delivery.claimed:
                 delivery.redelivered = True
                 delivery.failure = None
                 self.set_on_trial([delivery], False)

@@ -43,8 +43,6 @@ class TaskQueue:
         self.not_before = -math.inf
         #: It has asked for a pool slot.
         self.claiming = False
-        #: The broker gives it no more until what it holds is done.
-        self.withheld = False
         #: At a shutdown: the keys of which something has gone back, and must not be overtaken.
         self.returned_keys: set[Hashable] = set()
         #: When it is next to be looked at, if nothing happens to it.

@@ -1,6 +1,5 @@
 """Remote control: Celery's commands, made to cover batches, and our own."""
 
-import contextlib
 import logging
 import time
 from collections import ChainMap
@@ -14,12 +13,15 @@ from celery.worker import state as worker_state
 
 from ..compat import hooks
 from ..compat.consumer import control_nodes
-from ..compat.tasks import announce_terminated
-from ..core.registry import IN_POOL, BrokerAction, Delivery, State
+from ..core.policy import Outcome, Status
+from ..core.registry import IN_POOL, Delivery, State
+from ..options import Options
+from .context import Context, Part
 from .pool import Pool
+from .report import BatchJob
 from .requests import Requests
-from .settle import Settler, describe
-from .task_queue import TaskQueue, TaskTable
+from .settle import describe
+from .tasks import BatchTask
 
 logger = logging.getLogger(__name__)
 
@@ -43,31 +45,30 @@ def _commands(panel: Any) -> "Commands | None":
     return step.runtime.commands if step and step.runtime else None
 
 
-class Commands:
-    def __init__(
-        self, consumer: Any, tasks: TaskTable, pool: Pool, settler: Settler, requests: Requests
-    ) -> None:
-        self._queues, self._pool, self._settler = tasks.queues, pool, settler
-        self._requests, self._registry = requests, settler.registry
-        for node in control_nodes(consumer):
+class Commands(Part):
+    def __init__(self, context: Context, pool: Pool, requests: Requests) -> None:
+        super().__init__(context)
+        self._pool = pool
+        self._requests = requests
+        for node in control_nodes(self.consumer):
             self._install(node)
 
     def inflight(self) -> list[dict[str, Any]]:
         now = time.monotonic()
         return [
             {"task": d.task, "id": d.id, "state": d.state.value, "age": round(now - d.received, 3)}
-            for d in self._registry.snapshot()
+            for d in self.registry.snapshot()
         ]
 
     def batches(self) -> dict[str, Any]:
-        return {name: self._summary(queue) for name, queue in self._queues.items()}
+        return {name: self._summary(each) for name, each in self.tasks.batches.items()}
 
-    def _summary(self, queue: TaskQueue) -> dict[str, Any]:
-        options = {
-            field.name: getattr(queue.options, field.name) for field in fields(queue.options)
-        }
-        counts, runs = self._registry.counts[queue.name], queue.reasons.total()
-        fill = queue.flushed / runs / queue.options.flush_every if runs else None
+    def _summary(self, batch_task: BatchTask) -> dict[str, Any]:
+        queue = batch_task.queue
+        options = {each.name: getattr(batch_task.options, each.name) for each in fields(Options)}
+        counts = self.registry.counts[queue.name]
+        runs = batch_task.reasons.total()
+        fill = batch_task.flushed / runs / batch_task.options.flush_every if runs else None
         return {
             "options": {
                 name: getattr(value, "__qualname__", type(value).__name__)
@@ -85,8 +86,8 @@ class Commands:
             "running_batches": len(queue.schedule.running),
             "batches": runs,
             "fill_rate": fill and round(fill, 3),
-            "outcomes": {status.value: count for status, count in queue.outcomes.items()},
-            "flush_reasons": dict(queue.reasons),
+            "outcomes": {status.value: count for status, count in batch_task.outcomes.items()},
+            "flush_reasons": dict(batch_task.reasons),
         }
 
     def _install(self, node: Any) -> None:
@@ -112,8 +113,8 @@ class Commands:
 
     def _find(self, wanted: Callable[[Delivery], bool]) -> Iterator[tuple[Delivery, Any]]:
         """Yield batch tasks' deliveries, each with its ``Request``."""
-        for delivery in self._registry.snapshot():
-            if delivery.task in self._queues and wanted(delivery):
+        for delivery in self.registry.snapshot():
+            if delivery.task in self.tasks.batches and wanted(delivery):
                 try:
                     request = self._requests.celery_request(delivery)
                 except Exception:  # malformed, which its batch will find
@@ -152,7 +153,7 @@ class Commands:
 
     def _spare_running(self, ids: list[str]) -> list[str]:
         """Revoke running requests here: Celery, not seeing them run, would store REVOKED."""
-        jobs = [job for job in self._pool.jobs if job.task.name in self._queues]
+        jobs = [job for job in self._pool.jobs if job.task.name in self.tasks.batches]
         running = {delivery.id for job in jobs for delivery in job.live}.intersection(ids)
         worker_state.revoked.update(running)
         return [id for id in ids if id not in running]
@@ -180,22 +181,18 @@ class Commands:
             )
 
         candidates = self._find(lambda d: d.state in IN_POOL and (d.stamped or d.id in ids))
-        found = {delivery: request for delivery, request in candidates if targeted(request)}
-        self._settler.loop.call(self._terminate, found)
+        found = [delivery for delivery, request in candidates if targeted(request)]
+        self.loop.call(self._terminate, set(found))
         return {"ok": f"terminate: {', '.join(d.id for d in found)}"} if found else reply
 
-    def _terminate(self, targets: dict[Delivery, Any]) -> None:
+    def _terminate(self, targets: set[Delivery]) -> None:
         """End a batch only if all of it is revoked; otherwise drop just those outcomes."""
-        self._settler.loop.run_posted()
+        self.loop.run_posted()
         for job in self._pool.jobs:
-            if revoked := [delivery for delivery in job.live if delivery in targets]:
+            revoked = [delivery for delivery in job.live if delivery in targets]
+            if revoked and isinstance(job, BatchJob):
                 logger.info("Terminating %s", describe(revoked))
-                if len(revoked) == len(job.live):
+                self._pool.withdraw(job, revoked)
+                self.engine.withdraw(job.run, targets, Outcome(Status.TERMINATED))
+                if not job.live:
                     self._pool.abort(job)
-                else:
-                    self._pool.withdraw(job, revoked)
-                for delivery in revoked:
-                    with contextlib.suppress(Exception):  # the backend logs its own trouble
-                        announce_terminated(targets[delivery])
-                self._settler.settle(revoked, BrokerAction.ACK)
-                self._settler.forget(revoked)

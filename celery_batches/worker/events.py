@@ -1,6 +1,7 @@
 """Celery's task events, for each request of a batch."""
 
 import logging
+import signal
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,12 +15,16 @@ logger = logging.getLogger(__name__)
 _Event = tuple[str, dict[str, Any]]
 
 
-def enabled(consumer: Any, task: Any) -> bool:
+def are_on(consumer: Any) -> bool:
     """Heartbeats and gossip enable the dispatcher too, but only for the group "worker"."""
     dispatcher = consumer.event_dispatcher
-    if not (dispatcher and dispatcher.enabled and task.send_events):
+    if not (dispatcher and dispatcher.enabled):
         return False
     return not dispatcher.groups or "task" in dispatcher.groups
+
+
+def enabled(consumer: Any, task: Any) -> bool:
+    return bool(task.send_events) and are_on(consumer)
 
 
 def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None:
@@ -58,11 +63,11 @@ def ended(
                 fields["result"], fields["runtime"] = value or "None", runtime
                 yield "task-succeeded", fields
                 continue
-            if status is Status.EXPIRED:
-                yield (
-                    "task-revoked",
-                    {**fields, "terminated": False, "signum": None, "expired": True},
-                )
+            if status in (Status.EXPIRED, Status.TERMINATED):
+                expired = status is Status.EXPIRED
+                signum = None if expired else int(signal.SIGKILL)
+                fields.update(terminated=not expired, signum=signum, expired=expired)
+                yield "task-revoked", fields
                 continue
             fields["exception"], fields["traceback"] = value or "None", traceback
             if status is Status.RETRIED:
@@ -76,8 +81,7 @@ def ended(
 
 
 def rejected(consumer: Any, deliveries: Iterable[Delivery], requeue: bool) -> None:
-    ids = (d.id for d in deliveries if d.claimed and d.request is None)  # a Request sends its own
-    _send(consumer, (("task-rejected", {"uuid": id, "requeue": requeue}) for id in ids))
+    _send(consumer, (("task-rejected", {"uuid": d.id, "requeue": requeue}) for d in deliveries))
 
 
 def _send(consumer: Any, events: Iterable[_Event]) -> None:

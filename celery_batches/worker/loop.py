@@ -53,6 +53,7 @@ class Loop:
         """Call a function on the consumer's thread: now, if this is it."""
         if self.is_current:
             function(*args)
+            self.wake()
         else:
             self.post(function, *args)
 

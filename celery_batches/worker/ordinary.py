@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from celery.app.task import Context
+from celery.app.task import Context as TaskContext
 from celery.exceptions import InvalidTaskError, TaskRevokedError, WorkerLostError
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -18,17 +18,18 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from ..compat import hooks
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
+from ..core.engine import Engine
 from ..core.registry import BrokerAction, Delivery, Event, State
 from ..message import time_in, time_limits_in
 from ..run.backend import Watch
 from ..run.ordinary import Unrecorded, run_ordinary
+from .context import Context, Part
 from .leases import Leases
 from .loop import TICK
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
 from .startup import warn_of_wait
-from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
 
@@ -51,44 +52,45 @@ class OrdinaryJob(Job):
     def withdraw(self, positions: list[int]) -> None:
         self.request.delivery_info[WITHDRAWN_KEY] = True
 
-    def on_abort(self) -> None:
-        _release(self.request)
+    def on_abort(self, engine: Engine) -> None:
+        self.release(engine)
+
+    def release(self, engine: Engine) -> None:
+        engine.registry.move(self.deliveries, Event.END)
+        state.task_ready(self.request)
+        hooks.REQUEST_CANCEL.remove(self.request)
 
     def adapt(self, target: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         return self.ordinary.follow(self, target, args, options)
 
 
-class Ordinary:
+class Ordinary(Part):
     def __init__(
-        self, tasks: TaskTable, pool: Pool, settler: Settler, requests: Requests, leases: Leases
+        self, context: Context, pool: Pool, settler: Settler, requests: Requests, leases: Leases
     ) -> None:
-        self._tasks, self._pool, self._settler = tasks, pool, settler
-        self._requests, self._leases = requests, leases
-        self._registry, self._loop = settler.registry, settler.loop
+        super().__init__(context)
+        self._pool = pool
+        self._settler = settler
+        self._requests = requests
+        self._leases = leases
         self._unrecorded: deque[tuple[float, Delivery]] = deque()
         self._test_backend_until = -math.inf
-        hooks.ON_TASK_REQUEST.wrap(requests.consumer, self._on_request)
+        hooks.ON_TASK_REQUEST.wrap(self.consumer, self._on_request)
 
     def strategy(self, name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap Celery's strategy for a task."""
 
         def on_message(message: Any, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
-            delivery = self._requests.admit(name, message, body)
+            delivery = self._requests.register(name, message, body)
             message.batches_serial = delivery.serial
             message.headers = dict(message.headers)  # 5.2 writes to them
-            self._registry.move([delivery], Event.DEFER)  # until Celery says that it is due
-            self._loop.wake_at(delivery.received + TICK)
+            self.registry.move([delivery], Event.DEFER)  # until Celery says that it is due
+            self.loop.wake_at(delivery.received + TICK)
             own_ack, own_reject = self._requests.route_acks(message, delivery)
             # Celery's promises settle late, but they also restore the prefetch after a reconnect.
             callbacks = partial(_both, own_ack, ack), partial(_both, own_reject, reject)
             try:
-                if (eta := time_in(message.headers, "eta")) and (
-                    broker := self._settler.connector.latest
-                ):
-                    wait = eta.timestamp() - time.time()
-                    warn_of_wait(broker, name, self._tasks.options[name], wait, "an ETA")
-                    if wait > 0 and broker.nears_delivery_limit(delivery):
-                        self._loop.post(self._settler.replace_by_copies, [delivery], True)
+                self._look_at_waits(delivery, message.headers)
                 if limits := time_limits_in(message.headers):
                     message.headers["timelimit"] = list(limits)
                 return handler(message, body, *callbacks, *rest)
@@ -97,12 +99,19 @@ class Ordinary:
 
         return on_message
 
+    def _look_at_waits(self, delivery: Delivery, headers: dict[str, Any]) -> None:
+        broker = self.connector.broker
+        delivery.near_limit = broker.nears_delivery_limit(delivery.queue, headers)
+        if eta := time_in(headers, "eta"):
+            wait = eta.timestamp() - time.time()
+            warn_of_wait(broker, delivery.task, self.tasks.options[delivery.task], wait, "an ETA")
+            if wait > 0 and delivery.near_limit:  # a copy's count of deliveries begins anew
+                delivery.redelivered = True
+                self.loop.post(self.settlement.copy, [delivery])
+
     def requeue_unrecorded(self) -> None:
-        due, now = [], time.monotonic()
-        while self._unrecorded and self._unrecorded[0][0] <= now:
-            due.append(self._unrecorded.popleft()[1])
-        if due:
-            self._settler.requeue(due)
+        while self._unrecorded and self._unrecorded[0][0] <= time.monotonic():
+            self.settlement.requeue([self._unrecorded.popleft()[1]])
 
     def follow(
         self, job: OrdinaryJob, target: Any, args: Any, options: dict[str, Any]
@@ -130,8 +139,8 @@ class Ordinary:
     def _on_request(self, process: Callable[[Any], None], request: Any) -> None:
         """Stand between Celery and the pool, for every ordinary task."""
         if serial := getattr(request.message, "batches_serial", None):
-            self._loop.call(self._ready, serial, request)
-        elif self._loop.stopping:
+            self.loop.call(self._ready, serial, request)
+        elif self.loop.stopping:
             state.task_ready(request)  # it returns to its queue when the connection closes
         elif self._pool.is_reserved:
             self._pool.put_off(request, partial(self._on_request, process, request))
@@ -143,8 +152,8 @@ class Ordinary:
     def _ready(self, serial: int, request: Any) -> None:
         if self._pool.is_reserved:
             self._pool.put_off(request, partial(self._ready, serial, request))
-        elif delivery := self._registry.get(serial):
-            self._registry.move([delivery], Event.DUE)
+        elif delivery := self.registry.get(serial):
+            self.registry.move([delivery], Event.DUE)
             delivery.request = request
             self._pool.claim(partial(self._start, delivery, request))
         else:
@@ -152,24 +161,24 @@ class Ordinary:
 
     def _start(self, delivery: Delivery, request: Any) -> bool:
         """Give a request to the pool, and say whether that used the slot."""
-        if self._loop.stopping:
+        if self.loop.stopping:
             return False
         if delivery.lease_ends <= time.monotonic():
             self._leases.verify([delivery])
-        if not self._registry.move([delivery], Event.TAKE):
+        if not self.registry.move([delivery], Event.TAKE):
             state.task_ready(request)
             return False
-        grace = self._tasks.grace(delivery.task)
-        job = OrdinaryJob(request.task, request.id, [delivery], grace, request, self)
+        job = OrdinaryJob(request.task, request.id, [delivery], request, self)
+        job.grace = self._pool.grace(delivery.task)
         self._pool.add(job)
+        self.registry.move([delivery], Event.DISPATCH)
         hooks.REQUEST_CANCEL.wrap(request, partial(_cancel, job))
         try:
             job.handle = self._pool.submit_through(job, request.execute_using_pool)
         except Exception as exc:
-            self._pool.end(job)
-            _release(request)
+            self._end(job)
             if isinstance(exc, TaskRevokedError):
-                self._settler.settle([delivery], BrokerAction.ACK)
+                self.settlement.settle([delivery], BrokerAction.ACK)
             else:
                 self._requests.reject_malformed(delivery, exc)
             return False
@@ -183,22 +192,31 @@ class Ordinary:
         if not (resends or time.monotonic() < self._test_backend_until):
             return False
         return bool(
-            canvas.get("chord") or not ignores_result(job.task, Context(request.request_dict))
+            canvas.get("chord") or not ignores_result(job.task, TaskContext(request.request_dict))
         )
 
     def _accepted(self, job: OrdinaryJob, on_accepted: Any, pid: int, at: float) -> None:
         if job in self._pool:
-            self._loop.call(self._pool.start, job, pid)
+            self.loop.call(self._started, job, pid)
             on_accepted(pid, at)
             if self._pool.inline:
                 self._settler.send()
+
+    def _started(self, job: OrdinaryJob, pid: int) -> None:
+        if self._pool.accept(job, pid):
+            self.engine.start(job.deliveries)
+
+    def _end(self, job: OrdinaryJob) -> bool:
+        if is_news := self._pool.end(job):
+            job.release(self.engine)
+        return is_news
 
     def _unless_withdrawn(self, job: OrdinaryJob, end: Any, *args: Any) -> None:
         if WITHDRAWN_KEY not in job.request.delivery_info:
             try:
                 end(job, *args)
             finally:
-                self._loop.post(self._ended, job)
+                self.loop.post(self._ended, job)
 
     def _timed_out(self, job: OrdinaryJob, on_timeout: Any, timeout: float) -> None:
         self._drop_idle_connections()
@@ -220,7 +238,7 @@ class Ordinary:
     def _failed(self, job: OrdinaryJob, on_failure: Any, info: Any) -> None:
         lost = isinstance(exception_in(info), (WorkerLostError, SystemExit))
         if lost and self._pool.returns_lost_run(job):
-            self._loop.post(self._pool.abort, job)  # the shutdown hands back all that is not in it
+            self.loop.post(self._pool.abort, job)  # the shutdown hands back all that is not in it
         else:
             self._drop_idle_connections()
             self._settle_if_recorded(job, partial(on_failure, info))
@@ -251,33 +269,26 @@ class Ordinary:
         if retried:
             job.request.acknowledge()
         else:
-            self._loop.post(self._requeue_later, job, error)
+            self.loop.post(self._requeue_later, job, error)
 
     def _requeue_later(self, job: OrdinaryJob, error: str) -> None:
-        if self._pool.end(job):
+        if self._end(job):
             logger.error("Could not record the outcome of %s: %s", describe(job.deliveries), error)
-            _release(job.request)
             self._unrecorded.append((time.monotonic() + _REQUEUE_AFTER, job.deliveries[0]))
             self._test_backend_until = time.monotonic() + _TEST_BACKEND_FOR
 
     def _ended(self, job: OrdinaryJob) -> None:
         (delivery,) = job.deliveries
-        if self._pool.end(job):
-            _release(job.request)
+        if self._end(job):
             if delivery.claimed:  # cancelled: Celery leaves it for the connection's end
                 self._settler.hand_back([delivery])
             elif delivery.state is not State.DONE:
-                self._settler.settle([delivery], BrokerAction.ACK)
+                self.settlement.settle([delivery], BrokerAction.ACK)
 
 
 def _both(first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> None:
     first(*args)
     second(*args)
-
-
-def _release(request: Any) -> None:
-    state.task_ready(request)
-    hooks.REQUEST_CANCEL.remove(request)
 
 
 def _cancel(job: OrdinaryJob, cancel: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -14,11 +14,12 @@ from celery.worker import state
 from ..compat import hooks
 from ..compat import pool as pools
 from ..compat.consumer import stopping
-from ..core.registry import IN_POOL, Delivery, Event
+from ..core.engine import Engine
+from ..core.registry import IN_POOL, Delivery
 from ..core.slots import PoolKind, Slots
-from ..options import Settings
 from ..run.batch import exception_info
 from ..run.stop_signals import expect_signal, run_protected
+from .context import Context, Part
 from .settle import Settler
 
 logger = logging.getLogger(__name__)
@@ -33,12 +34,10 @@ class Job:
     id: str
     deliveries: list[Delivery]
     #: How long a warm shutdown lets it go on, if it may be handed back.
-    grace: float | None
+    grace: float | None = field(default=None, init=False)
     #: What the pool returned for it. That refers back to the job, so it goes when the job ends.
     handle: Any = field(default=None, init=False)
     pid: int | None = field(default=None, init=False)
-    #: How many of its deliveries have not run on this worker before.
-    first_runs: int = field(default=0, init=False)
     #: It has left the pool, or never entered it, and its outcomes are being recorded.
     recording: bool = field(default=False, init=False)
 
@@ -49,21 +48,19 @@ class Job:
     def withdraw(self, positions: list[int]) -> None:
         """Make the run drop the outcomes of these deliveries."""
 
-    def on_end(self) -> None:
-        """Learn that the job has ended, in whatever way."""
-
-    def on_abort(self) -> None:
-        """Learn that the job has ended without a word from the pool."""
+    def on_abort(self, engine: Engine) -> None:
+        """Tell the engine that the job has ended without a word from the pool."""
 
     def adapt(self, target: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         """Change, if need be, what the pool is about to be given."""
         return target, args
 
 
-class Pool:
-    def __init__(self, consumer: Any, settings: Settings, settler: Settler) -> None:
-        self._consumer, self._hands_back = consumer, settings.hands_back
-        self.settler, self.registry, self.loop = settler, settler.registry, settler.loop
+class Pool(Part):
+    def __init__(self, context: Context, settler: Settler) -> None:
+        super().__init__(context)
+        consumer = self.consumer
+        self._settler = settler
         self._pool = pool = consumer.pool
         self._slots: Slots[Claim] = Slots(_kind_of(pool))
         self.inline = self._slots.kind is PoolKind.SOLO
@@ -75,8 +72,9 @@ class Pool:
         self._submitting: Job | None = None
         self._demand: list[_Demand] = []
         #: While one run is to have the worker to itself: the ordinary tasks that wait for that.
-        self._put_off: dict[Any, Callable[[], None]] | None = None
-        self._next_look = self._next_widening = 0.0
+        self._put_off: dict[Any, Callable[[], None]] = {}
+        self._next_look = 0.0
+        self._next_widening = 0.0
         pools.mend(consumer)
         hooks.POOL_APPLY.wrap(pool, self._apply)
         if pool.uses_semaphore:
@@ -87,7 +85,7 @@ class Pool:
     @property
     def most_slots(self) -> int:
         """How many the pool may come to have."""
-        return int(self._consumer.controller.max_concurrency or pools.pool_size(self._pool) or 1)
+        return int(self.consumer.controller.max_concurrency or pools.pool_size(self._pool) or 1)
 
     def is_busy(self) -> bool:
         return bool(self._jobs or self._slots.claims)
@@ -98,26 +96,19 @@ class Pool:
 
     @property
     def is_reserved(self) -> bool:
-        return self._put_off is not None
-
-    def reserve(self) -> None:
-        """Have no new work claim a slot."""
-        self._put_off = self._put_off or {}
+        return self.engine.last_chances.reserved
 
     def put_off(self, request: Any, resume: Callable[[], None]) -> None:
-        self._put_off = self._put_off or {}
         self._put_off[request] = resume
 
-    def end_reservation(self) -> None:
-        waiting = self._put_off or {}
-        self._put_off = None
-        for resume in waiting.values():
-            resume()
+    def resume_put_off(self) -> None:
+        while self._put_off and not self.is_reserved:
+            self._put_off.pop(next(iter(self._put_off)))()
 
     def is_idle(self) -> bool:
         """Say whether nothing runs, or is about to, whoever's task it is."""
         ordinary = {*state.reserved_requests, *state.active_requests}
-        ordinary.difference_update(self._demand, self._put_off or ())
+        ordinary.difference_update(self._demand, self._put_off)
         return not (ordinary or self.is_busy() or self._slots.in_use)
 
     def must_claim(self) -> bool:
@@ -147,7 +138,8 @@ class Pool:
     def clear_claims(self) -> None:
         """Celery does the same with its own when the connection is lost."""
         self._slots.claims.clear()
-        self._put_off = None
+        self._put_off.clear()
+        self.engine.drop_claims()
         if self._semaphore:
             pools.forget_waiting_tasks(self._semaphore)
 
@@ -157,8 +149,8 @@ class Pool:
         self._demand[batches:] = []
         self._demand += [_Demand() for _ in range(batches - before)]
         state.reserved_requests.update(self._demand)  # a weak set, which a reconnect clears
-        for callback in self._consumer.on_task_message if batches > before else ():
-            if getattr(callback, "__self__", None) is self._consumer.controller.autoscaler:
+        for callback in self.consumer.on_task_message if batches > before else ():
+            if getattr(callback, "__self__", None) is self.consumer.controller.autoscaler:
                 callback(self._demand[-1])
 
     def _queue(self, claim: Claim) -> None:
@@ -176,7 +168,13 @@ class Pool:
 
     def add(self, job: Job) -> None:
         self._jobs[job] = None
-        self.registry.move(job.deliveries, Event.DISPATCH)
+
+    def grace(self, name: str) -> float | None:
+        """Return how long a warm shutdown lets a task's run go on, if it may hand that back."""
+        options = self.tasks.options[name]
+        can_return = self.tasks[name].acks_late or self.settlement.traits.takes_copies
+        returns = options.reschedule_on_shutdown and self.connector.broker.hands_back and can_return
+        return options.shutdown_grace if returns else None
 
     def submit(self, job: Job, target: Callable[..., Any], **options: Any) -> Any:
         return self.submit_through(job, lambda pool: pool.apply_async(target, **options))
@@ -189,15 +187,12 @@ class Pool:
         finally:
             self._submitting = None
 
-    def start(self, job: Job, pid: int) -> list[Delivery]:
-        """Note that the pool has accepted a job, and return the deliveries that now run."""
+    def accept(self, job: Job, pid: int) -> bool:
+        """Note which process has a job, and say whether that is news."""
         if job not in self._jobs or job.pid is not None:
-            return []
-        job.pid, now, live = pid, time.monotonic(), job.live
-        job.first_runs = sum(delivery.started is None for delivery in live)
-        for delivery in live:
-            delivery.started = now
-        return self.registry.move(live, Event.START)
+            return False
+        job.pid = pid
+        return True
 
     def release(self, job: Job) -> None:
         """Note that a job no longer has a slot."""
@@ -205,18 +200,17 @@ class Pool:
         self._slots.in_use.discard(job)
 
     def end(self, job: Job) -> bool:
-        """Take a job's deliveries out of the pool's hands, unless that has been done."""
+        """Strike a job off, and say whether it was still there. The caller tells the engine."""
         if job not in self._jobs:
             return False
         del self._jobs[job]
         self.release(job)
-        self.registry.move(job.deliveries, Event.END)
-        job.on_end()
         return True
 
     def abort(self, job: Job) -> list[Delivery]:
         """End a job early, and return the deliveries that are left for the caller to settle."""
-        live, handle = job.live, job.handle
+        live = job.live
+        handle = job.handle
         if self.end(job):
             self.withdraw(job, job.deliveries)
             try:
@@ -224,14 +218,14 @@ class Pool:
                     pools.kill_job(self._pool, handle, job.pid)
             except Exception:
                 logger.exception("Could not end %s[%s]", job.task.name, job.id)
-            job.on_abort()
+            job.on_abort(self.engine)
         return live
 
     def cancel(self, job: Job) -> None:
         """End a job that is not to blame for it, and return what has not been acked."""
         live = self.abort(job)
-        self.settler.hand_back([delivery for delivery in live if delivery.returnable])
-        self.settler.forget(live)
+        self._settler.hand_back([delivery for delivery in live if delivery.returnable])
+        self.settlement.forget(live)
 
     def withdraw(self, job: Job, deliveries: list[Delivery]) -> None:
         chosen = set(deliveries)
@@ -242,7 +236,7 @@ class Pool:
 
     def returns_lost_run(self, job: Job) -> bool:
         """Say whether a run that loses its process now is handed back, not blamed for that."""
-        shutting_down = self._hands_back and (self.loop.stopping or stopping())
+        shutting_down = self.settings.hands_back and (self.loop.stopping or stopping())
         return shutting_down and (job.task.acks_late or job.grace is not None)
 
     def look_for_dead_processes(self) -> None:
@@ -262,7 +256,7 @@ class Pool:
     def recover(self, flushed: bool) -> None:
         """See to the jobs after a lost connection."""
         pools.retrack_processes(self._pool)
-        cancels = self._consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
+        cancels = self.consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
         for job in self.jobs:
             if flushed:
                 kept = pools.recover_after_flush(self._pool, job.handle)
@@ -273,12 +267,13 @@ class Pool:
 
     def _apply(self, on_apply: Any, target: Any, args: Any, kwargs: Any, **options: Any) -> Any:
         """Stand before the pool's own ``on_apply``, for every task."""
-        job, self._submitting = self._submitting, None
+        job = self._submitting
+        self._submitting = None
         if job:
             target, args = job.adapt(target, args, options)
         if self.in_process:
             return self._apply_here(on_apply, job, partial(target, *args, **kwargs), options)
-        if job and self._semaphore is not None and self._hands_back:
+        if job and self._semaphore is not None and self.settings.hands_back:
             target = partial(run_protected, target)
             _announce_time_limit(options)
         if job and len(job.deliveries) > 1 and time.monotonic() >= self._next_widening:
@@ -292,7 +287,9 @@ class Pool:
     def _apply_here(self, on_apply: Any, job: Job | None, call: Any, options: Any) -> Any:
         """Count the job, for Celery's counts do not outlast a reconnect, and report our errors,
         which only prefork does."""
-        token, slots, accept = object(), self._slots, options.get("accept_callback")
+        token = object()
+        slots = self._slots
+        accept = options.get("accept_callback")
 
         def leave(*_: object) -> None:
             slots.in_use.discard(token)

@@ -1,24 +1,38 @@
-"""From a batch task's message to its place in the buffer, whichever way it came."""
+"""From a batch task's message to its place in the engine, whether or not it came through kombu.
 
+A request that has been delivered before waits among its task's *arrivals* until the next tick, so
+that one call to the broker looks up all of them. Whatever comes behind it waits too, and so keeps
+its place.
+"""
+
+import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from celery import signals
+from celery.exceptions import WorkerLostError
 from celery.worker import state
 
-from ..brokers import Broker, Receive
+from ..brokers import Receive
+from ..core import redelivery
 from ..core.crashes import HEADER, Crashes
-from ..core.registry import Delivery, Event, State
+from ..core.engine import Place
+from ..core.policy import Outcome, Status
+from ..core.registry import Delivery, State
+from ..core.schedule import UNREAD
 from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
-from ..request import Outcome, Status
+from ..request import ALONE
 from . import events, startup
-from .loop import TICK
-from .requests import Requests
-from .settle import Settler
-from .task_queue import Arrival, Place, TaskQueue, TaskTable, classify, reads_requests
+from .context import Context, Part
+from .notes import Notes
+from .places import place_of, reads_requests
+from .requests import Requests, may_be_revoked
+from .tasks import BatchTask
+
+logger = logging.getLogger(__name__)
 
 
 class Needs(NamedTuple):
@@ -31,171 +45,245 @@ class Needs(NamedTuple):
     request: bool
 
 
-class Receiver:
-    def __init__(self, consumer: Any, tasks: TaskTable, settler: Settler, requests: Requests):
-        self._consumer, self._tasks, self._requests = consumer, tasks, requests
-        self._registry, self._loop = settler.registry, settler.loop
-        self._connector = settler.connector
+class Receiver(Part):
+    def __init__(self, context: Context, requests: Requests, notes: Notes) -> None:
+        super().__init__(context)
+        self._requests = requests
+        self._notes = notes
         self._strategies: dict[str, Callable[..., None]] = {}
+        self._receivers: dict[bytes, Receive] = {}
+        #: What those were made for.
+        self._made_for: object = None
+        #: Of the messages that are coming in: when they came, when the broker recorded their
+        #: claim, and in which epoch.
+        self._stamp: tuple[float, float, object] = 0, 0, None
+        self._with_arrivals: set[BatchTask] = set()
 
-    def strategy(self, queue: TaskQueue) -> Callable[..., None]:
+    def strategy(self, batch_task: BatchTask) -> Callable[..., None]:
         """Return the handler to which Celery gives the task's messages."""
 
         def on_message(message: Any, body: Any = None, *callbacks: Any, **_: Any) -> None:
-            delivery = self._requests.admit(queue.name, message, body)
-            broker = self._connector.latest
-            assert broker is not None
-            self._note_source(broker, delivery)
-            self._read_and_buffer(queue, delivery, self._needs(queue, broker), plain=False)
+            delivery = self._requests.register(batch_task.name, message, body)
+            self._note_source(delivery)
+            self.admit(batch_task, delivery, self._needs(batch_task), plain=False)
 
-        self._strategies[queue.name] = on_message
+        self._strategies[batch_task.name] = on_message
         return on_message
 
     def receivers(self) -> dict[bytes, Receive]:
         """Return the handlers for messages that skip kombu, unless the user has wrapped ours."""
-        broker, stock = self._connector.latest, self._consumer.strategies
-        return {
-            name.encode(): self._receiver(queue, broker)
-            for name, queue in self._tasks.queues.items()
-            if broker and stock.get(name) is self._strategies.get(name)
-        }
+        broker = self.connector.broker
+        now = time.monotonic()
+        self._stamp = now, now + broker.first_claim(0), broker.epoch
+        listeners = events.are_on(self.consumer), bool(signals.task_received.receivers)
+        strategies = self.consumer.strategies
+        if self._made_for != (listeners, strategies):
+            self._made_for = listeners, dict(strategies)
+            self._receivers = {
+                name.encode(): self._receiver(batch_task)
+                for name, batch_task in self.tasks.batches.items()
+                if strategies.get(name) is self._strategies.get(name)
+            }
+        return self._receivers
+
+    def reset(self) -> None:
+        """Learn that a task's options have changed, or the connection."""
+        self._made_for = None
 
     def on_decode_error(self, stock: Callable[..., Any], message: Any, exc: Exception) -> None:
         """A body that does not inflate never reaches a strategy, and Celery would ack it."""
         name = getattr(message, "headers", {}).get("task")
-        if isinstance(name, str) and name in self._tasks:
-            self._requests.reject_malformed(self._requests.admit(name, message, None), exc)
+        if isinstance(name, str) and name in self.tasks:
+            self._requests.reject_malformed(self._requests.register(name, message, None), exc)
         else:
             stock(message, exc)
 
-    def _receiver(self, queue: TaskQueue, broker: Broker) -> Receive:
-        name, needs, lease = queue.name, self._needs(queue, broker), queue.options.lease
-        now, epoch, sources = time.monotonic(), broker.epoch, broker.host.budget.queues
-        lease_ends = now + broker.first_claim(lease) if lease else math.inf
-        new, reads = partial(Delivery, name), any(needs)
-        register, add, revoked = self._registry.add, queue.buffer.add, state.revoked or ()
-        arrivals = queue.arrivals
+    def _receiver(self, batch_task: BatchTask) -> Receive:
+        # This runs for each message, so all that it needs is looked up once.
+        name = batch_task.name
+        lease = batch_task.options.lease
+        needs = self._needs(batch_task)
+        reads = any(needs)
+        new = partial(Delivery, name)
+        register = self.registry.add
+        buffer = batch_task.queue.buffer.add
+        sources = self.engine.budget.queues
+        arrivals = batch_task.arrivals
+        ready = State.READY
 
         def receive(message: RawMessage, id: str, source: str, plain: bool) -> None:
-            delivery = new(
-                id, message, now, State.READY, True, source, lease, lease_ends, epoch, message.size
-            )
+            now, claimed_at, epoch = self._stamp
+            ends = claimed_at + lease if lease else math.inf
+            delivery = new(id, message, now, ready, True, source, lease, ends, epoch, message.size)
             register(delivery)
             if name not in sources[source]:
-                self._note_source(broker, delivery)
-            if reads or not plain or arrivals or id in revoked:
-                self._read_and_buffer(queue, delivery, needs, plain)
-            elif add(delivery, now):
-                self._loop.wake()
+                self._note_source(delivery)
+            if reads or not plain or arrivals or id in state.revoked:
+                self.admit(batch_task, delivery, needs, plain)
+            elif buffer(delivery, now):
+                self.loop.wake()
 
         return receive
 
-    def _needs(self, queue: TaskQueue, broker: Broker) -> Needs:
-        options, with_events = queue.options, events.enabled(self._consumer, queue.task)
+    def _needs(self, batch_task: BatchTask) -> Needs:
+        options = batch_task.options
+        with_events = events.enabled(self.consumer, batch_task.task)
+        drops_failures = not (options.acks_late or options.dead_letter_queue)
         return Needs(
-            body=broker.tells_reject_from_ack
-            and not (options.acks_late or options.dead_letter_queue),
-            headers=bool(
-                with_events or options.flush_key or options.flush_weight or options.coalesce
-            ),
+            body=drops_failures and self.connector.broker.tells_reject_from_ack,
+            headers=with_events or bool(options.flush_weight) or reads_requests(options),
             events=with_events,
-            request=bool(queue.shows_requests or signals.task_received.receivers),
+            request=bool(batch_task.shows_requests or signals.task_received.receivers),
         )
 
-    def _note_source(self, broker: Broker, delivery: Delivery) -> None:
-        if delivery.queue and broker.steers_queues:
-            names = broker.host.budget.queues[delivery.queue]
+    def _note_source(self, delivery: Delivery) -> None:
+        if delivery.queue and self.connector.broker.steers_queues:
+            names = self.engine.budget.queues[delivery.queue]
             if delivery.task not in names:
                 names.add(delivery.task)
-                self._loop.wake()
+                self.loop.wake()
 
-    def _read_and_buffer(
-        self, queue: TaskQueue, delivery: Delivery, needs: Needs, plain: bool
-    ) -> None:
-        requests, eta = self._requests, None
+    def admit(self, batch_task: BatchTask, delivery: Delivery, needs: Needs, plain: bool) -> None:
+        """Read what is needed of a registered message, and give it to the engine."""
         try:
-            parts = delivery.message.parts(body_only=plain and not needs.headers)
-            headers = parts.headers
-            if not plain:
-                # Protocol 2 always has these two, and the others may have them in the body.
-                if not ("eta" in headers and "expires" in headers):
-                    headers = read_call(parts, requests.accept)[0]
-                eta = _take_headers(delivery, headers)
-            if needs.request:
-                delivery.request = requests.celery_request(delivery)
-            elif needs.body:
-                read_call(parts, requests.accept)
+            parts, headers = self._read(delivery, needs, plain)
         except Exception as exc:
-            requests.reject_malformed(delivery, exc)
+            self._requests.reject_malformed(delivery, exc)
             return
-        unusual = not plain or delivery.request or delivery.id in state.revoked
-        if unusual and may_be_revoked(delivery, time.time()) and requests.is_revoked(delivery):
+        if may_be_revoked(delivery) and self._requests.is_revoked(delivery):
             return
         if delivery.request:
-            signals.task_received.send(sender=self._consumer, request=delivery.request)
+            signals.task_received.send(sender=self.consumer, request=delivery.request)
         if needs.events:
-            events.received(self._consumer, delivery, headers)
+            events.received(self.consumer, delivery, headers)
         if delivery.state is State.DONE:  # the user's code has settled it
             return
-        arrival = Arrival(delivery, parts, eta if eta and eta > delivery.received else None)
-        returned = not plain and self._has_returned(parts)
-        if returned and queue.options.acks_late and delivery.claimed:
-            delivery.crashes = Crashes()
-        if returned or queue.arrivals:
-            queue.arrivals.append(arrival)
-            self._loop.wake()
-        elif place := self.classify(queue, arrival):
-            self.buffer(queue, arrival, place)
+        if delivery.redelivered or batch_task.arrivals:
+            batch_task.arrivals[delivery] = parts
+            self._with_arrivals.add(batch_task)
+            self.loop.wake()
+        elif place := self.classify(batch_task, delivery, parts):
+            self._place(batch_task, delivery, place)
 
-    def _has_returned(self, parts: Parts) -> bool:
-        headers, broker = parts.headers, self._connector.latest
+    def _read(self, delivery: Delivery, needs: Needs, plain: bool) -> tuple[Parts, dict[str, Any]]:
+        parts = delivery.message.parts(body_only=plain and not needs.headers)
+        headers = parts.headers
+        if not plain:
+            # Protocol 2 always has these two, and the others may have them in the body.
+            if not ("eta" in headers and "expires" in headers):
+                headers = read_call(parts, self._requests.accept)[0]
+            _take_headers(delivery, headers)
+            self._take_history(delivery, parts)
+        if needs.request:
+            delivery.request = self._requests.celery_request(delivery)
+        elif needs.body:
+            read_call(parts, self._requests.accept)
+        return parts, headers
+
+    def _take_history(self, delivery: Delivery, parts: Parts) -> None:
+        broker = self.connector.broker
+        headers = parts.headers
+        count = broker.redeliveries(parts)
         flagged = headers.get("redelivered") or parts.delivery_info.get("redelivered")
-        return bool(flagged or HEADER in headers or (broker and broker.redeliveries(parts)))
+        if not (flagged or count or HEADER in headers):
+            return
+        delivery.redelivered = True
+        delivery.near_limit = broker.nears_delivery_limit(delivery.queue, headers)
+        if delivery.claimed and self.tasks.options[delivery.task].acks_late:
+            delivery.crashes = Crashes.from_header(headers.get(HEADER), count)
 
-    def classify(self, queue: TaskQueue, arrival: Arrival) -> Place | None:
+    def classify(self, batch_task: BatchTask, delivery: Delivery, parts: Parts) -> Place | None:
         """Return a request's key, weight and version, or else see to its failure."""
-        delivery, parts, _ = arrival
+        options = batch_task.options
         try:
-            simple = (
-                self._requests.simple(delivery, parts) if reads_requests(queue.options) else None
-            )
+            request = self._requests.simple(delivery, parts) if reads_requests(options) else None
         except Exception as exc:
             self._requests.reject_malformed(delivery, exc)
             return None
         try:
-            place = classify(queue.options, simple, arrival)
+            return place_of(options, request, delivery, parts)
         except Exception as exc:
-            self._requests.fail(queue, delivery, Outcome(Status.FAILED, exc))
+            self._requests.fail(delivery, Outcome(Status.FAILED, exc))
             return None
-        delivery.key = place[0]
-        return place
 
-    def buffer(self, queue: TaskQueue, arrival: Arrival, place: Place) -> None:
-        delivery, _, eta = arrival
-        if eta is None:
-            if queue.buffer.add(delivery, delivery.received, *place):
-                self._loop.wake()
-            return
-        self._registry.move([delivery], Event.DEFER)
-        queue.buffer.schedule(delivery, eta, *place)
-        wait = eta - delivery.received
-        if wait > queue.longest_eta and (broker := self._connector.latest):
-            queue.longest_eta = wait + 0.1
-            startup.warn_of_wait(broker, queue.name, queue.options, wait, "an ETA")
-        self._loop.wake_at(min(eta, delivery.received + TICK))
+    def _place(self, batch_task: BatchTask, delivery: Delivery, place: Place) -> None:
+        if self.engine.place(delivery, place):
+            self.loop.wake()
+        if delivery.eta and (wait := delivery.eta - delivery.received) > batch_task.longest_eta:
+            batch_task.longest_eta = wait + 0.1
+            broker = self.connector.broker
+            startup.warn_of_wait(broker, batch_task.name, batch_task.options, wait, "an ETA")
+
+    # Arrivals
+
+    def sort_out_arrivals(self) -> None:
+        while self._with_arrivals:
+            batch_task = self._with_arrivals.pop()
+            arrivals = dict(batch_task.arrivals)
+            batch_task.arrivals.clear()
+            # A copy's count of deliveries begins anew.
+            self.settlement.copy([delivery for delivery in arrivals if delivery.near_limit])
+            killers = self._look_up(batch_task, _still_ready(arrivals))
+            waiting = {d: parts for d, parts in _still_ready(arrivals).items() if d not in killers}
+            places = self._classify_guarded(batch_task, waiting)
+            for delivery, parts in waiting.items():
+                if delivery not in places:
+                    places[delivery] = self.classify(batch_task, delivery, parts)
+                if place := places[delivery]:
+                    self._place(batch_task, delivery, place)
+
+    def _look_up(self, batch_task: BatchTask, arrivals: Mapping[Delivery, Parts]) -> set[Delivery]:
+        """Act on what is known of their earlier runs, and return those that fail as killers."""
+        queue = batch_task.queue
+        redeliveries = self.connector.broker.redeliveries
+        counts = {d: redeliveries(parts) for d, parts in arrivals.items() if d.crashes}
+        notes = self._notes.read(queue.name, counts) if counts else {}
+        killers = redelivery.sort_out(self.engine, queue, counts, notes)
+        for delivery in killers:
+            deaths = (delivery.crashes or Crashes()).alone
+            error = WorkerLostError(f"The request has killed its worker {deaths} times")
+            if deaths == batch_task.options.max_crashes:
+                self.engine.fail(delivery, Outcome(Status.FAILED, error))
+            else:  # it has done so even as its failure was recorded, which decodes it
+                logger.error("%s[%s] fails unread: %r", queue.name, delivery.id, error)
+                redelivery.end_unrun(self.engine, delivery, repr(error))
+        return set(killers)
+
+    def _classify_guarded(
+        self, batch_task: BatchTask, arrivals: Mapping[Delivery, Parts]
+    ) -> dict[Delivery, Place | None]:
+        """Call the user's functions for requests that have been here before.
+
+        Those run in the main process, which they too may kill, so their crashes are counted.
+        """
+        if not reads_requests(batch_task.options):
+            return {}
+        most = batch_task.options.max_crashes
+        places: dict[Delivery, Place | None] = {
+            delivery: Place(UNREAD)
+            for delivery in arrivals
+            if delivery.crashes and delivery.crashes.is_last_chance(most) and delivery.eta is None
+        }
+        others = [delivery for delivery in arrivals if delivery not in places]
+        for group in redelivery.guarded_groups(batch_task.queue, others):
+            # One with an ETA has no run in which to use its last chance.
+            self.history.write_ahead(group, len(group) == 1, None if group[0].eta else most)
+            self._notes.write()
+            places.update((each, self.classify(batch_task, each, arrivals[each])) for each in group)
+            self.history.remember(group)
+        self._notes.write()
+        return places
 
 
-def may_be_revoked(delivery: Delivery, wall_time: float) -> bool:
-    """Say whether it takes a ``Request`` to tell."""
-    expired = delivery.expires <= wall_time
-    return bool(expired or delivery.request or delivery.stamped or delivery.id in state.revoked)
+def _still_ready(arrivals: Mapping[Delivery, Parts]) -> dict[Delivery, Parts]:
+    return {each: parts for each, parts in arrivals.items() if each.state is State.READY}
 
 
-def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> float | None:
-    """Keep what dispatch will need, and return the ETA on the monotonic clock."""
+def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> None:
     delivery.time_limits = time_limits_in(headers)
     delivery.stamped = bool(headers.get("stamped_headers"))
+    delivery.alone = bool(headers.get(ALONE))
     if expires := time_in(headers, "expires"):
         delivery.expires = expires.timestamp()
-    eta = time_in(headers, "eta")
-    return eta.timestamp() - time.time() + time.monotonic() if eta else None
+    if (eta := time_in(headers, "eta")) and (wait := eta.timestamp() - time.time()) > 0:
+        delivery.eta = time.monotonic() + wait

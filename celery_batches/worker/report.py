@@ -1,4 +1,4 @@
-"""From the end of a batch's run, whatever it was, to what ``core.policy`` decides for it."""
+"""Tell the engine how a batch's run has ended, and the log, the events and the metrics."""
 
 import contextlib
 import logging
@@ -15,94 +15,86 @@ from celery.worker import state
 
 from ..compat.consumer import terminating
 from ..compat.pool import exception_in
-from ..core.crashes import Crashes
-from ..core.flush import Flush, Reason, members, swapped
-from ..core.outage import Health
-from ..core.policy import Action, Verdict, decide
-from ..core.registry import BrokerAction, Delivery, Event, State
-from ..core.schedule import Run
+from ..core.engine import Engine, group_by_status
+from ..core.policy import Action, Outcome, Status
+from ..core.registry import Delivery
+from ..core.schedule import Condition, Run
 from ..message import Item, published_at
-from ..options import Settings
-from ..request import Outcome, Status
 from ..run.batch import record_unfinished
 from ..run.errors import shorten
 from ..run.protocol import Batch, Report, report_of
-from ..run.record import WITHDRAWN
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from ..telemetry.otel import has_opentelemetry
 from . import events
 from .background import Background
-from .history import History
+from .context import Context, Part
 from .letters import Letters
+from .notes import Notes
 from .pool import Job, Pool
 from .requests import Requests
-from .task_queue import TaskQueue
+from .settle import Settler
+from .tasks import BatchTask
 
 logger = logging.getLogger(__name__)
-
-#: Seconds of running after which the connection may have ended unnoticed, as on the solo pool.
-_LONG_RUN = 5
 
 
 @dataclass(eq=False)
 class BatchJob(Job):
-    queue: TaskQueue
+    batch_task: BatchTask
     batch: Batch
     run: Run
-    history: History
-    #: False for requests that failed before they could run.
-    ran: bool = True
-    #: If it died: of what, what that means for its requests, and whether they count it as a crash.
-    error: Exception | None = None
-    verdict: Verdict | None = None
-    crashed: bool = False
     began: float = field(default_factory=time.monotonic)
 
     def withdraw(self, positions: list[int]) -> None:
         self.batch.withdrawals.add(positions)
 
-    def on_end(self) -> None:
-        self.history.remember(delivery for delivery in self.deliveries if delivery.crashes)
-
-    def on_abort(self) -> None:
+    def on_abort(self, engine: Engine) -> None:
         self.batch.withdrawals.close()
-        self.queue.schedule.end(self.run, time.monotonic())
+        engine.abort(self.batch_task.queue, self.run)
 
 
-class Reporter:
+class Reporter(Part):
     def __init__(
-        self, settings: Settings, pool: Pool, requests: Requests, letters: Letters
+        self,
+        context: Context,
+        pool: Pool,
+        settler: Settler,
+        notes: Notes,
+        requests: Requests,
+        letters: Letters,
     ) -> None:
-        self._consumer = requests.consumer
-        self._settings = settings
+        super().__init__(context)
         self._pool = pool
-        self._settler = pool.settler
-        self._history = pool.settler.history
+        self._settler = settler
+        self._notes = notes
         self._requests = requests
         self._letters = letters
-        self._background = Background(self._consumer.app, "batches-record")
+        self._background = Background(self.consumer.app, "batches-record")
 
-    def new_batch(self, queue: TaskQueue, id: str, items: dict[Delivery, Item]) -> Batch:
-        batch = Batch(id, self._consumer.hostname, list(items.values()))
-        batch.ids = [delivery.id for delivery in items]
-        batch.events = events.enabled(self._consumer, queue.task)
-        batch.fast_path = self._settings.fast_path
+    def new_job(self, batch_task: BatchTask, run: Run, items: list[Item]) -> BatchJob:
+        batch = Batch(uuid(), self.consumer.hostname, items)
+        batch.ids = [delivery.id for delivery in run.deliveries]
+        batch.events = events.enabled(self.consumer, batch_task.task)
+        batch.fast_path = self.settings.fast_path
         batch.measure = not has_provider()
         if has_opentelemetry():
             with contextlib.suppress(Exception):  # the pool will say what is wrong with it
-                sent = published_at(next(iter(items)).message.parts())
+                sent = published_at(run.deliveries[0].message.parts())
                 batch.lag = sent and max(time.time() - sent, 0)
-        return batch
+        job = BatchJob(batch_task.task, batch.id, run.deliveries, batch_task, batch, run)
+        self._pool.add(job)
+        return job
 
     def accepted(self, job: BatchJob, pid: int) -> None:
-        task, started = job.task, self._pool.start(job, pid)
-        if not job.queue.policy.acks_late:
-            self._settler.settle_through_requests(started, BrokerAction.ACK)
-        if started:
-            state.total_count[task.name] += job.first_runs
-            state.all_total_count[0] += job.first_runs
-        if events.enabled(self._consumer, task):
-            events.started(self._consumer, started, job.id)
+        if not self._pool.accept(job, pid):
+            return
+        job.run.accepted = True
+        first_runs = sum(delivery.started is None for delivery in job.deliveries)
+        started = self.engine.start(job.deliveries, ack=not job.batch_task.options.acks_late)
+        state.total_count[job.task.name] += first_runs
+        state.all_total_count[0] += first_runs
+        if events.enabled(self.consumer, job.task):
+            events.started(self.consumer, started, job.id)
 
     def returned(self, job: BatchJob, result: Any) -> None:
         """Take whatever a pool passes to a callback."""
@@ -112,207 +104,144 @@ class Reporter:
                 error = WorkerLostError(f"Worker exited prematurely: {error!r}")
             self.died(job, error)
         elif not job.recording:
+            job.run.health = result.health
             self._conclude(job, result)
 
     def died(self, job: BatchJob, error: Exception) -> None:
         """See to a run that timed out or lost its process, and so has recorded nothing."""
-        pool, lost = self._pool, isinstance(error, WorkerLostError)
-        if job.recording or job not in pool:
+        if job.recording or job not in self._pool:
             return
-        if lost and pool.returns_lost_run(job):
-            pool.abort(job)  # the shutdown hands back all that is not in the pool
-            return
-        if terminating():  # killed by a cold shutdown, not by its own doing
-            pool.cancel(job)
-            return
-        if lost:
-            status = Status.CRASHED
-        elif job.batch.split or job.batch.keep:
-            status = Status.SUSPECTED
+        status = Status.TIMED_OUT if isinstance(error, TimeLimitExceeded) else Status.FAILED
+        status = Status.CRASHED if isinstance(error, WorkerLostError) else status
+        if status is Status.CRASHED and self._pool.returns_lost_run(job):
+            self._pool.abort(job)  # the shutdown hands back all that is not in the pool
+        elif terminating():  # killed by a cold shutdown, not by its own doing
+            self._pool.cancel(job)
         else:
-            status = Status.TIMED_OUT if isinstance(error, TimeLimitExceeded) else Status.FAILED
-        alone = len(job.run.flush.items) == 1
-        before = (alone and job.deliveries[-1].crashes) or Crashes()
-        job.error = error
-        job.verdict = verdict = decide(status, job.queue.policy, before.after_crash(alone))
-        job.crashed = status is not verdict.status and verdict.action in (
-            Action.RERUN,
-            Action.REQUEUE,
-        )
-        for delivery in job.deliveries if job.crashed else ():
-            delivery.crashes = (delivery.crashes or Crashes()).after_crash(alone)
-        job.batch.final = verdict.action is not Action.REQUEUE
-        outcome = Outcome(verdict.status, error, options={})
-        wanted = [WITHDRAWN if d.state is State.DONE else outcome for d in job.deliveries]
-        # A request that has died alone before says nothing new about the others.
-        self._record(job, wanted, Health.UNKNOWN if before.alone else Health.FAILED)
+            wanted = self.engine.died(job.batch_task.queue, job.run, status, error)
+            job.batch.final = not (job.run.verdict and job.run.verdict.action is Action.REQUEUE)
+            self._record(job, wanted, error)
 
-    def record_failed(self, queue: TaskQueue) -> None:
+    def record_failed(self, batch_task: BatchTask, run: Run, outcomes: list[Outcome]) -> None:
         """Fail the requests that could not be given to the pool."""
-        busy = (isinstance(j, BatchJob) and j.queue is queue and not j.ran for j in self._pool.jobs)
-        if time.monotonic() < queue.failed_backoff.until or any(busy):
-            return
-        failed, queue.failed = queue.failed, {}
-        deliveries = self._pool.registry.move(failed, Event.TAKE)
-        if not deliveries:
-            return
-        items = {d: (d.message.decode, d.message.data) for d in deliveries}
-        batch = self.new_batch(queue, uuid(), items)
-        run = Run(Flush(list(deliveries), Reason.SIZE, 0))
-        job = BatchJob(queue.task, batch.id, deliveries, None, queue, batch, run, self._history)
-        job.ran = False
-        self._pool.add(job)
-        most = queue.options.max_crashes
-        blamed = [d for d in deliveries if most and d.crashes and d.crashes.alone >= most]
-        self._history.write_ahead(blamed, alone=True, short_of=None)
-        self._record(job, [failed[delivery] for delivery in deliveries], Health.UNKNOWN)
+        self._notes.write()
+        items = [(each.message.decode, each.message.data) for each in run.deliveries]
+        self._record(self.new_job(batch_task, run, items), outcomes, None)
 
-    def _record(self, job: BatchJob, wanted: Sequence[Outcome], health: Health) -> None:
+    def _record(self, job: BatchJob, wanted: Sequence[Outcome], error: Exception | None) -> None:
         """Record outcomes on another thread. The job stays in the pool's list until that ends."""
-        job.recording, job.grace = True, None
+        job.recording = True
+        job.grace = None
         self._pool.release(job)
-        task, batch, runtime = job.task, job.batch, time.monotonic() - job.began
-        began = job.began if job.ran and not self._pool.in_process else None
-        lock = self._background.lock
+        runtime = time.monotonic() - job.began
+        began = job.began if job.run.ran and not self._pool.in_process else None
 
         def record() -> None:
             report = Report([Outcome(Status.UNRECORDED)] * len(wanted), runtime)
             try:
-                ending = record_unfinished(task, batch, wanted, lock, job.error, began)
-                ending.health = health
-                report = report_of(ending, task, batch, runtime)
+                lock = self._background.lock
+                ending = record_unfinished(job.task, job.batch, wanted, lock, error, began)
+                ending.health = job.run.health
+                report = report_of(ending, job.task, job.batch, runtime)
             finally:
-                self._settler.loop.post(self._conclude, job, report)
+                self.loop.post(self._conclude, job, report)
 
         self._background.call(record)
 
     def _conclude(self, job: BatchJob, report: Report) -> None:
         if not self._pool.end(job):
             return
-        queue, batch = job.queue, job.batch
-        batch.withdrawals.close()
-        by_status = _by_status(job.deliveries, report.outcomes)
-        counts = {status: len(group) for status, group in by_status.items()}
-        backoff = queue.backoff if job.ran else queue.failed_backoff
-        backoff.record(time.monotonic(), failed=Status.UNRECORDED in by_status)
-        queue.outcomes.update(counts)
-        if not batch.measure:
-            count_requests(queue.name, counts)
-        if events.enabled(self._consumer, job.task):
-            pairs = zip(job.deliveries, report.outcomes, strict=True)
-            events.ended(self._consumer, pairs, report.runtime, job.id if job.ran else None)
-        for delivery, outcome in (
-            zip(job.deliveries, report.outcomes, strict=True) if Status.INVALID in by_status else ()
-        ):
-            if outcome.status is Status.INVALID:
-                self._requests.announce_malformed(delivery, outcome.value)
-
-        by_action: dict[Action, list[Delivery]] = {}
-        policy = (
-            queue.policy if job.ran and not self._settler.loop.stopping else queue.policy_to_leave
+        job.batch.withdrawals.close()
+        queue = job.batch_task.queue
+        by_status = group_by_status(job.deliveries, report.outcomes)
+        self._announce_outcomes(job, report, by_status)
+        with_events = events.enabled(self.consumer, job.task)
+        # A ``Request`` sends its own event when it is rejected.
+        silent = (
+            {d for d in job.deliveries if d.claimed and not d.request} if with_events else set()
         )
-        for status, group in by_status.items():
-            known = job.verdict if job.verdict and job.verdict.status is status else None
-            action = (known or decide(status, policy)).action
-            if status is not Status.WITHDRAWN or any(d.state is not State.DONE for d in group):
-                by_action.setdefault(action, []).extend(group)
-        if job.ran:
-            self._reschedule(
-                job, report, by_action.pop(Action.RERUN, []), Status.UNRECORDED in counts
-            )
-        dead = by_action.pop(Action.DEAD_LETTER, None)
-        for action, group in by_action.items():
-            self._settle(job, group, action, report.runtime)
-        announce = partial(self._announce, job, report.runtime, by_status)
-        if dead:
-            self._send_letters(job, report, set(dead), announce)
+        before = queue.schedule.condition(job.run.key)
+
+        by_action = self.engine.end(queue, job.run, report.outcomes, _error_of(report))
+
+        for action in (Action.REJECT, Action.REQUEUE) if silent else ():
+            rejected = filter(silent.__contains__, by_action.get(action, ()))
+            events.rejected(self.consumer, rejected, requeue=action is Action.REQUEUE)
+        if not job.run.ran:
+            return
+        _log_outage(job, before, report.cause)
+        announce = partial(self._announce_batch, job, report.runtime, by_status)
+        if Action.DEAD_LETTER in by_action:
+            self._settler.after_letters(queue.name, announce)
         else:
             announce()
 
-    def _settle(self, job: BatchJob, group: list[Delivery], action: Action, runtime: float) -> None:
-        if action is not Action.ACK and events.enabled(self._consumer, job.task):
-            events.rejected(self._consumer, group, requeue=action is Action.REQUEUE)
-        if action is Action.REQUEUE:
-            if self._settler.loop.stopping and job.queue.keeps_order:
-                job.queue.returned_keys.update(delivery.key for delivery in group)
-            self._history.remember(delivery for delivery in group if delivery.claimed)
-            self._settler.requeue(group)
-        else:
-            self._settler.finish(group, BrokerAction(action.value), runtime > _LONG_RUN)
-
-    def _send_letters(self, job: BatchJob, report: Report, dead: set[Delivery], then: Any) -> None:
-        errors = {}
-        for delivery, outcome in zip(job.deliveries, report.outcomes, strict=True):
-            if delivery in dead and delivery.lost:  # it may yet succeed on another worker
-                self._history.complete(delivery, str(outcome.value))
-            elif delivery in dead:
-                errors[delivery] = str(outcome.value)
-        self._letters.add(job.queue, errors, then)
-
-    def _reschedule(
-        self, job: BatchJob, report: Report, again: list[Delivery], unrecorded: bool
+    def _announce_outcomes(
+        self, job: BatchJob, report: Report, by_status: dict[Status, list[Delivery]]
     ) -> None:
-        """Tell the schedule how the run went, and give it back what is to run again."""
-        queue, run, now = job.queue, job.run, time.monotonic()
-        schedule = queue.schedule
-        staying = set(self._pool.registry.move(again, Event.SPLIT))
-        if staying:  # some may have been delivered again during the run
-            run.flush = swapped(
-                run.flush, dict(zip(members(run.flush), job.deliveries, strict=True))
-            )
-        for delivery in staying if report.error else ():
-            delivery.error = _unpickled(report)
-        halved = (
-            staying if not (job.crashed or (unrecorded and queue.policy.reruns_in_place)) else ()
-        )
-        before = schedule.condition(run.key)
-        for delivery in schedule.end(run, now, report.health, halved):
-            error = delivery.error or RuntimeError("The request failed alone")
-            queue.failed[delivery] = Outcome(Status.FAILED, error)
-        if staying and job.crashed:
-            schedule.rerun_crashed(run, staying, now)
-        elif staying and not halved:
-            schedule.repeat(run, staying)
-        queue.log_outage(run.key, before, report.cause)
+        counts = {status: len(group) for status, group in by_status.items()}
+        job.batch_task.outcomes.update(counts)
+        self._letters.watch(job.batch_task)
+        if not job.batch.measure:
+            count_requests(job.task.name, counts)
+        pairs = partial(zip, job.deliveries, report.outcomes, strict=True)
+        if events.enabled(self.consumer, job.task):
+            events.ended(self.consumer, pairs(), report.runtime, job.id if job.run.ran else None)
+        for delivery, outcome in pairs() if Status.INVALID in by_status else ():
+            if outcome.status is Status.INVALID:
+                self._requests.announce_malformed(delivery, outcome.value)
 
-    def _announce(
+    def _announce_batch(
         self, job: BatchJob, runtime: float, by_status: dict[Status, list[Delivery]]
     ) -> None:
-        if not job.ran:
-            return
-        queue, batch, size = job.queue, job.batch, len(job.run.flush.items)
+        batch_task = job.batch_task
+        batch = job.batch
+        size = len(job.run.flush.items)
         if not batch.measure:
-            measure_batch(queue.name, batch, size, runtime)
-        queue.reasons[batch.reason] += 1
-        queue.flushed += size
-        self._letters.watch(queue)
+            measure_batch(batch_task.name, batch, size, runtime)
+        batch_task.reasons[batch.reason] += 1
+        batch_task.flushed += size
         if logger.isEnabledFor(logging.INFO):
             logger.info(
                 "Batch %s[%s]: size %d, flushed by %s, waited %.3fs, ran %.3fs: %s",
-                *(queue.name, batch.id, len(job.deliveries), batch.reason, batch.wait, runtime),
+                *(
+                    batch_task.name,
+                    batch.id,
+                    len(job.deliveries),
+                    batch.reason,
+                    batch.wait,
+                    runtime,
+                ),
                 ", ".join(f"{len(group)} {status.value}" for status, group in by_status.items()),
             )
-        if Status.UNANSWERED in by_status and queue.first_time("unanswered"):
+        if Status.UNANSWERED in by_status and batch_task.first_time("unanswered"):
             logger.warning(
                 "%s[%s] is part of a chain, chord or link, which will wait for ever: the body gave "
                 "it no outcome. Call request.succeed().",
-                *(queue.name, by_status[Status.UNANSWERED][0].id),
+                *(batch_task.name, by_status[Status.UNANSWERED][0].id),
             )
 
 
-def _by_status(deliveries: list[Delivery], outcomes: list[Outcome]) -> dict[Status, list[Delivery]]:
-    by_status: dict[Status, list[Delivery]] = {}
-    status, group = None, []
-    for delivery, outcome in zip(deliveries, outcomes, strict=True):
-        if outcome.status is not status:  # hashing an enum is slow, and most are alike
-            status, group = outcome.status, by_status.setdefault(outcome.status, [])
-        group.append(delivery)
-    return by_status
+def _log_outage(job: BatchJob, before: Condition, cause: str | None) -> None:
+    """Say what a run has changed. The key is left out, for it is an argument."""
+    after = job.batch_task.queue.schedule.condition(job.run.key)
+    is_whole_task = job.run.key is None or Condition.TASK_PAUSED in (before, after)
+    who = job.task.name if is_whole_task else f"A key of {job.task.name}"
+    if after > before and after is Condition.KEPT:
+        text = "%s: nothing of a batch passes, so it is kept for up to %gs. The cause is %s"
+        logger.warning(text, who, job.batch_task.options.max_outage, cause)
+    elif after > before:
+        text = "%s has an outage, and is paused until one request passes. The cause is %s"
+        logger.warning(text, who, cause)
+    elif after < before:
+        logger.warning("%s: the outage is over", who)
 
 
-def _unpickled(report: Report) -> BaseException:
+def _error_of(report: Report) -> Outcome | None:
+    """Return how a request that is kept has failed."""
+    if not report.error:
+        return None
     try:
-        error: BaseException = pickle.loads(report.error or b"")
+        return Outcome(Status.FAILED, pickle.loads(report.error))
     except Exception:  # its class may be known only in the pool
-        return RuntimeError(shorten(report.cause or ""))
-    return error
+        return Outcome(Status.FAILED, RuntimeError(shorten(report.cause or "")))

@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from celery import signals
+from celery.worker import state
 from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
 from ..compat import hooks
-from ..core.registry import BrokerAction, Delivery, Event, State
+from ..core.registry import BrokerAction, Delivery
 from ..message import (
     Parts,
     RawMessage,
@@ -23,23 +25,30 @@ from ..message import (
     to_protocol_2,
 )
 from ..request import Outcome, SimpleRequest, Status
-from .settle import Settler, describe
-from .task_queue import TaskQueue, TaskTable
+from .context import Context, Part
+from .settle import describe
 
 logger = logging.getLogger(__name__)
 
 
-class Requests:
-    def __init__(self, consumer: Any, tasks: TaskTable, settler: Settler) -> None:
-        self.consumer, self._tasks, self._settler = consumer, tasks, settler
-        self.accept = prepare_accept_content(consumer.app.conf.accept_content)
+def may_be_revoked(delivery: Delivery) -> bool:
+    """Say whether it takes a ``Request`` to tell."""
+    has_expired = delivery.expires < math.inf and delivery.expires <= time.time()
+    return bool(has_expired or delivery.request or delivery.stamped or delivery.id in state.revoked)
 
-    def admit(self, task: str, message: Any, body: Any) -> Delivery:
+
+class Requests(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.accept = prepare_accept_content(self.consumer.app.conf.accept_content)
+
+    def register(self, task: str, message: Any, body: Any) -> Delivery:
         """Enter one of kombu's messages. ``body`` is given for protocol 1 only."""
-        broker, id = self._settler.connector.latest, str((body or message.headers).get("id"))
-        assert broker is not None
+        broker = self.connector.broker
+        id = str((body or message.headers).get("id"))
         delivery = Delivery(task, id, RawMessage.from_kombu(message), time.monotonic())
-        delivery.lease, delivery.size = self._tasks.leases[task], delivery.message.size
+        delivery.lease = self.tasks.leases[task]
+        delivery.size = delivery.message.size
         try:
             broker.admit(delivery)
         finally:  # if the broker failed to record it, this is the only copy
@@ -48,15 +57,15 @@ class Requests:
                 if delivery.lease:
                     claim = broker.first_claim(delivery.lease, delivery.queue)
                     delivery.lease_ends = delivery.received + claim
-            self._settler.registry.add(delivery)
+            self.registry.add(delivery)
         return delivery
 
     def simple(self, delivery: Delivery, parts: Parts | None = None) -> SimpleRequest:
         """Build the request that the body would get. Raises if the message is malformed."""
         if delivery.request:
             parts = parts_of_request(delivery.request)
-        task, hostname = self._tasks[delivery.task], self.consumer.hostname
-        return build_request(parts or delivery.message.parts(), task, hostname, self.accept)
+        parts = parts or delivery.message.parts()
+        return build_request(parts, self.tasks[delivery.task], self.consumer.hostname, self.accept)
 
     def readable(self, deliveries: Iterable[Delivery]) -> Iterator[SimpleRequest]:
         """Yield the requests of those deliveries that are not malformed, for the user's hooks."""
@@ -72,7 +81,8 @@ class Requests:
         """Return the ``Request`` that the delivery keeps, or one that it does not."""
         if delivery.request:
             return delivery.request
-        consumer, message = self.consumer, self._kombu_message(delivery)
+        consumer = self.consumer
+        message = self.connector.broker.to_kombu(delivery.message)
         payload = message.payload
         if isinstance(payload, dict):
             body, headers, decoded, utc = to_protocol_2(message, payload)
@@ -81,15 +91,15 @@ class Requests:
             utc = consumer.app.uses_utc_timezone()
         read_call(Parts(headers, {}, {}, None, None, body if decoded else payload), self.accept)
         ack, reject = self.route_acks(message, delivery)
-        queue = self._tasks.queues.get(delivery.task)
-        request = (queue.request_class if queue else Request)(
+        batch_task = self.tasks.batches.get(delivery.task)
+        request = (batch_task.request_class if batch_task else Request)(
             message,
             on_ack=ack,
             on_reject=reject,
             app=consumer.app,
             hostname=consumer.hostname,
             eventer=consumer.event_dispatcher,
-            task=self._tasks[delivery.task],
+            task=self.tasks[delivery.task],
             connection_errors=consumer.connection_errors,
             body=body,
             headers=dict(headers),  # 5.2 writes to them
@@ -104,7 +114,7 @@ class Requests:
 
         Any thread may call them. They know the delivery by its number, or it could not be freed.
         """
-        settle = partial(self._settler.loop.call, self._settler.settle_serial, delivery.serial)
+        settle = partial(self.loop.call, self._settle, delivery.serial)
 
         def ack(*_: object, **__: object) -> None:
             settle(BrokerAction.ACK)
@@ -120,7 +130,7 @@ class Requests:
     def is_revoked(self, delivery: Delivery) -> bool:
         """If the request is revoked or has expired, see to it as Celery does."""
         if delivery.expires <= time.time() and not delivery.request:
-            self.fail(self._tasks.queues[delivery.task], delivery, Outcome(Status.EXPIRED))
+            self.fail(delivery, Outcome(Status.EXPIRED))
             return True
         try:
             request = self.celery_request(delivery)
@@ -132,33 +142,28 @@ class Requests:
                 return False
         except Exception:
             logger.exception("Could not record that %s is revoked", describe([delivery]))
-        self._settler.settle_through_requests([delivery], BrokerAction.ACK)
+        self.loop.call(self.settlement.ask, [delivery], BrokerAction.ACK)
         return True
 
     def reject_malformed(self, delivery: Delivery, error: Exception) -> None:
         """A batch task's message fails as a request does. Any other is rejected, as by Celery."""
         error = malformed(error)
-        if queue := self._tasks.queues.get(delivery.task):
-            self.fail(queue, delivery, Outcome(Status.INVALID, error))
+        if delivery.task in self.tasks.batches:
+            self.fail(delivery, Outcome(Status.INVALID, error))
         else:
             self.announce_malformed(delivery, repr(error), error)
-            self._settler.settle([delivery], BrokerAction.REJECT)
+            self.loop.call(self.settlement.settle, [delivery], BrokerAction.REJECT)
 
     def announce_malformed(self, delivery: Delivery, text: str, error: Any = None) -> None:
         logger.error("Rejecting malformed message %s[%s]: %s", delivery.task, delivery.id, text)
         if signals.task_rejected.receivers:
             with contextlib.suppress(Exception):  # kombu too may be unable to read it
-                message = self._kombu_message(delivery)
+                message = self.connector.broker.to_kombu(delivery.message)
                 signals.task_rejected.send(sender=self.consumer, message=message, exc=error)
 
-    def fail(self, queue: TaskQueue, delivery: Delivery, outcome: Outcome) -> None:
-        """Give a request that is not in the pool its outcome, together with any others."""
-        if delivery.state is State.HELD:
-            self._settler.registry.move([delivery], Event.SPLIT)
-        queue.failed[delivery] = outcome
-        self._settler.loop.wake()
+    def fail(self, delivery: Delivery, outcome: Outcome) -> None:
+        self.loop.call(self.engine.fail, delivery, outcome)
 
-    def _kombu_message(self, delivery: Delivery) -> Any:
-        broker = self._settler.connector.latest
-        assert broker is not None
-        return broker.to_kombu(delivery.message)
+    def _settle(self, serial: int, action: BrokerAction) -> None:
+        if delivery := self.registry.get(serial):
+            self.settlement.settle([delivery], action)

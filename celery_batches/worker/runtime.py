@@ -1,5 +1,6 @@
 """One consumer's parts, wired together: the tick that drives them, and its connections' ends."""
 
+import dataclasses
 import logging
 import time
 from collections import Counter, deque
@@ -13,27 +14,28 @@ from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
 from ..compat.check import warn_once
-from ..core.prefetch import PrefetchBudget
-from ..core.registry import IN_POOL, Registry, State
+from ..core.engine import Engine
+from ..core.registry import State
 from ..options import Settings
 from ..run.backend import watch_app
 from ..telemetry import metrics
 from . import startup
+from .context import Context, Part, SystemClock
 from .control import Commands
 from .dispatch import Dispatcher
 from .leases import Leases
 from .letters import Letters
 from .loop import TICK, Loop
+from .notes import Notes, fingerprint
 from .ordinary import Ordinary
 from .pool import Pool
 from .receive import Receiver
-from .redelivery import Redeliveries
 from .renewal import Renewer
 from .report import Reporter
 from .requests import Requests
 from .settle import Settler
 from .shutdown import Shutdown
-from .task_queue import TaskQueue, TaskTable
+from .tasks import BatchTask, TaskTable, config_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,39 +44,49 @@ _STUCK = 10
 _AWAY = 90
 
 
-class Runtime:
+class Runtime(Part):
     def __init__(self, consumer: Any, connections: Collection[Any]) -> None:
         """Call once the pool has started. ``connections`` are all that Celery has open."""
-        self._consumer = consumer
-        settings, registry = Settings.of(consumer.app), Registry()
-        self.registry, self.tasks = registry, TaskTable()
-        self.loop = loop = Loop(self._tick)
-        self._budget = budget = PrefetchBudget(registry, settings.auto_prefetch)
-        tasks = self.tasks
+        settings = Settings.of(consumer.app)
+        engine = Engine(SystemClock(), fingerprint, settings.buffer_bytes, settings.auto_prefetch)
+        loop = Loop(self._tick)
+        tasks = TaskTable()
         host = Host(
-            consumer, settings, budget, tasks.leases, loop.wake, loop.wake_at, self._receivers
+            consumer,
+            settings,
+            engine.budget,
+            tasks.leases,
+            loop.wake,
+            loop.wake_at,
+            self._receivers,
         )
-        # Each part is given those that it calls, so it can know only the ones above it here.
-        self._connector = connector = Connector(host)
-        self._renewer = renewer = Renewer(registry, loop, tasks.options)
-        self._settler = settler = Settler(registry, loop, connector, tasks, renewer)
-        self._requests = requests = Requests(consumer, tasks, settler)
-        self._pool = pool = Pool(consumer, settings, settler)
-        self._leases = leases = Leases(tasks, renewer, pool, requests)
-        self._letters = letters = Letters(consumer.app, settler)
-        self._receiver = receiver = Receiver(consumer, tasks, settler, requests)
-        self._redeliveries = Redeliveries(pool, receiver, letters)
-        self._reporter = reporter = Reporter(settings, pool, requests, letters)
-        self._dispatcher = Dispatcher(tasks, pool, requests, leases, reporter, receiver)
-        self._ordinary = Ordinary(tasks, pool, settler, requests, leases)
-        self.shutdown = Shutdown(tasks, pool, settler, requests, letters, self.disconnect)
-        self.shutdown.watchdog.connections = connections
-        self.commands = Commands(consumer, tasks, pool, settler, requests)
+        context = Context(consumer, settings, engine, loop, tasks, Connector(host))
+        super().__init__(context)
 
-        renewer.is_stuck = self._is_stuck
+        # Each part is given those that it calls, so it can know only the ones above it here.
+        self._renewer = renewer = Renewer(context, self._is_stuck)
+        self._notes = notes = Notes(context)
+        self._letters = letters = Letters(context)
+        self._settler = settler = Settler(context, notes, letters, renewer)
+        self._pool = pool = Pool(context, settler)
+        requests = Requests(context)
+        self._leases = leases = Leases(context, renewer, pool, settler, requests)
+        self._receiver = receiver = Receiver(context, requests, notes)
+        reporter = Reporter(context, pool, settler, notes, requests, letters)
+        self._dispatcher = Dispatcher(
+            context, pool, settler, notes, requests, receiver, leases, reporter
+        )
+        self._ordinary = Ordinary(context, pool, settler, requests, leases)
+        self.shutdown = Shutdown(context, pool, settler, requests, self.disconnect)
+        self.shutdown.watchdog.connections = connections
+        self.commands = Commands(context, pool, requests)
+
+        self._next_round = 0.0
         self._prefetch_owed: deque[None] = deque()
         consumers.mend(consumer, self._owe_prefetch)
         watch_app(consumer.app)
+
+    # Tasks
 
     def add_batch_task(
         self, task: Any, own_flush: bool
@@ -85,117 +97,144 @@ class Runtime:
         lost connection is empty by now. On a live one it keeps its requests.
         """
         self._add(task)
-        if task.name not in self.tasks.queues:
-            self.tasks.queues[task.name] = TaskQueue(self._consumer, task)
-        queue = self.tasks.queues[task.name]
-        queue.own_flush = own_flush
-        self.loop.call(self._configure, queue)
-        return self._receiver.strategy(queue), partial(self._dispatcher.flush, queue)
+        if task.name not in self.tasks.batches:
+            options = self.tasks.options[task.name]
+            queue = self.engine.configure(task.name, config_of(task, options, 1))
+            self.tasks.batches[task.name] = BatchTask(task, options, queue)
+        batch_task = self.tasks.batches[task.name]
+        batch_task.own_flush = own_flush
+        self.loop.call(self._configure, batch_task)
+        return self._receiver.strategy(batch_task), partial(self._dispatcher.flush, batch_task)
 
     def add_ordinary_task(self, task: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Return the message handler for a task with a mixin."""
-        if task.name in self.tasks.queues:
+        if task.name in self.tasks.batches:
             return handler
         self._add(task)
         return self._ordinary.strategy(task.name, handler)
 
+    def follow_options(self, batch_task: BatchTask) -> None:
+        """Take up a size, interval or limit that was changed on a live task."""
+        if not batch_task.has_changed():
+            return
+        try:
+            self._add(batch_task.task)
+        except ImproperlyConfigured as exc:
+            logger.error("%s; the old value stays", exc)
+        self._configure(batch_task)
+        options = batch_task.options
+        broker = self.connector.broker
+        startup.warn_of_wait(
+            broker, batch_task.name, options, options.flush_interval, "flush_interval"
+        )
+
+    def _add(self, task: Any) -> None:
+        self._leases.add(task, self.tasks.add(task))
+        self.registry.counts.setdefault(task.name, dict.fromkeys(State, 0))  # for its gauge
+        if broker := self.connector.live:
+            self._leases.connected(broker)
+
+    def _configure(self, batch_task: BatchTask) -> None:
+        name = batch_task.name
+        batch_task.task = self.tasks[name]
+        batch_task.options = self.tasks.options[name]
+        batch_task.has_changed()
+        config = config_of(
+            batch_task.task,
+            batch_task.options,
+            self.consumer.prefetch_multiplier,
+            self._leases.longest_wait(),
+            batch_task.shares_queue,
+        )
+        self.engine.slots = self._pool.most_slots
+        self.engine.configure(name, config)
+        self._notes.share(name)
+        self._receiver.reset()
+        self.loop.wake()
+
+    # Connections
+
     def connect(self) -> None:
-        consumer, pool = self._consumer, self._pool
+        consumer = self.consumer
         self.loop.adopt()
-        first = self._connector.latest is None
-        broker = self._connector.connect()
-        for queue in self.tasks.queues.values():
-            self._configure(queue)
+        is_first = self.connector.latest is None
+        broker = self.connector.connect()
+        self.engine.is_withheld = broker.withholds
+        self._set_traits(keeps_claims=broker.keeps_claims, returns_by_copy=broker.returns_by_copy)
+        self._settler.end_backoffs()
         self._leases.connected(broker)
-        if first:
+        if is_first:
             self._check_queues(broker)
-        self.tasks.can_hand_back = broker.hands_back
+        for batch_task in self.tasks.batches.values():
+            self._configure(batch_task)
         for caveat in broker.caveats:
             warn_once(caveat)
-        if first:
-            startup.describe(self.tasks, broker, pool.inline)
+        if is_first:
+            startup.describe(self.tasks, broker, self._pool.inline)
         hooks.ON_DECODE_ERROR.wrap(consumer.task_consumer, self._receiver.on_decode_error)
         if consumer.hub is None:
             consumers.guard_event_connection(consumer.event_dispatcher)
-            self.loop.join_polling(consumer.connection, pool.is_busy, broker.limit_wait)
+            self.loop.join_polling(consumer.connection, self._is_busy, broker.limit_wait)
         self.shutdown.postpone_cold_signals()
 
     def disconnect(self, flushed: bool = True) -> None:
-        """Let go of all that waited on a connection that is lost. Running work goes on."""
-        broker, self._connector.live = self._connector.live, None
-        if broker is None:  # lost again before we joined it, but the pool is flushed each time
-            if flushed:
-                self._pool.recover(flushed)
-            return
-        broker.lost(self.registry.snapshot())
-        # Their messages will be delivered again, and 5.6 may leave the timers running.
-        consumers.cancel_etas(self._consumer, lambda request: True)
-        self.loop.run_posted()
-        if not broker.keeps_claims:
-            self._letters.leave_to_others(lambda delivery: delivery.claimed)
-            self._settler.forget_claims()
-        self._pool.recover(flushed)
-        if not self.loop.stopping:
-            waiting = [d for d in self.registry.snapshot() if d.state not in IN_POOL]
-            self._settler.hand_back([d for d in waiting if d not in self._letters])
+        """Let go of all that waited on a connection that is lost. Running work goes on.
+
+        ``flushed`` says that Celery has flushed the pool, as it does unless it is shutting down.
+        """
+        broker = self.connector.live
+        self.connector.live = None
+        if broker:
+            broker.lost(self.registry.snapshot())
+            # Their messages will be delivered again, and 5.6 may leave the timers running.
+            consumers.cancel_etas(self.consumer, lambda request: True)
+            self.loop.run_posted()
+            self.engine.disconnect()
+        if broker or flushed:  # it may be lost again before we have joined it
+            self._pool.recover(flushed)
+        if broker and not self.loop.stopping:
+            self._settler.hand_back(self.engine.not_to_run())
         self._pool.clear_claims()
-        self._budget.queues.clear()
-        for queue in self.tasks.queues.values():
-            queue.claiming = False
 
     def close(self) -> None:
         self.shutdown.finish()
         self._renewer.stop()  # last, for until now another worker must not take what we hold
         self.loop.close()
-        self._connector.close()
-
-    def _add(self, task: Any) -> None:
-        self._leases.add(task, self.tasks.add(task))
-        self.registry.counts.setdefault(task.name, dict.fromkeys(State, 0))  # for its gauge
-        if broker := self._connector.live:
-            self._leases.connected(broker)
-
-    def _configure(self, queue: TaskQueue) -> None:
-        options = self.tasks.options[queue.name]
-        queue.configure(self.tasks[queue.name], options, self._leases.longest_wait())
-        self._dispatcher.update_budget()
-        self.loop.wake()
-
-    def _follow_options(self, broker: Broker, queue: TaskQueue) -> None:
-        """Take up a size, interval or limit that was changed on a live task."""
-        if queue.is_outdated:
-            try:
-                self._add(queue.task)
-            except ImproperlyConfigured as exc:
-                logger.error("%s; the old value stays", exc)
-            self._configure(queue)
-            interval = queue.options.flush_interval
-            startup.warn_of_wait(broker, queue.name, queue.options, interval, "flush_interval")
+        self.connector.close()
 
     def _check_queues(self, broker: Broker) -> None:
         names = list(filter(self.tasks.needs_copies, self.tasks))
-        missing = broker.refuses_copies() if names else None
-        self.tasks.can_copy = missing is None
-        routes = consumers.queues_by_task(self._consumer.app)
+        lacking = broker.refuses_copies() if names else None
+        self._set_traits(takes_copies=lacking is None)
+        routes = consumers.queues_by_task(self.consumer.app)
         consumed = {queue.name for queue in broker.consumer.queues}
         tasks_in = Counter(routes.values())
-        for name, queue in self.tasks.queues.items():
-            queue.shares_queue = tasks_in[routes.get(name, "")] > 1
-        ours = [queue for name, queue in self.tasks.queues.items() if routes.get(name) in consumed]
-        self._letters.check([queue for queue in ours if queue.options.dead_letter_queue], missing)
-        if missing:
+        for name, batch_task in self.tasks.batches.items():
+            batch_task.shares_queue = tasks_in[routes.get(name, "")] > 1
+        ours = (each for each in self.tasks.batches.values() if routes.get(each.name) in consumed)
+        self._letters.check([each for each in ours if each.options.dead_letter_queue], lacking)
+        if lacking:
             logger.warning(
                 "The broker's user lacks %s, which %s need to queue a message again. Until it is "
                 "granted, a shutdown cannot hand back work that has been acked, and lets it run "
                 "to its end; and dead letters and copies are refused.",
-                *(missing, ", ".join(names)),
+                *(lacking, ", ".join(names)),
             )
+
+    def _set_traits(self, **traits: bool) -> None:
+        self.settlement.traits = dataclasses.replace(self.settlement.traits, **traits)
+
+    def _receivers(self) -> dict[bytes, Receive]:
+        return self._receiver.receivers()
+
+    def _is_busy(self) -> bool:
+        return bool(self._pool.is_busy() or self._settler.calls)
 
     def _is_stuck(self) -> bool:
         """Say whether there are no ticks, for no good reason. The lease thread asks."""
         if self.shutdown.finished.is_set() or self._pool.runs_in_consumer():
             return False
-        limit = max((self._renewer.shortest or 0) / 3, _STUCK if self._connector.live else _AWAY)
+        limit = max((self._renewer.shortest or 0) / 3, _STUCK if self.connector.live else _AWAY)
         return time.monotonic() > self.loop.last_tick + limit
 
     def _owe_prefetch(self) -> None:
@@ -203,20 +242,17 @@ class Runtime:
         self._prefetch_owed.append(None)
         self.loop.wake()
 
-    def _receivers(self) -> dict[bytes, Receive]:
-        return self._receiver.receivers()
+    # The tick
 
     def _tick(self) -> None:
         self._pool.look_for_dead_processes()
         self.loop.run_posted()
         self._pool.cancel_dropped()
-        broker = self._connector.live
+        broker = self.connector.live
         if self.loop.stopping or broker is None:
-            if flushing := self.shutdown.flushing:
-                for queue in flushing if broker else ():
-                    self._sort_out(broker, queue)
-                self._dispatcher.dispatch(flushing)
-            self._letters.send()
+            if self.engine.flushing:
+                self._receiver.sort_out_arrivals()
+                self._dispatcher.dispatch()
             self._settler.send()
             return
         # Any step may read the connection, and so be the one at which it turns out to be closed.
@@ -230,35 +266,37 @@ class Runtime:
             broker.check()
             raise
 
-    def _sort_out(self, broker: Any, queue: TaskQueue) -> None:
-        if queue.arrivals:
-            self._redeliveries.sort_out(broker, queue)
-
     def _work(self, broker: Broker) -> None:
-        loop, settler, queues = self.loop, self._settler, self.tasks.queues.values()
-        metrics.watch(self.registry)
-        self._ordinary.requeue_unrecorded()
-        settler.send(fatal=broker.connection_errors)
-        for queue in queues:
-            self._follow_options(broker, queue)
-        self._dispatcher.update_budget()
-        if queues and not self._budget.automatic:
+        if time.monotonic() >= self._next_round:
+            self._go_round()
+        self._settler.send(fatal=broker.connection_errors)
+        if self.tasks.batches and not self.engine.budget.automatic:
             self._prefetch_owed.append(None)
         while self._prefetch_owed:
             self._prefetch_owed.pop()
-            consumers.restore_prefetch(self._consumer)
+            consumers.restore_prefetch(self.consumer)
         broker.fetch()
-        for queue in queues:
-            self._sort_out(broker, queue)
+        self._receiver.sort_out_arrivals()
         self._leases.outrun_consumer_timeout(broker)
-        self._dispatcher.dispatch(queues)
-        settler.send(fatal=broker.connection_errors)
+        self._dispatcher.dispatch()
+        self._settler.send(fatal=broker.connection_errors)
 
-        now = time.monotonic()
-        self._letters.send()
-        self._letters.review(now)
+        self.loop.wake_at(self.engine.next_look())
         # Without an event loop a tick cuts a poll of the broker short, so there they are rationed.
-        if self._consumer.hub or len(self.registry) or settler.owing or self._budget.queues:
-            loop.wake_at(now + TICK)
-        for queue in () if self._pool.is_reserved else queues:
-            loop.wake_at(queue.next_event(now))
+        is_active = len(self.registry) or self.settlement.owed or self.engine.last_chances.reserved
+        if self.consumer.hub or is_active or self.engine.budget.queues:
+            self.loop.wake_at(time.monotonic() + TICK)
+
+    def _go_round(self) -> None:
+        """See to what changes without an event. This alone takes longer with more tasks."""
+        now = time.monotonic()
+        self._next_round = now + 0.9 * TICK
+        metrics.watch(self.registry)
+        self._ordinary.requeue_unrecorded()
+        self._letters.review(now)
+        is_resized = self.engine.slots != self._pool.most_slots
+        self.engine.slots = self._pool.most_slots
+        for batch_task in self.tasks.batches.values():
+            self.follow_options(batch_task)
+            if is_resized or len(batch_task.queue.buffer):  # the broker may have begun to withhold
+                self.engine.stir(batch_task.name)

@@ -1,69 +1,123 @@
-"""The one way in which deliveries leave the worker, and the broker is told."""
+"""Tell the broker what the engine's ``Settlement`` owes it.
 
+Each action, and each task's letters and copies, is a *lane* with a backoff of its own, so one that
+is refused holds up no other. A call that waits for an answer is made on another thread.
+"""
+
+import contextlib
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
-from ..brokers import PATIENCE, Connector
+from ..brokers import PATIENCE, Broker
 from ..core.chunks import abridged
-from ..core.crashes import Crashes
-from ..core.registry import IN_POOL, BrokerAction, Delivery, Registry, State
+from ..core.clock import Backoff
+from ..core.registry import BrokerAction, Delivery, State
+from ..core.settlement import Outbox
 from ..telemetry.metrics import measure
-from .history import History
-from .loop import Loop
+from .background import Background
+from .context import Context, Part
+from .letters import Letters
+from .notes import Notes
 from .renewal import Renewer
-from .task_queue import TaskTable
 
 logger = logging.getLogger(__name__)
 
-_RETURNS = (BrokerAction.HAND_BACK, BrokerAction.REPUBLISH)
+Errors = tuple[type[BaseException], ...]
+#: Takes out of the list what the broker has accepted, if it raises.
+_Call = Callable[[list[Delivery]], None]
 
 
-class Settler:
-    def __init__(
-        self,
-        registry: Registry,
-        loop: Loop,
-        connector: Connector,
-        tasks: TaskTable,
-        renewer: Renewer,
-    ) -> None:
-        self.registry, self.loop, self.connector = registry, loop, connector
-        self._queues, self._renewer = tasks.queues, renewer
-        self.history = History(connector)
-        self._retry_at = 0.0
-        self._timed_out = -math.inf
+@dataclass
+class _Lane:
+    backoff: Backoff = field(default_factory=Backoff)
+    #: How many calls are under way.
+    calls: int = 0
+    #: To be called when the next attempt has ended.
+    callbacks: list[Callable[[], None]] = field(default_factory=list)
 
     @property
-    def owing(self) -> bool:
-        return bool(self.registry.owed)
+    def is_due(self) -> bool:
+        return self.backoff.until <= time.monotonic()
+
+
+class Settler(Part):
+    def __init__(self, context: Context, notes: Notes, letters: Letters, renewer: Renewer) -> None:
+        super().__init__(context)
+        self._notes = notes
+        self._letters = letters
+        self._renewer = renewer
+        self._background = Background(self.consumer.app, "batches-settle")
+        self._lanes: defaultdict[BrokerAction | Outbox, _Lane] = defaultdict(_Lane)
+        self._timed_out = -math.inf
+        #: How many calls are under way on other threads.
+        self.calls = 0
+
+    @property
+    def is_owing(self) -> bool:
+        """Whether there is anything to wait for. A letter that was just refused is not."""
+        waiting = self.settlement.to_publish
+        to_publish = any(not each.letters or self._lanes[each].is_due for each in waiting)
+        return bool(self.calls or self.settlement.owed or to_publish)
 
     @property
     def has_timed_out(self) -> bool:
         """Whether a call to the broker has just failed slowly, as the next one would."""
         return time.monotonic() < self._timed_out + PATIENCE
 
-    def settle(self, deliveries: Sequence[Delivery], action: BrokerAction) -> None:
-        self.registry.settle(self._leaving(deliveries), action)
+    def hand_back(self, deliveries: Sequence[Delivery]) -> None:
+        returned = self.settlement.hand_back(deliveries)
+        for task, count in Counter(delivery.task for delivery in returned).items():
+            measure("hand_backs", count, task)
 
-    def settle_serial(self, serial: int, action: BrokerAction) -> None:
-        if delivery := self.registry.get(serial):
-            self.settle([delivery], action)
+    def after_letters(self, task: str, callback: Callable[[], None]) -> None:
+        """Call a function when the task's new letters have been offered to the broker."""
+        outbox = Outbox(task, letters=True)
+        if outbox in self.settlement.to_publish and self._lanes[outbox].is_due:
+            self._lanes[outbox].callbacks.append(callback)
+        else:
+            callback()
 
-    def settle_through_requests(self, deliveries: Sequence[Delivery], action: BrokerAction) -> None:
-        """Settle, by way of ``acknowledge()`` or ``reject()`` wherever there is a ``Request``."""
-        direct = []
-        for delivery in deliveries:
-            request = delivery.request
-            if request is None or request.acknowledged or not delivery.claimed:
-                direct.append(delivery)
+    def end_backoffs(self, letters: bool = True) -> None:
+        for name, lane in self._lanes.items():
+            if letters or not _is_letters(name):
+                lane.backoff = Backoff()
+
+    def send(self, fatal: Errors = ()) -> None:
+        """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
+        self._ask_requests()
+        self._notes.write()  # first, for whoever gets a message next may look at once
+        if not (broker := self.connector.latest):
+            return
+        before = self._timed_out
+        for action in BrokerAction if self.settlement.owed else ():
+            if action in self.settlement.owed and self._timed_out == before:
+                self._settle(broker, action, fatal)
+        for outbox in list(self.settlement.to_publish):
+            if outbox.letters or self._timed_out == before:
+                self._publish(broker, outbox)
+
+    def give_up(self) -> None:
+        """Say what the broker was never told."""
+        for action, deliveries in self.settlement.owed.items():
+            logger.error(
+                "The broker cannot be reached to %s %d messages, which return when their claim "
+                "ends: %s",
+                *(action.value, len(deliveries), describe(deliveries, len(deliveries))),
+            )
+        self.settlement.owed.clear()
+
+    def _ask_requests(self) -> None:
+        asked = self.settlement.to_ask
+        self.settlement.to_ask = []
+        for delivery, action in asked:
+            if not (request := delivery.request):  # it has been settled meanwhile
                 continue
-            if delivery.asked:  # at an early ack; its class has chosen when to pass that on
-                continue
-            delivery.asked = True
             try:
                 if action is BrokerAction.ACK:
                     request.acknowledge()
@@ -71,148 +125,117 @@ class Settler:
                     request.reject(requeue=action is BrokerAction.REQUEUE)
             except Exception:
                 logger.exception("Error in the Request of %s[%s]", delivery.task, delivery.id)
-                direct.append(delivery)
-        self.settle(direct, action)
+                self.settlement.settle([delivery], action)
 
-    def finish(
-        self, deliveries: Sequence[Delivery], action: BrokerAction, ran_long: bool = False
-    ) -> None:
-        """Settle requests for good. One that the broker has taken back is not to run again."""
-        now, broker = time.monotonic(), self.connector.latest
-        unusual = [
-            d for d in deliveries if ran_long or d.fingerprint or d.lost or d.lease_ends <= now
-        ]
-        for delivery in deliveries:
-            delivery.finished = True
-        self.history.erase(unusual)
-        for delivery in unusual:
-            if delivery.lost or (
-                delivery.claimed and delivery.lease and delivery.lease_ends <= now
-            ):
-                self.history.complete(delivery)
-        if (claimed := [d for d in unusual if d.claimed]) and broker and not broker.keeps_claims:
-            self.history.acked(claimed[0].task, claimed)
-        self.settle_through_requests(deliveries, action)
+    def _settle(self, broker: Broker, action: BrokerAction, fatal: Errors) -> None:
+        if action is BrokerAction.FORGET:
+            broker.forget(self.settlement.owed.pop(action))
+        elif self._lanes[action].is_due:
+            deliveries = self.settlement.owed.pop(action)
+            call = partial(self._hand_back, broker)
+            if action is not BrokerAction.HAND_BACK:
+                call = partial(broker.settle, action)
+            # kombu sees to a reject itself, and its channel serves one thread.
+            is_slow = broker.settles_slowly and action is not BrokerAction.REJECT
+            self._start(action, call, deliveries, self._background if is_slow else None, fatal)
 
-    def replace_by_copies(self, deliveries: Sequence[Delivery], redelivered: bool) -> bool:
-        """Ack those of which the broker takes a copy, and say whether that was all of them.
+    def _hand_back(self, broker: Broker, deliveries: list[Delivery]) -> None:
+        deliveries.sort(key=attrgetter("serial"))
+        self._renewer.await_renewal()  # or one under way could hide the message again
+        broker.settle(BrokerAction.HAND_BACK, deliveries)
 
-        A requeue would count toward a quorum queue's delivery limit, past which it is dropped.
-        """
-        claimed = [delivery for delivery in deliveries if delivery.claimed]
-        left = list(claimed)
-        try:
-            if left and (broker := self.connector.live):
-                broker.requeue_copies(left, redelivered)
-        except Exception as exc:
-            logger.warning("Could not queue a copy of %d messages: %r", len(left), exc)
-        refused = set(left)
-        self.settle([delivery for delivery in claimed if delivery not in refused], BrokerAction.ACK)
-        if len(left) < len(claimed):
-            self.send()  # now, for a crash before that would leave both
-        return not left
-
-    def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> bool:
-        for delivery in deliveries:
-            delivery.crashes = (delivery.crashes or Crashes())._replace(on_trial=int(on_trial))
-        return self.replace_by_copies(deliveries, redelivered=True)
-
-    def requeue(self, deliveries: Sequence[Delivery]) -> None:
-        """Have requests run again, however often that is, and even if they have been acked."""
-        self.registry.hand_back([delivery for delivery in deliveries if not delivery.claimed])
-        self._replace_counted(deliveries)
-        self.settle_through_requests(deliveries, BrokerAction.REQUEUE)
-
-    def _replace_counted(self, deliveries: Sequence[Delivery]) -> None:
-        """Send as copies those whose return would count as a crash, or toward a delivery limit."""
-        self.set_on_trial([d for d in deliveries if d.crashes and d.crashes.on_trial], False)
-        if broker := self.connector.live:
-            # A batch task's message is seen to when it comes back.
-            others = (d for d in deliveries if d.claimed and d.task not in self._queues)
-            self.replace_by_copies(list(filter(broker.nears_delivery_limit, others)), True)
-
-    def hand_back(self, deliveries: Sequence[Delivery]) -> None:
-        self._replace_counted(deliveries)
-        leaving = [d for d in self._leaving(deliveries) if d.state is not State.DONE]
-        self.registry.hand_back(leaving)
-        for task, count in Counter(delivery.task for delivery in leaving).items():
-            measure("hand_backs", count, task)
-
-    def forget(self, deliveries: Sequence[Delivery]) -> None:
-        claimed = [delivery for delivery in deliveries if delivery.claimed]
-        for delivery in claimed:
-            delivery.lost = True
-        # Their run has not died, though the broker will deliver them as if it had.
-        self.history.remember(d for d in claimed if d.crashes and d.state in IN_POOL)
-        if broker := self.connector.latest:
-            broker.forget(claimed)
-        self.registry.forget(self._leaving(deliveries))
-
-    def forget_claims(self) -> None:
-        """Drop all that the broker has taken back with a lost connection."""
-        self.forget([delivery for delivery in self.registry.snapshot() if delivery.claimed])
-        self.history.doubt_acks()
-        for delivery in self.registry.owed.get(BrokerAction.ACK, ()):
-            if delivery.finished:  # and not replaced by a copy
-                self.history.complete(delivery)
-        for action in set(BrokerAction) - {BrokerAction.REPUBLISH}:
-            self.registry.owed.pop(action, None)
-
-    def send(self, fatal: tuple[type[BaseException], ...] = ()) -> None:
-        """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
-        self.history.flush()  # first, for whoever gets a message next may look at once
-        owed, broker = self.registry.owed, self.connector.latest
-        if not (owed and broker) or time.monotonic() < self._retry_at:
+    def _publish(self, broker: Broker, outbox: Outbox) -> None:
+        lane = self._lanes[outbox]
+        if lane.calls or not lane.is_due:
             return
-        for action in BrokerAction:
-            if action not in owed:
-                continue
-            if action in _RETURNS:
-                owed[action].sort(key=attrgetter("serial"))
-                self._renewer.await_renewal()  # or one under way could hide the message again
-            began = time.monotonic()
-            try:
-                broker.settle(action, owed[action])
-            except Exception as exc:
-                # A copy may go over another connection, whose trouble is not the consumer's.
-                if isinstance(exc, fatal) and action is not BrokerAction.REPUBLISH:
-                    raise
-                logger.warning("Could not %s %d messages: %r", action.value, len(owed[action]), exc)
-                self._retry_at = time.monotonic() + 1
-                slow = time.monotonic() > began + 1  # and the next call would take as long
-                if slow and isinstance(exc, broker.connection_errors):
-                    self._timed_out = time.monotonic()
-                    return
-            else:
-                del owed[action]
+        waiting = self.settlement.to_publish.pop(outbox)
+        deliveries = [delivery for delivery in waiting if delivery.state is State.PUBLISHING]
+        if outbox.letters:
+            publish = partial(self._letters.publish, self.tasks.batches[outbox.task])
+            self._start(outbox, publish, deliveries, self._letters.background)
+        else:
+            deliveries.sort(key=attrgetter("serial"))
+            thread = self._background if broker.publishes_slowly else None
+            self._start(outbox, broker.publish, deliveries, thread)
 
-    def send_last(self) -> None:
-        self._retry_at = 0
-        self.send()
+    def _start(
+        self,
+        name: BrokerAction | Outbox,
+        call: _Call,
+        deliveries: list[Delivery],
+        thread: Background | None,
+        fatal: Errors = (),
+    ) -> None:
+        lane = self._lanes[name]
+        ended = partial(self._ended, name, deliveries, lane.callbacks, time.monotonic())
+        lane.callbacks = []
+        lane.calls += 1
+        self.calls += 1
+        if thread:
+            thread.call(lambda: self.loop.post(ended, *_attempt(call, deliveries, thread.lock)))
+            return
+        left, error = _attempt(call, deliveries, contextlib.nullcontext())
+        ended(left, error, fatal)
 
-    def give_up(self) -> None:
-        """Say what the broker was never told."""
-        for action, deliveries in self.registry.owed.items():
-            consequence = (
-                "are lost" if action is BrokerAction.REPUBLISH else "return when their claim ends"
-            )
-            logger.error(
-                "The broker cannot be reached to %s %d messages, which %s: %s",
-                action.value,
-                len(deliveries),
-                consequence,
-                describe(deliveries, len(deliveries)),  # all of them, for this is their last trace
-            )
-        self.registry.owed.clear()
-
-    def _leaving(self, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
-        waiting = State.READY, State.SCHEDULED
-        for delivery in deliveries:
-            if delivery.state in waiting and (queue := self._queues.get(delivery.task)):
-                queue.discard(delivery)
-        if deliveries:
+    def _ended(
+        self,
+        name: BrokerAction | Outbox,
+        given: list[Delivery],
+        callbacks: list[Callable[[], None]],
+        began: float,
+        left: list[Delivery],
+        error: Exception | None,
+        fatal: Errors = (),
+    ) -> None:
+        broker = self.connector.broker
+        lane = self._lanes[name]
+        lane.calls -= 1
+        self.calls -= 1
+        # What the broker waits for is tried each second, for its claim is running out.
+        lane.backoff.record(time.monotonic(), bool(left), None if isinstance(name, Outbox) else 1)
+        if isinstance(name, Outbox):
+            unsent = set(left)
+            self.settlement.published(name, [each for each in given if each not in unsent])
             self.loop.wake()
-        return deliveries
+        elif broker.settles_slowly:
+            broker.forget(given)
+        if left:
+            self.settlement.put_back(name, left)
+            if isinstance(error, fatal):
+                raise error
+            self._log_refusal(name, len(left), error)
+            is_slow = time.monotonic() > began + 1  # and the next call would take as long
+            if is_slow and isinstance(error, broker.connection_errors) and not _is_letters(name):
+                self._timed_out = time.monotonic()
+        for callback in callbacks:
+            callback()
+
+    def _log_refusal(self, name: BrokerAction | Outbox, count: int, error: object) -> None:
+        if isinstance(name, BrokerAction):
+            logger.warning("Could not %s %d messages: %r", name.value, count, error)
+        elif name.letters:
+            text = "Could not publish %d dead letters to %s, and will try again: %r"
+            logger.error(text, count, self.tasks.options[name.task].dead_letter_queue, error)
+        else:
+            logger.warning("Could not queue a copy of %d messages: %r", count, error)
+
+
+def _is_letters(name: BrokerAction | Outbox) -> bool:
+    return isinstance(name, Outbox) and name.letters
+
+
+def _attempt(
+    call: _Call, deliveries: list[Delivery], lock: contextlib.AbstractContextManager[object]
+) -> tuple[list[Delivery], Exception | None]:
+    """Return what the broker has not accepted, and why."""
+    left = list(deliveries)
+    try:
+        with lock:
+            if left:
+                call(left)
+    except Exception as exc:
+        return left, exc
+    return [], None
 
 
 def describe(deliveries: Sequence[Delivery], most: int = 10) -> str:

@@ -7,7 +7,7 @@ is kept going meanwhile, so heartbeats, time limits, acks and remote control go 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,14 +21,14 @@ from ..compat import HAS_SOFT_SHUTDOWN, hooks
 from ..compat.consumer import clear_hub, terminating, was_reset, wrap_cold_signals
 from ..compat.pool import let_idle_processes_exit
 from ..core.drain import Drain, JobAction, Phase
-from ..core.registry import IN_POOL, Delivery, State
+from ..core.registry import Delivery, State
+from ..core.task_queue import TaskQueue
 from ..run import stop_signals
 from ..signals import task_rescheduled
-from .letters import Letters
+from .context import Context, Part
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
-from .task_queue import TaskQueue, TaskTable
 from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -42,77 +42,88 @@ def does_nothing(hook: F) -> F:
     return hook
 
 
-class Shutdown:
+class Shutdown(Part):
     def __init__(
         self,
-        tasks: TaskTable,
+        context: Context,
         pool: Pool,
         settler: Settler,
         requests: Requests,
-        letters: Letters,
         disconnect: Callable[[bool], None],
     ) -> None:
-        self._tasks, self._pool, self._settler, self._requests = tasks, pool, settler, requests
-        self._consumer, self._loop = requests.consumer, pool.loop
-        self._connector = settler.connector
-        self._letters = letters
+        super().__init__(context)
+        self._pool = pool
+        self._settler = settler
+        self._requests = requests
         self._disconnect = partial(disconnect, False)
-        self._enabled = self._connector.host.settings.hands_back
+        self._enabled = self.settings.hands_back
+        #: kombu's event loop, while we turn it, and whether the broker has been taken out of it.
+        self._turns: Any = None
+        self._hears_only_pool = False
         #: Celery's handlers for the cold signals that have come.
         self._postponed: list[Callable[[], None]] = []
-        #: The tasks whose ready requests are still being run.
-        self.flushing: list[TaskQueue] = []
         self._drained = False
         self.finished = threading.Event()
         self.watchdog = Watchdog(
-            self._loop, self._connector, self._waits_for_work, self._has_work_to_ack
+            self.loop, self.connector, self._waits_for_work, self._has_work_to_ack
         )
         signals.worker_shutting_down.connect(self._on_stop)
 
     def run(self, cold: bool = False) -> None:
-        if self._loop.stopping:
+        if self.loop.stopping:
             return
-        self._loop.stopping = True
+        self.loop.stopping = True
+        self.engine.flush_only([])
         try:
             self._on_stop()
-            if self._enabled and self._connector.latest:
+            if self._enabled and self.connector.latest:
                 self._drain(cold)
                 self._drained = True
-                let_idle_processes_exit(self._consumer.pool)
+                let_idle_processes_exit(self.consumer.pool)
         finally:
-            self.flushing = []
+            self.engine.flush_only([])
             signals.worker_shutting_down.disconnect(self._on_stop)
             stop_signals.enter(stop_signals.Phase.DRAINED)
             self.finished.set()
         if self._postponed:
-            hooks.SOFT_SHUTDOWN.replace(self._consumer.controller, lambda: None)
+            hooks.SOFT_SHUTDOWN.replace(self.consumer.controller, lambda: None)
             self._postponed[0]()
 
     def finish(self) -> None:
         """Settle what the pool finished last, and return the rest as kombu would."""
-        settler, broker = self._settler, self._connector.latest
-        self._loop.adopt()
-        self._loop.run_posted()
-        deadline = time.monotonic() + PATIENCE
-        while self._is_recording() and time.monotonic() < deadline:
-            time.sleep(0.02)
-            self._loop.run_posted()
+        settler = self._settler
+        self.loop.adopt()
+        self._wait_while(lambda: any(job.recording for job in self._pool.jobs))
         for job in self._pool.jobs:
             self._pool.end(job)
-        self._letters.give_up()
-        settler.hand_back([d for d in settler.registry.snapshot() if d.returnable])
+        held = self.registry.snapshot()
+        settler.hand_back([delivery for delivery in held if delivery.returnable])
         if not settler.has_timed_out:
-            settler.send_last()
+            settler.end_backoffs(letters=not self._drained)
+            self._wait_while(lambda: settler.calls > 0)
+        if lost := self.settlement.stop_publishing():
+            text = "The broker has not taken the copies or dead letters of acked requests: %s"
+            logger.error(text, describe(lost, len(lost)))  # all, for this is their last trace
+        if not settler.has_timed_out:
+            self._wait_while(lambda: settler.calls > 0)
         settler.give_up()
+        broker = self.connector.latest
         try:
             if broker and not settler.has_timed_out:
                 broker.restore_orphans()
         except Exception as exc:
             logger.error("Other messages stay held until their visibility timeout: %r", exc)
 
-    def _is_recording(self) -> bool:
-        publishing = self._letters.are_due and not (self._drained or self._settler.has_timed_out)
-        return publishing or any(job.recording for job in self._pool.jobs)
+    def _wait_while(self, is_busy: Callable[[], bool]) -> None:
+        """Hear the other threads for a while, and send what comes of that."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            self.loop.run_posted()
+            if not self._settler.has_timed_out:
+                self._settler.send()
+            if not is_busy() or time.monotonic() > deadline:
+                return
+            time.sleep(0.01)
 
     def postpone_cold_signals(self) -> None:
         """From 5.5 a cold signal's handler stops the pool, wherever it has interrupted us."""
@@ -120,13 +131,13 @@ class Shutdown:
             wrap_cold_signals(self._on_cold_signal)
 
     def _on_cold_signal(self, handler: Any, *args: Any) -> None:
-        if self.finished.is_set() or not (len(self._pool.registry) or self._loop.stopping):
+        if self.finished.is_set() or not (len(self.registry) or self.loop.stopping):
             handler(*args)
             return
         self._postponed.append(partial(handler, *args))
         state.should_terminate = EX_FAILURE
         self._on_stop()
-        self._loop.wake()
+        self.loop.wake()
 
     def _on_stop(self, **_: Any) -> None:
         """Learn of the shutdown at once, perhaps in a signal handler."""
@@ -141,74 +152,66 @@ class Shutdown:
 
     def _has_work_to_ack(self) -> bool:
         names = {each.task.name for each in (*self._pool.jobs, *list(state.active_requests))}
-        return any(name not in self._tasks or self._tasks.grace(name) != 0 for name in names)
+        return any(name not in self.tasks or self._pool.grace(name) != 0 for name in names)
 
     def _drain(self, cold: bool) -> None:
-        pool, settler, began = self._pool, self._settler, time.monotonic()
+        """Stop fetching, return what waits, let running work end or end it, and tell the broker."""
+        began = time.monotonic()
         drain = Drain(began)
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
-        pool.clear_claims()
-        for queue in self._tasks.queues.values():
-            queue.claiming = False
-        self._letters.send(at_once=True)
+        self._pool.clear_claims()
+        self._settler.end_backoffs()
         self._stop_fetching()  # first, or this worker would take back what it returns
-        for terminate in self._run_loop():
+        phase = Phase.WORKING
+        while phase is not Phase.DONE:
+            is_cold = self._turn_loop() or cold or terminating()
             now = time.monotonic()
-            if cold or terminate or terminating():
-                soft = len(self._postponed) == 1 and HAS_SOFT_SHUTDOWN  # a second signal ends that
-                drain.turn_cold(
-                    now, self._consumer.app.conf.worker_soft_shutdown_timeout if soft else 0
-                )
+            if is_cold:
+                drain.turn_cold(now, self._soft_timeout())
+
             # What has finished is acked, and so is not among what is returned.
-            self._loop.run_posted()
-            self.flushing = [q for q in self._tasks.queues.values() if self._flushes(q, drain, now)]
-            waiting = [d for d in pool.registry.snapshot() if d.state not in IN_POOL]
-            waiting = [d for d in waiting if d not in self._letters]
-            kept = self._to_flush(waiting, began)
-            returned = [delivery for delivery in waiting if delivery not in kept]
-            for job in pool.jobs:
+            self.loop.run_posted()
+            queues = self.engine.queues.values()
+            self.engine.flush_only([queue for queue in queues if self._flushes(queue, drain, now)])
+            self._settler.send()
+            returned = self.engine.not_to_run(began)
+            for job in self._pool.jobs:
                 returned += self._end(job, drain.action(now, job.grace))
+
             # The run has ended and the hooks have released its locks before another can begin.
             self._announce(returned)
-            settler.hand_back(returned)
-            settler.send()
+            self._settler.hand_back(returned)
+            self._settler.send()
+            phase = self._phase(drain, now)
+        # While there is a connection: whoever gets these next is to publish their letters.
+        self.settlement.leave_letters()
+        self._settler.send()
 
-            broker = self._connector.live
-            working = bool(kept or pool.jobs or (drain.is_cold and state.active_requests))
-            polling = bool(broker and broker.fetching) and len(self._postponed) < 2
-            owing = (settler.owing or self._letters.are_due) and not settler.has_timed_out
-            if drain.phase(now, working, polling, owing) is Phase.DONE:
-                self._letters.leave_to_others(lambda delivery: delivery.claimed)
-                settler.send()
-                return
+    def _phase(self, drain: Drain, now: float) -> Phase:
+        broker = self.connector.live
+        counts = self.registry.counts
+        to_flush = any(counts[queue.name][State.READY] for queue in self.engine.flushing or ())
+        working = bool(to_flush or self._pool.jobs or (drain.is_cold and state.active_requests))
+        polling = bool(broker and broker.fetching) and len(self._postponed) < 2
+        owing = self._settler.is_owing and not self._settler.has_timed_out
+        return drain.phase(now, working, polling, owing)
+
+    def _soft_timeout(self) -> float:
+        is_soft = len(self._postponed) == 1 and HAS_SOFT_SHUTDOWN  # a second signal ends that
+        return float(self.consumer.app.conf.worker_soft_shutdown_timeout) if is_soft else 0
 
     def _flushes(self, queue: TaskQueue, drain: Drain, now: float) -> bool:
-        in_time = drain.action(now, self._tasks.grace(queue.name)) is JobAction.WAIT
-        warm = self._connector.live is not None and not drain.is_cold
-        return queue.options.flush_on_shutdown and warm and in_time
-
-    def _to_flush(self, waiting: list[Delivery], began: float) -> set[Delivery]:
-        """Choose what is still to run here. Nothing overtakes a request that is handed back."""
-        queues, kept = {queue.name: queue for queue in self.flushing}, set()
-        paused = {name: queue.schedule.waiting_out() for name, queue in queues.items()}
-        for d in waiting:
-            queue = queues.get(d.task)
-            if not queue or d.state is State.SCHEDULED or d.key in queue.returned_keys:
-                continue
-            is_held_up = d.key in paused[d.task] or (d.crashes and d.crashes.held)
-            if d.state is State.READY and not is_held_up and d.received <= began:
-                kept.add(d)
-            elif queue.keeps_order:
-                queue.returned_keys.add(d.key)
-        return kept
+        in_time = drain.action(now, self._pool.grace(queue.name)) is JobAction.WAIT
+        warm = self.connector.live is not None and not drain.is_cold
+        return self.tasks.options[queue.name].flush_on_shutdown and warm and in_time
 
     def _stop_fetching(self) -> None:
-        hub = self._consumer.hub
+        hub = self.consumer.hub
         # An error resets the hub, and may have closed the channel.
         if self.watchdog.has_cut or (hub and was_reset(hub)):
             self._disconnect()
         try:
-            if broker := self._connector.live:
+            if broker := self.connector.live:
                 broker.stop_fetching()
         except WorkerShutdown:
             pass
@@ -220,28 +223,28 @@ class Shutdown:
         """End a job whose time is up, and return its deliveries if they may run again."""
         if action is JobAction.WAIT:
             return []
-        ordinary = job.task.name not in self._tasks.queues
+        ordinary = job.task.name not in self.tasks.batches
         if action is JobAction.HAND_BACK:
             ended = self._pool.abort(job)
             if ordinary and job.task.acks_late:
                 # Its late ack means that it finished, though the pool has yet to say so.
-                self._settler.forget([d for d in ended if d.request.acknowledged])
+                self.settlement.forget([d for d in ended if d.request.acknowledged])
             return [delivery for delivery in ended if delivery.state is not State.DONE]
         if ordinary and not any(delivery.claimed for delivery in job.deliveries):
             self._pool.end(job)  # Celery cancels it, and stores that
-            self._settler.forget(job.deliveries)
+            self.settlement.forget(job.deliveries)
             return []
         ended = self._pool.abort(job)
         if acked := [delivery for delivery in ended if not delivery.claimed]:
             logger.warning("The cold shutdown ended work that was acked: %s", describe(acked))
-            self._settler.forget(acked)
+            self.settlement.forget(acked)
         return [delivery for delivery in ended if delivery.claimed]
 
     def _announce(self, deliveries: list[Delivery]) -> None:
         if not deliveries:
             return
         logger.info("Handing back %d messages", len(deliveries))
-        own = {name: getattr(task, "on_reschedule", None) for name, task in self._tasks.items()}
+        own = {name: getattr(task, "on_reschedule", None) for name, task in self.tasks.items()}
         own = {
             name: hook for name, hook in own.items() if hook and not hasattr(hook, "does_nothing")
         }
@@ -252,32 +255,31 @@ class Shutdown:
                     hook(request)
             except Exception:
                 logger.exception("on_reschedule raised for %s[%s]", request.task, request.id)
-            task_rescheduled.send(sender=self._tasks[request.task], request=request)
+            task_rescheduled.send(sender=self.tasks[request.task], request=request)
 
-    def _run_loop(self) -> Iterator[bool]:
-        """Hear the pool and the broker between yields. Yields true when told to terminate."""
-        hub, loop = self._consumer.hub, self._loop
-        steps, pool_only = None, False
-        while True:
-            terminate = False
-            try:
-                if hub is None:
-                    time.sleep(0.02)
-                    loop.run_tick()
-                else:
-                    if not (self._connector.live or pool_only):
-                        steps, pool_only = None, True
-                        clear_hub(hub)
-                        self._consumer.controller.register_with_event_loop(hub)
-                        loop.join_hub(hub)
-                    steps = steps or hub.create_loop()
-                    loop.wake_at(time.monotonic() + 0.03)
-                    next(steps)
-            except (WorkerShutdown, WorkerTerminate, StopIteration) as exc:
-                steps, terminate = None, isinstance(exc, WorkerTerminate)
-            except Exception as exc:
-                steps = None
-                if self._connector.live:
-                    logger.warning("Lost the broker while shutting down: %r", exc)
-                    self._disconnect()
-            yield terminate
+    def _turn_loop(self) -> bool:
+        """Hear the pool and the broker once, and say whether the worker was told to terminate."""
+        hub = self.consumer.hub
+        try:
+            if hub is None:
+                time.sleep(0.02)
+                self.loop.run_tick()
+                return False
+            if not (self.connector.live or self._hears_only_pool):
+                self._hears_only_pool = True
+                self._turns = None
+                clear_hub(hub)
+                self.consumer.controller.register_with_event_loop(hub)
+                self.loop.join_hub(hub)
+            self._turns = self._turns or hub.create_loop()
+            self.loop.wake_at(time.monotonic() + 0.03)
+            next(self._turns)
+        except (WorkerShutdown, WorkerTerminate, StopIteration) as exc:
+            self._turns = None
+            return isinstance(exc, WorkerTerminate)
+        except Exception as exc:
+            self._turns = None
+            if self.connector.live:
+                logger.warning("Lost the broker while shutting down: %r", exc)
+                self._disconnect()
+        return False

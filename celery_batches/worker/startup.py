@@ -12,7 +12,7 @@ from ..brokers import Broker
 from ..compat.check import warn_once
 from ..options import OPTIONS, Options, checked, own_value, takes
 from .leases import FLUSH_SHARE
-from .task_queue import TaskTable
+from .tasks import TaskTable
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
     lacks = {"leases": not broker.open_leases, "hand-back": not broker.hands_back}
     for name, task in tasks.items():
         options, words = tasks.options[name], []
-        if name in tasks.queues:
+        if name in tasks.batches:
             prefetch = budget.tasks[name].window if budget.automatic else "Celery's"
             words = [f"size {options.flush_every}", f"interval {options.flush_interval:g}s"]
             words.append(f"prefetch {prefetch}")
@@ -73,7 +73,7 @@ def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
         if missing := [feature for feature, lacking in lacks.items() if lacking]:
             words.append(f"this broker has no {' or '.join(missing)}")
         logger.info(
-            "%s %s: %s", "Batching" if name in tasks.queues else "Tracking", name, ", ".join(words)
+            "%s %s: %s", "Batching" if name in tasks.batches else "Tracking", name, ", ".join(words)
         )
     if solo and broker.consumer_timeout() < math.inf and consumer.connection.heartbeat:
         warn_once(

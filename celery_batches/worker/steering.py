@@ -6,17 +6,19 @@ from celery.exceptions import ImproperlyConfigured
 
 from ..core.flush import Reason
 from ..options import LIVE, checked
-from .task_queue import TaskQueue
+from .tasks import BatchTask
 
 
 def batches_flush(panel: Any, task: str | None = None, key: Any = None, **_: Any) -> dict[str, str]:
     """Flush a batch task's ready requests now: all, or those of one key."""
-    if not (queue := _queue(panel, task)):
+    if not (batch_task := _find(panel, task)):
         return _unknown(task)
+    buffer = batch_task.queue.buffer
     wanted = str(tuple(key) if isinstance(key, list) else key)  # it has come as text or JSON
-    keys = [each for each in queue.buffer.waiting_keys() if key is None or str(each) == wanted]
-    count = queue.buffer.force(keys, Reason.CONTROL)
-    panel.consumer.batches_step.runtime.loop.wake()
+    keys = [each for each in buffer.waiting_keys() if key is None or str(each) == wanted]
+    count = buffer.force(keys, Reason.CONTROL)
+    runtime = panel.consumer.batches_step.runtime
+    runtime.loop.call(runtime.engine.stir, batch_task.name)
     return {"ok": f"flushing {count} requests of {task}"}
 
 
@@ -24,7 +26,7 @@ def batches_set(
     panel: Any, task: str | None = None, options: Any = (), **more: Any
 ) -> dict[str, str]:
     """Change a batch task's size, interval or limits, until the worker restarts."""
-    if not (queue := _queue(panel, task)):
+    if not (batch_task := _find(panel, task)):
         return _unknown(task)
     if not isinstance(options, dict):
         words = [options] if isinstance(options, str) else options
@@ -41,14 +43,15 @@ def batches_set(
     except ImproperlyConfigured as exc:
         return {"error": str(exc)}
     for name, value in values.items():
-        setattr(queue.task, name, value)  # the next tick takes it up
-    panel.consumer.batches_step.runtime.loop.wake()
+        setattr(batch_task.task, name, value)
+    runtime = panel.consumer.batches_step.runtime
+    runtime.loop.call(runtime.follow_options, batch_task)
     return {"ok": f"{task}: {', '.join(f'{name}={value}' for name, value in values.items())}"}
 
 
-def _queue(panel: Any, task: str | None) -> TaskQueue | None:
+def _find(panel: Any, task: str | None) -> BatchTask | None:
     step = getattr(panel.consumer, "batches_step", None)
-    return step.runtime.tasks.queues.get(task) if step and step.runtime else None
+    return step.runtime.tasks.batches.get(task) if step and step.runtime else None
 
 
 def _unknown(task: str | None) -> dict[str, str]:

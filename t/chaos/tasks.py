@@ -32,10 +32,10 @@ else:
     def connect_and_note_acks(connector, connect=Connector.connect):
         broker, copied = connect(connector), set()
 
-        def requeue_copies(deliveries, redelivered, stock=broker.requeue_copies):
+        def publish(deliveries, stock=broker.publish):
             copied.update(delivery.serial for delivery in deliveries)
             ledger.write("copy", numbers=[workload.number_of(d.id) for d in deliveries])
-            stock(deliveries, redelivered)
+            stock(deliveries)
 
         def settle(action, deliveries, stock=broker.settle):
             # An ack after a copy is a requeue.
@@ -46,7 +46,7 @@ else:
             if action == "ack":
                 ledger.write("ack", numbers=numbers, replaced=replaced)
 
-        broker.settle, broker.requeue_copies = settle, requeue_copies
+        broker.settle, broker.publish = settle, publish
         return broker
 
     Connector.connect = connect_and_note_acks

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import amqp
@@ -42,7 +42,7 @@ _DELIVERY_LIMIT = 20
 
 class AmqpBroker(Broker):
     steers_queues = True
-    has_crash_log = True
+    publishes_slowly = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -87,9 +87,6 @@ class AmqpBroker(Broker):
         return built
 
     def settle(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
-        if action is BrokerAction.REPUBLISH:
-            self.requeue_copies(deliveries, redelivered=True)
-            return
         if action is not BrokerAction.ACK:
             # A reject on a stream would close the connection. An ack there only frees the prefetch.
             streams = {queue.name for queue in self.consumer.queues if is_stream(queue)}
@@ -149,15 +146,14 @@ class AmqpBroker(Broker):
         flagged = bool(parts.delivery_info.get("redelivered"))
         return count if flagged and isinstance(count, int) and count > 0 else flagged
 
-    def nears_delivery_limit(self, delivery: Delivery, parts: Parts | None = None) -> bool:
-        parts = parts or delivery.message.readable_parts(delivery.task, delivery.id)
-        count = parts.headers.get("x-delivery-count")  # from a quorum queue
+    def nears_delivery_limit(self, queue: str | None, headers: Mapping[str, Any]) -> bool:
+        count = headers.get("x-delivery-count")  # from a quorum queue
         if not (isinstance(count, int) and count > 0):
             return False
-        limit = self._argument(delivery.queue, "x-delivery-limit") or _DELIVERY_LIMIT
+        limit = self._argument(queue, "x-delivery-limit") or _DELIVERY_LIMIT
         return bool(0 < limit <= 2 * count + 1)  # a lost connection may count more than once
 
-    def requeue_copies(self, deliveries: list[Delivery], redelivered: bool) -> None:
+    def publish(self, deliveries: list[Delivery]) -> None:
         """Publish copies and wait for the confirms."""
         unanswered = dict(enumerate(deliveries, 1))
         refused: list[Delivery] = []
@@ -173,7 +169,7 @@ class AmqpBroker(Broker):
                 channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
                 channel.confirm_select()
                 for delivery in deliveries:
-                    publish_copy(channel, delivery, redelivered)
+                    publish_copy(channel, delivery)
                 while unanswered:
                     own.drain_events(timeout=PATIENCE)
             finally:

@@ -21,7 +21,7 @@ from ...compat import hooks
 from ...core.chunks import CHUNK
 from ...core.registry import BrokerAction, Delivery
 from ...message import Parts, RawMessage
-from ..base import Broker, Host, Receive
+from ..base import LOST, Broker, Host, Receive
 from .channel import adapt_channels, cut, has_left_hub, unless_full
 from .envelope import decode, peek
 from .fetch import Fetcher
@@ -43,7 +43,8 @@ def lacks(consumer: Any) -> str | None:
 
 
 class RedisBroker(Broker):
-    keeps_claims = steers_queues = has_crash_log = True
+    keeps_claims = True
+    steers_queues = True
     tells_reject_from_ack = False
 
     def __init__(self, host: Host) -> None:
@@ -119,14 +120,20 @@ class RedisBroker(Broker):
         if action in (BrokerAction.ACK, BrokerAction.REJECT):
             self.store.remove(tags)
             return
-        if action is BrokerAction.REPUBLISH:
-            self.store.hold(deliveries)
-        else:
-            self.store.hold_again(deliveries)
-        self.store.restore(tags, front=action is not BrokerAction.REQUEUE)
+        self.store.hold_again(deliveries)
+        self.store.restore(tags, front=action is BrokerAction.HAND_BACK)
+
+    def publish(self, deliveries: list[Delivery]) -> None:
+        """Here a copy can go to the front of its queue."""
+        self.store.hold(deliveries)
+        self.store.restore([delivery.message.tag for delivery in deliveries])
+        deliveries.clear()
 
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        gone = self.store.renew(deliveries)
+        ends = self.store.renew(deliveries)
+        gone = [delivery for delivery in deliveries if ends[delivery] == LOST]
+        for delivery in set(deliveries).difference(gone):
+            delivery.lease_ends = ends[delivery]
         return gone and self.store.hold_again(gone)
 
     def cut(self, connection: Any) -> None:

@@ -39,7 +39,7 @@ from kombu.utils.json import dumps
 
 from ...core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
 from ...core.registry import Delivery
-from ..base import NOTES_LAST, PATIENCE, open_channel
+from ..base import LOST, NOTES_LAST, PATIENCE, open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -460,20 +460,20 @@ class RedisStore:
     def period(self, lease: float) -> float:
         return float(min(lease, self._channel.visibility_timeout))
 
-    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+    def renew(self, deliveries: Sequence[Delivery]) -> dict[Delivery, float]:
         by_lease: dict[int, dict[str, Delivery]] = {}
         for delivery in deliveries:
             tag = delivery.message.tag
             by_lease.setdefault(lease_in(tag), {})[tag] = delivery
-        lost = []
+        ends: dict[Delivery, float] = {}
         for lease, by_tag in by_lease.items():
             for chunk in chunks(list(by_tag), 2 * CHUNK):
-                ends = time.monotonic() + lease / 1000
+                ends |= dict.fromkeys(
+                    map(by_tag.__getitem__, chunk), time.monotonic() + lease / 1000
+                )
                 gone = self._renew(self._keys, [time.time(), lease, " ".join(chunk)])
-                lost += [by_tag.pop(tag.decode()) for tag in gone]
-                for tag in by_tag.keys() & chunk:
-                    by_tag[tag].lease_ends = ends
-        return lost
+                ends |= {by_tag[tag.decode()]: LOST for tag in gone}
+        return ends
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         now, expired = self._expired(self._keys)
@@ -489,7 +489,7 @@ class RedisStore:
         if not expired:
             return 0
         tags = {tag.decode() for tag in expired}
-        tags -= {d.message.tag for d in own() if d.claimed and d.lease}  # renewed late
+        tags -= {d.message.tag for d in own()}  # renewed late
         # An outage runs a lease out if it is long enough. Its owner gets one lease to renew it.
         ended = {
             lease

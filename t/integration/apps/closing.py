@@ -14,6 +14,7 @@ from celery_batches.brokers.amqp.windows import Windows
 from celery_batches.worker.dispatch import Dispatcher
 from celery_batches.worker.leases import Leases
 from celery_batches.worker.loop import Loop
+from celery_batches.worker.receive import Receiver
 from celery_batches.worker.settle import Settler
 from t.harness.tasks import app, ledger
 
@@ -22,7 +23,7 @@ __all__ = ["app"]
 STEPS = {
     "posted": (Loop, "run_posted"),
     "settle": (Settler, "send"),
-    "budget": (Dispatcher, "update_budget"),
+    "arrivals": (Receiver, "sort_out_arrivals"),
     "fetch": (AmqpBroker, "fetch"),
     "read": (Reader, "dispatch"),
     "windows": (Windows, "fit"),

@@ -12,7 +12,7 @@ if renamed := os.environ.get("T_RENAMED"):
     module = importlib.import_module(path)
     exec(inspect.getsource(module).replace(old, f"{old}_renamed"), vars(module))
 
-from t.harness.tasks import app  # noqa: E402
+from t.harness.tasks import app
 
 __all__ = ["app"]
 
