@@ -45,7 +45,8 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
-from celery_batches import Batches, InvalidPayload, SimpleRequest, batch_task, payloads
+from celery_batches import Batches, InvalidPayload, SimpleRequest, batch_task
+from celery_batches.client import payloads
 from celery_batches.testing import fake_worker, make_request, run_batch
 
 T = TypeVar("T")
