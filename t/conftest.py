@@ -9,6 +9,7 @@ from t.harness.postgres import Postgres
 from t.harness.proxy import Proxy
 
 REDIS = os.environ.get("T_REDIS", "redis-server")
+FORKS = os.environ.get("T_FORK") != "0"
 _SHARED = pytest.StashKey()
 
 
@@ -94,7 +95,8 @@ def broker():
 def cluster(request, broker, tmp_path):
     server = request.getfixturevalue("rabbitmq" if broker == "quorum" else broker)
     server.reset()
-    cluster = Cluster(server, tmp_path, quorum=broker == "quorum")
+    forks = FORKS and not request.node.get_closest_marker("unforked")
+    cluster = Cluster(server, tmp_path, quorum=broker == "quorum", forks=forks)
     yield cluster
     cluster.close()
     for worker in cluster.workers:

@@ -15,6 +15,7 @@ def start(cluster, **options):
 
 @across("*redis/prefork", "*rabbitmq/prefork", "redis/threads", "redis/solo", "*redis/gevent",
         "*redis/eventlet")  # fmt: skip
+@pytest.mark.unforked
 def test_the_body_gets_a_list_of_requests_in_order(cluster, pool):
     start(cluster, pool=pool)
     results = cluster.send("inspect", range(4), {"headers": {"tenant": "é"}}, colour="red")

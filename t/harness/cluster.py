@@ -1,8 +1,8 @@
 """One test's workers, producer and ledger, on queues of their own."""
 
+import functools
 import json
 import os
-import sys
 import uuid
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import kombu.pools
 from pytest_celery import CeleryTestWorker
 
 from .brokers import RabbitMQ, Redis, Sqs
+from .forking import LAUNCH, ForkedProcess
 from .ledger import Ledger
 from .process import PATIENCE, LocalProcess, wait_for
 from .settings import make_app
@@ -59,7 +60,8 @@ class Worker(CeleryTestWorker):
 
 
 class Cluster:
-    def __init__(self, broker, folder, *, quorum=False):
+    def __init__(self, broker, folder, *, quorum=False, forks=False):
+        self.forks = forks
         self.broker = broker
         self.folder = Path(folder)
         self.ledger = Ledger(folder)
@@ -122,11 +124,17 @@ class Cluster:
             "folder": str(self.folder),
             "tasks": tasks,
         }
-        command = [sys.executable, Path(__file__).with_name("launch.py"), "-A", module, "worker"]
+        command = [*LAUNCH, "-A", module, "worker"]
         command += ["-n", f"{name}@test", "-P", pool, "-c", concurrency, "-l", "INFO"]
         command += arguments
+        # gevent and eventlet patch before the imports, and a variable may be read during them.
+        if self.forks and not env and pool not in ("gevent", "eventlet"):
+            url = setup["conf"]["broker_url"]
+            kind = functools.partial(ForkedProcess, broker_url=str(url), nth=len(self.workers))
+        else:
+            kind = LocalProcess
         env = {"T_SETUP": json.dumps(setup), "T_WORKER": name, "C_FORCE_ROOT": 1, **(env or {})}
-        process = LocalProcess(name, command, self.folder, env=env, cwd=self.folder)
+        process = kind(name, command, self.folder, env=env, cwd=self.folder)
         process.is_ready = lambda: f"{name}@test ready." in process.logs()
         worker = Worker(process.start(), self.app)
         self.workers.append(worker)

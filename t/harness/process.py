@@ -95,8 +95,13 @@ class LocalProcess:
 
     def start(self):
         self._forget()
+        self.popen = self.spawn()
+        _reaper().stdin.write(b"+%d\n" % self.pid)
+        return self
+
+    def spawn(self):
         with self.log.open("ab") as log:
-            self.popen = subprocess.Popen(
+            return subprocess.Popen(
                 self.command,
                 env=self.env,
                 cwd=self.cwd,
@@ -106,8 +111,6 @@ class LocalProcess:
                 stderr=log,
                 start_new_session=True,
             )
-        _reaper().stdin.write(b"+%d\n" % self.pid)
-        return self
 
     def ready(self):
         def up():

@@ -190,6 +190,7 @@ PATHS = {
 
 @pytest.mark.parametrize("path", PATHS)
 @across("*redis/prefork", "rabbitmq/gevent")
+@pytest.mark.unforked
 def test_every_way_of_stopping_hands_back_and_acks_nothing_unfinished(cluster, backend, pool, path):
     # A cold shutdown ends running work whether or not it has the option.
     options = {"acks_late": True} if path in ("SIGQUIT", "soft") else SAFE

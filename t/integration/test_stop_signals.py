@@ -41,6 +41,7 @@ def queued(cluster, count):
 
 @pytest.mark.parametrize("order", ["together", "pool first"])
 @across("*redis/prefork", "rabbitmq/prefork")
+@pytest.mark.unforked
 def test_sigterm_to_every_process_leaves_running_work_its_grace(cluster, backend, pool, order):
     worker = cluster.worker(concurrency=2, **both(**SAFE, shutdown_grace=NEVER))
     results = start_runs(cluster, worker)
