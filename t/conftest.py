@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+from t.harness import scheduling
 from t.harness.brokers import Kafka, RabbitMQ, Redis, SharedRabbitMQ, Sqs
 from t.harness.cluster import Cluster
 from t.harness.postgres import Postgres
@@ -11,6 +12,19 @@ from t.harness.proxy import Proxy
 REDIS = os.environ.get("T_REDIS", "redis-server")
 FORKS = os.environ.get("T_FORK") != "0"
 _SHARED = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the unit tests and a core on Redis")
+
+
+@pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in the same hook.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[i for i in items if not scheduling.is_quick(i)])
+        items[:] = filter(scheduling.is_quick, items)
+    if hasattr(config, "workerinput"):
+        scheduling.arrange(items)
 
 
 def _serve(broker):
@@ -34,6 +48,8 @@ def valkey(tmp_path_factory):
 def pytest_configure_node(node):
     """Start one RabbitMQ for all of pytest-xdist's processes, for it is slow to start."""
     config = node.config
+    if config.getoption("quick"):
+        return
     if _SHARED not in config.stash:
         folder = tempfile.TemporaryDirectory(prefix="rabbitmq-")
         vhosts = [f"gw{n}" for n in range(len(config.getoption("tx")))]

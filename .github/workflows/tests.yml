@@ -40,6 +40,7 @@ jobs:
           - py310-celery57-core
           - py311-celery57
           - py311-celery57-core-slow
+          - py311-celery57-faults
           - py312-celery57-core
           - py312-celery57-core-valkey-rabbitmq310
           - py312-celery57-support

@@ -8,6 +8,7 @@ from .experiment import experiment
 from .schedule import weights
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("broker", ["redis", pytest.param("quorum", marks=QUORUM)])
 def test_the_guarantees_hold_through_every_kind_of_fault(broker, tmp_path):
     history = experiment(tmp_path, broker, seed=1, requests=4000, faults=len(weights(broker)))

@@ -18,6 +18,8 @@ from .process import LocalProcess, free_port, listening, wait_for
 
 #: The harness's batch tasks, whose dead-letter queues have the same names in every test.
 TASKS = "batch", "other"
+#: One scheduler that does not spin while it waits, for the cores are shared with many workers.
+ERLANG_ARGUMENTS = "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none"
 
 
 class Broker(CeleryTestBroker):
@@ -120,7 +122,8 @@ class RabbitMQ(Broker):
             "RABBITMQ_LOG_BASE": folder / "log",
             "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
             "RABBITMQ_CONFIG_FILE": folder / "rabbitmq.conf",
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": ERLANG_ARGUMENTS,
+            "RABBITMQ_CTL_ERL_ARGS": ERLANG_ARGUMENTS,
         }
         # Left to itself RabbitMQ starts an epmd that outlives it.
         self.epmd = LocalProcess(
@@ -164,7 +167,10 @@ class RabbitMQ(Broker):
 
     def ctl(self, *arguments):
         command = [self.scripts / "rabbitmqctl", "-q", *arguments]
-        done = subprocess.run(command, env=self.container.env, capture_output=True, text=True)
+        # Linux shares the cores out by session, and pytest's one session has all its processes.
+        done = subprocess.run(
+            command, env=self.container.env, capture_output=True, text=True, start_new_session=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -5,6 +5,7 @@ package behaves differently once OpenTelemetry is imported, which redis-py does 
 transport has servers of its own.
 """
 
+import atexit
 import functools
 import json
 import os
@@ -22,10 +23,13 @@ CELERY = (
     "celery.bin.celery",
     "celery.app.amqp",
     "celery.app.control",
+    "celery.app.events",
+    "celery.app.log",
     "celery.apps.worker",
     "celery.backends.base",
     "celery.concurrency.prefork",
     "celery.events.state",
+    "celery.worker.autoscale",
     "celery.worker.components",
     "celery.worker.consumer",
 )
@@ -38,6 +42,7 @@ class ForkServer:
     def __init__(self, modules):
         env = {**os.environ, "C_FORCE_ROOT": "1"}  # Celery reads this when it is imported.
         env.pop("PYTHONDONTWRITEBYTECODE", None)
+        env.pop("PYTHONHASHSEED", None)  # tox sets it, and each server needs a seed of its own.
         self._lock = threading.Lock()
         self._process = subprocess.Popen(
             [*LAUNCH, "--fork-server", *modules],
@@ -47,6 +52,7 @@ class ForkServer:
             text=True,
             start_new_session=True,
         )
+        atexit.register(self._process.communicate)
 
     def ask(self, **request):
         with self._lock:

@@ -1,7 +1,7 @@
 """Find the broker programs, installing those that are missing.
 
-``python -m t.harness.programs`` gets them all. ``BROKER_PROGRAMS`` names the folder that
-conda-forge's builds go to, ``.brokers`` by default.
+``python -m t.harness.programs`` gets them all, or those named. ``BROKER_PROGRAMS`` names the folder
+that conda-forge's builds go to, ``.brokers`` by default.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +67,7 @@ def postgres():
 
 
 if __name__ == "__main__":
-    for program in PROGRAMS:
+    for program in sys.argv[1:] or PROGRAMS:
         print(find(program))
-    print(postgres())
+    if not sys.argv[1:]:
+        print(postgres())

@@ -95,6 +95,7 @@ def hasty_rabbitmq(tmp_path_factory):
 
 
 @on("hasty_rabbitmq")
+@pytest.mark.long
 def test_a_batch_that_outlasts_the_consumer_timeout_is_a_dead_letter_that_says_so(cluster):
     worker = cluster.worker(batch={"flush_every": 2})
     for round in 1, 2:  # the first tells the worker what the timeout is
@@ -117,6 +118,7 @@ def test_a_bad_request_is_not_kept_for_ever_by_being_replaced_with_copies(cluste
 
 
 @across("*redis/prefork", "redis/gevent")
+@pytest.mark.long
 def test_a_worker_whose_connections_go_silent_takes_up_its_work_again(cluster, proxy, pool):
     worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), batch={"flush_every": 8})
     cluster.send("batch", range(7))

@@ -33,6 +33,7 @@ def accounted(cluster, count):
     return cluster.dead(INGEST)
 
 
+@pytest.mark.long
 def test_the_readme_loses_nothing_to_sigkill(cluster):
     """This one waits for the default lease."""
     (cluster.folder / "slow").touch()

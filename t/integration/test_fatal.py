@@ -69,6 +69,7 @@ def test_max_crashes_fails_a_request_that_keeps_killing_its_process(cluster, bac
 
 
 @across("redis/prefork", "rabbitmq/prefork", "quorum/prefork", "sqs/prefork", "sqs/gevent")
+@pytest.mark.long
 def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(
     cluster, backend, pool
 ):
@@ -132,6 +133,7 @@ def test_a_last_attempt_is_split_before_anything_fails(cluster, backend, do):
 
 
 @on("redis", "rabbitmq", "quorum", "sqs")
+@pytest.mark.long
 def test_a_request_that_kills_the_worker_takes_no_other_tasks_slow_request_with_it(cluster, broker):
     cluster.configure(batches_lease=1, batches_flush_every=1)
     if broker == "sqs":

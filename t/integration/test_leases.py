@@ -205,6 +205,7 @@ def impatient_rabbitmq(tmp_path_factory):
 
 @QUORUM
 @on("impatient_rabbitmq")
+@pytest.mark.long
 def test_waiting_messages_outlast_rabbitmqs_consumer_timeout(cluster):
     # A requeue would use up this limit, and the messages would be dropped.
     quorum = cluster.add_queue("quorum", **{"x-queue-type": "quorum", "x-delivery-limit": 1})

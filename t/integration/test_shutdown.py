@@ -276,6 +276,7 @@ def test_a_mixin_task_that_exits_fails_once(cluster, backend, pool):
 
 
 @on("redis", "rabbitmq")
+@pytest.mark.long
 def test_a_rolling_deploy_under_load_loses_and_doubles_nothing(cluster):
     options = {"batch": {"flush_every": 20, "flush_interval": 0.2, "acks_late": True}}
     options["single"] = {"acks_late": True}

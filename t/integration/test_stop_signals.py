@@ -153,6 +153,7 @@ def fail_before_heartbeat(cluster, fault):
     ],
 )
 @across("redis/prefork", "redis/gevent")
+@pytest.mark.long
 def test_a_frozen_redis_does_not_keep_the_worker(cluster, pool, timeout, stuck_in):
     conf = {"broker_transport_options": {"socket_timeout": timeout}}
     tasks = both(**SAFE, lease=None if stuck_in == "heartbeat" else 30)
