@@ -190,6 +190,7 @@ PATHS = {
 
 @pytest.mark.parametrize("path", PATHS)
 @across("*redis/prefork", "rabbitmq/gevent")
+@pytest.mark.unforked
 def test_every_way_of_stopping_hands_back_and_acks_nothing_unfinished(cluster, backend, pool, path):
     # A cold shutdown ends running work whether or not it has the option.
     options = {"acks_late": True} if path in ("SIGQUIT", "soft") else SAFE
@@ -275,6 +276,7 @@ def test_a_mixin_task_that_exits_fails_once(cluster, backend, pool):
 
 
 @on("redis", "rabbitmq")
+@pytest.mark.long
 def test_a_rolling_deploy_under_load_loses_and_doubles_nothing(cluster):
     options = {"batch": {"flush_every": 20, "flush_interval": 0.2, "acks_late": True}}
     options["single"] = {"acks_late": True}

@@ -41,6 +41,7 @@ def queued(cluster, count):
 
 @pytest.mark.parametrize("order", ["together", "pool first"])
 @across("*redis/prefork", "rabbitmq/prefork")
+@pytest.mark.unforked
 def test_sigterm_to_every_process_leaves_running_work_its_grace(cluster, backend, pool, order):
     worker = cluster.worker(concurrency=2, **both(**SAFE, shutdown_grace=NEVER))
     results = start_runs(cluster, worker)
@@ -152,6 +153,7 @@ def fail_before_heartbeat(cluster, fault):
     ],
 )
 @across("redis/prefork", "redis/gevent")
+@pytest.mark.long
 def test_a_frozen_redis_does_not_keep_the_worker(cluster, pool, timeout, stuck_in):
     conf = {"broker_transport_options": {"socket_timeout": timeout}}
     tasks = both(**SAFE, lease=None if stuck_in == "heartbeat" else 30)
