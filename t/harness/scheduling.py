@@ -40,6 +40,6 @@ def arrange(items):
     def rank(item):
         # Tests that need no broker come last. They are short, and fill the gaps at the end.
         is_long = bool(item.get_closest_marker("long"))
-        return -sizes[groups.get(item)], not is_long, broker_of(item) is None
+        return not is_long, -sizes[groups.get(item)], broker_of(item) is None
 
     items.sort(key=rank)

@@ -2,12 +2,15 @@
 
 import threading
 
+import pytest
+
 from t.harness import baseline
 from t.harness.marks import on
 from t.harness.process import wait_for
 
 
 @on("redis", "rabbitmq")
+@pytest.mark.long
 def test_an_upgrade_and_a_rollback_lose_nothing(cluster):
     # A stock worker that stops can drop what its last BRPOP takes, so the publisher rests then.
     cluster.configure(worker_prefetch_multiplier=20)
