@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .publishing import publish
 from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
+from .publishing import publish
 from .recovery import many_etas, renewal, takeover
 from .serving import serve
 from .throughput import backlog, idle, spread, trickle

@@ -197,7 +197,7 @@ def build_request(parts: Parts, task: Any, hostname: str, accept: Any) -> Simple
         raise InvalidTaskError("the task id must be a string")
     properties = parts.properties
     route = parts.delivery_info
-    # A copy that is then added to takes half the time of a literal that unpacks the headers.
+    # A copy that is then added to is faster than a literal that unpacks the headers.
     fields = headers.copy()
     fields["args"] = payload[0]
     fields["kwargs"] = payload[1]

@@ -243,7 +243,7 @@ def assemble(
         get("correlation_id"),
         fields,
     )
-    # Passing these as keywords would take twice as long as all the rest.
+    # Passing these as keywords would add a third to the time that this function takes.
     request.task = fields["task"]
     request.retries = retries if type(retries) is int else _count(retries)
     request.eta = get("eta")

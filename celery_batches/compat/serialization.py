@@ -25,7 +25,7 @@ def has_json_encoder(value: object) -> bool:
 
 
 def loads(body: Any, content_type: str, encoding: str | None, accept: Any) -> Any:
-    """For a small JSON body, kombu's ``loads`` takes ten times as long as msgspec."""
+    """For a small JSON body, kombu's ``loads`` takes several times as long as msgspec."""
     stock = content_type == _JSON and _decoders.get(_JSON) is kombu_json.loads
     if stock and _JSON in (accept or ()) and type(body) is bytes and body.find(TYPE_MARKER) < 0:
         try:

@@ -35,7 +35,7 @@ def test_bulk_fetch_keeps_priorities_and_takes_turns_between_queues(cluster):
 
 def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
     cluster.send("batch", range(50), {"priority": 3})
-    first = cluster.worker(batch={"flush_every": 100, "flush_interval": NEVER})
+    first = cluster.worker(batch={"flush_every": 100, "flush_interval": NEVER, "lease": 2})
     first.holds(50)
     first.kill()
     first.wait()
@@ -46,6 +46,7 @@ def test_a_stock_worker_can_restore_what_was_fetched_in_bulk(cluster):
     assert cluster.broker.client.llen(cluster.queue + priority) == 50
     cluster.worker(batch={"flush_every": 50})
     assert cluster.wait(50) == list(range(50))
+    wait_for(lambda: not cluster.broker.client.keys("*leases*"), "the old leases to be swept")
     cluster.assert_nothing_left()
 
 

@@ -2,7 +2,7 @@
 
 Walking the table of headers in Python is the largest cost of a message. But one sender's tables
 have the same keys, types and mostly the same lengths, so one walk tells where the values lie in
-the next. Finding the task and id so takes a ninth of py-amqp's time, and decoding all a third.
+the next. Finding the task and id so takes a tenth of py-amqp's time, and decoding all a third.
 """
 
 import functools

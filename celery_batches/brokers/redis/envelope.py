@@ -1,6 +1,6 @@
 """Read the JSON envelope in which kombu keeps a message in Redis.
 
-msgspec takes a third of the time that kombu does, and an eighth if it may skip most fields. It
+msgspec takes a fraction of the time that kombu does, and less again if it may skip most fields. It
 refuses NaN and lone surrogates, which Celery publishes, so those are left to kombu's decoder.
 """
 
@@ -90,7 +90,7 @@ def _peek_at_bytes(envelope: bytes) -> tuple[str, str, bool] | None:
 
 
 def decode(envelope: bytes, body_only: bool = False) -> Parts:
-    is_marked = envelope.find(TYPE_MARKER) >= 0  # which takes half the time of ``in``
+    is_marked = envelope.find(TYPE_MARKER) >= 0  # which is faster than ``in``
     try:
         read = _read_as_kombu(envelope) if is_marked else _read_envelope(envelope)
     except JSON_REFUSALS:
