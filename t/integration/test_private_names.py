@@ -27,11 +27,11 @@ def test_this_celery_has_every_private_name(cluster):
 
 
 @pytest.mark.parametrize(
-    "name", ["celery.worker.request._payload", "celery.worker.consumer.events._close"]
+    "name", ["celery.worker.request:Request._payload", "celery.worker.consumer:Events._close"]
 )
 def test_a_missing_private_name_stops_the_worker_before_it_takes_a_message(cluster, name):
     cluster.send("batch", [0])
-    worker = cluster.worker(module=APP, env={"T_RENAMED": name}, wait=False)
+    worker = cluster.worker(module=APP, env={"T_REMOVED": name}, wait=False)
     worker.wait()
     assert "celery-batches cannot work with Celery" in worker.logs()
     assert f"has no attribute '{name.rpartition('.')[2]}'" in worker.logs()

@@ -1,20 +1,18 @@
-"""A worker that tells which private names it has, on a Celery that may have renamed one."""
+"""A worker that tells which private names it has, on a Celery that may have lost one."""
 
-import importlib
-import inspect
 import operator
 import os
 
+from celery.utils.imports import symbol_by_name
 from celery.worker.control import inspect_command
 
-if renamed := os.environ.get("T_RENAMED"):
-    path, _, old = renamed.rpartition(".")
-    module = importlib.import_module(path)
-    exec(inspect.getsource(module).replace(old, f"{old}_renamed"), vars(module))
-
-from t.harness.tasks import app  # noqa: E402
+from t.harness.tasks import app
 
 __all__ = ["app"]
+
+if removed := os.environ.get("T_REMOVED"):
+    owner, _, attribute = removed.rpartition(".")
+    delattr(symbol_by_name(owner), attribute)
 
 
 @inspect_command()
