@@ -117,9 +117,11 @@ class FakeWorker:
                     elif isinstance(command, Claim) and (run := self._engine.take(command.queue)):
                         self._run(command.queue, run)
                 self._settle()
+        except BaseException:
+            self._engine.drop_claims()  # which may have been left unanswered
+            raise
         finally:
             self._working = False
-            self._engine.drop_claims()  # which an error in a hook may have left unanswered
 
     def _admit(self, parts: Parts) -> None:
         headers, (args, kwargs, _) = read_call(parts, self._accept)
