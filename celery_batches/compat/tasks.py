@@ -1,7 +1,6 @@
 """Requests, the tracer and result backends."""
 
 import contextlib
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -30,10 +29,6 @@ _actually_ignores = getattr(celery_trace, "get_actual_ignore_result", None)
 def payload_of(request: Any) -> Any:
     """Return a ``Request``'s args, kwargs and canvas."""
     return request._payload
-
-
-def announce_terminated(request: Any) -> None:
-    request._announce_revoked("terminated", True, signal.SIGKILL, False)
 
 
 def acks_on(task: Any, what: str) -> bool:
