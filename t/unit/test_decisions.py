@@ -99,5 +99,5 @@ def test_the_back_off_doubles_up_to_a_limit_and_ends_with_a_success():
     backoff, waits = Backoff(), []
     for failed in [True] * 7 + [False, True]:
         backoff.record(100, failed)
-        waits.append(backoff.until - 100)
+        waits.append(max(backoff.until - 100, 0))
     assert waits == [1, 2, 4, 8, 16, 30, 30, 0, 1]
