@@ -38,8 +38,7 @@ def result_for(number):
     return sum(number) if isinstance(number, list) else number * 2
 
 
-def misbehave(task, do, number, retries):
-    """End the whole run, as the same statement would in any task."""
+def die_if_asked(do):
     if do == "kill-once":
         do = "kill" if len(ledger.read("start")) == 1 else None
     if do in ("outage", "fatal-outage") and not (ledger.folder / "outage.open").exists():
@@ -52,7 +51,12 @@ def misbehave(task, do, number, retries):
         os.kill(os.getpid(), signal.SIGKILL)
     elif do == "exit":
         sys.exit(3)
-    elif do == "raise":
+
+
+def misbehave(task, do, number, retries):
+    """End the whole run, as the same statement would in any task."""
+    die_if_asked(do)
+    if do == "raise":
         raise ValueError(f"bad {number}")
     elif do == "long-error":
         raise ValueError("a row of a hundred bytes".ljust(100) * 2000)

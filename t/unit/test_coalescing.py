@@ -111,6 +111,19 @@ def test_where_the_order_is_in_doubt_what_has_come_back_runs_first():
 STEPS = ["send", "send", "fetch", "fetch", "fetch", "pass", "retry", "revoke", "hand back", "crash"]
 
 
+def succeed(flush, chance, ran, revoked):
+    """Run a batch, and return the versions that succeed by it."""
+    late = chance.choice([None, None, *members(flush)])  # revoked as the batch begins
+    revoked.update([late[:2]] if late else [])
+    flush = only(flush, lambda message: message != late)
+    for message in flush.items:
+        ran.add(message[:2])
+        for other in flush.replaced.get(message, ()):
+            assert other[0] == message[0]
+            assert other[1] < message[1]
+    return [message[:2] for message in members(flush)]
+
+
 @settings(derandomize=True, deadline=None, max_examples=1000)
 @given(st.lists(st.sampled_from(STEPS), max_size=80), st.randoms(use_true_random=False))
 def test_the_last_version_reaches_the_body_and_none_succeeds_by_an_older_one(steps, chance):
@@ -146,15 +159,7 @@ def test_the_last_version_reaches_the_body_and_none_succeeds_by_an_older_one(ste
             if step == "retry":
                 queue.extend((*message[:2], message[2] + 1, True) for message in members(flush))
                 return
-            late = chance.choice([None, None, *members(flush)])  # revoked as the batch begins
-            revoked.update([late[:2]] if late else [])
-            flush = only(flush, lambda message: message != late)
-            for message in flush.items:
-                ran.add(message[:2])
-                for other in flush.replaced.get(message, ()):
-                    assert other[0] == message[0]
-                    assert other[1] < message[1]
-            done.update(message[:2] for message in members(flush))
+            done.update(succeed(flush, chance, ran, revoked))
 
     for step in steps:
         take_step(step, chance.randrange(2))
