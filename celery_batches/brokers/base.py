@@ -212,7 +212,9 @@ class Broker:
 
         One that is refused stays there, behind the others, and does not hold them up.
         """
-        left, refused, error = deliveries[::-1], [], None
+        left = deliveries[::-1]
+        refused = []
+        error = None
         while left and not isinstance(error, self.connection_errors):
             delivery = left.pop()
             try:
@@ -279,9 +281,11 @@ def publish_copy(channel: Any, delivery: Delivery) -> None:
     if delivery.crashes and delivery.crashes.held:
         changes = {HEADER: list(delivery.crashes), "redelivered": True}  # or it would not be read
     if delivery.queue:  # its exchange might route it to other queues as well
-        exchange, key = "", delivery.queue
+        exchange = ""
+        key = delivery.queue
     else:
-        exchange, key = parts.delivery_info["exchange"], parts.delivery_info["routing_key"]
+        exchange = parts.delivery_info["exchange"]
+        key = parts.delivery_info["routing_key"]
     message = channel.prepare_message(*copy_of(parts, changes))
     channel.basic_publish(message, exchange=exchange, routing_key=key)
 

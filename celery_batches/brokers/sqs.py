@@ -177,9 +177,11 @@ class SqsBroker(Broker):
             return
         now = time.monotonic()
         if action is BrokerAction.ACK:
-            operation, entry = "delete_message_batch", {}
+            operation = "delete_message_batch"
+            entry = {}
         else:  # kombu's requeue waits for as long as a poll
-            operation, entry = "change_message_visibility_batch", {"VisibilityTimeout": 0}
+            operation = "change_message_visibility_batch"
+            entry = {"VisibilityTimeout": 0}
         todo = {delivery: entry for delivery in deliveries if delivery.lease_ends > now}
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):

@@ -138,7 +138,8 @@ def _store_result(store: Any, task_id: str, result: Any, state: str, *args: Any,
 
 
 def _count_in_chord(count: Any, *args: Any, **kwargs: Any) -> Any:
-    call, watch = partial(count, *args, **kwargs), _current.get()
+    call = partial(count, *args, **kwargs)
+    watch = _current.get()
     return watch.call(call) if watch else call()  # a second try might count twice
 
 

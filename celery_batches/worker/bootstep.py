@@ -29,7 +29,8 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
-        self._consumer, consumer.batches_step = consumer, self
+        self._consumer = consumer
+        consumer.batches_step = self
         self.runtime: Runtime | None = None
         self.connections: weakref.WeakSet[Any] = weakref.WeakSet()
         self.started = False

@@ -31,7 +31,8 @@ def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None
     eta = expires = None
     if headers.get("eta") or headers.get("expires"):
         zone = consumer.app.conf.timezone
-        eta, expires = time_in(headers, "eta", zone), time_in(headers, "expires", zone)
+        eta = time_in(headers, "eta", zone)
+        expires = time_in(headers, "expires", zone)
     fields = {
         "uuid": delivery.id,
         "name": headers.get("shadow") or delivery.task,
@@ -60,7 +61,8 @@ def ended(
         for delivery, (status, value, traceback, _) in pairs:
             fields: dict[str, Any] = {"uuid": delivery.id, "batch_id": batch_id}
             if status in (Status.ACKED, Status.SUCCEEDED, Status.UNANSWERED):
-                fields["result"], fields["runtime"] = value or "None", runtime
+                fields["result"] = value or "None"
+                fields["runtime"] = runtime
                 yield "task-succeeded", fields
                 continue
             if status in (Status.EXPIRED, Status.TERMINATED):
@@ -69,7 +71,8 @@ def ended(
                 fields.update(terminated=not expired, signum=signum, expired=expired)
                 yield "task-revoked", fields
                 continue
-            fields["exception"], fields["traceback"] = value or "None", traceback
+            fields["exception"] = value or "None"
+            fields["traceback"] = traceback
             if status is Status.RETRIED:
                 yield "task-retried", fields
             elif status in (Status.FAILED, Status.MARKED_FAILED) or (

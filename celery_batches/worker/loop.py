@@ -132,14 +132,17 @@ class Loop:
         self.wake()
 
     def run_tick(self) -> None:
-        self._woken, self.last_tick = False, time.monotonic()
+        self._woken = False
+        self.last_tick = time.monotonic()
         if self.last_tick >= self._deadline:
             self._deadline = math.inf
         self._tick()
 
     def close(self) -> None:
         self._cancel_timer()
-        sockets, self._sockets, self._hub = self._sockets, None, None
+        sockets = self._sockets
+        self._sockets = None
+        self._hub = None
         for end in sockets or ():
             end.close()
 

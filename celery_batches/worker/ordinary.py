@@ -117,8 +117,10 @@ class Ordinary(Part):
         self, job: OrdinaryJob, target: Any, args: Any, options: dict[str, Any]
     ) -> tuple[Any, Any]:
         """Put ourselves in the request's pool callbacks, and return what the pool is to call."""
-        accepted, on_timeout = options["accept_callback"], options["timeout_callback"]
-        on_success, on_failure = options["callback"], options["error_callback"]
+        accepted = options["accept_callback"]
+        on_timeout = options["timeout_callback"]
+        on_success = options["callback"]
+        on_failure = options["error_callback"]
 
         def timed_out(soft: bool, timeout: float) -> None:
             if soft:

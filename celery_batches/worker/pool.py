@@ -145,7 +145,8 @@ class Pool(Part):
 
     def show_demand(self, batches: int) -> None:
         """Show batches to Celery's autoscaler, which sizes the pool by ``reserved_requests``."""
-        batches, before = min(batches, self.most_slots), len(self._demand)
+        batches = min(batches, self.most_slots)
+        before = len(self._demand)
         self._demand[batches:] = []
         self._demand += [_Demand() for _ in range(batches - before)]
         state.reserved_requests.update(self._demand)  # a weak set, which a reconnect clears
@@ -350,7 +351,9 @@ def _terminate(terminate_job: Callable[..., None], pid: int, *args: Any) -> None
 
 def _announce_time_limit(options: dict[str, Any]) -> None:
     """The pool ends a process at its time limit with a signal that is meant for it."""
-    on_accepted, on_timeout, pids = options["accept_callback"], options["timeout_callback"], []
+    on_accepted = options["accept_callback"]
+    on_timeout = options["timeout_callback"]
+    pids = []
 
     def accepted(pid: int, time_accepted: float) -> None:
         pids.append(pid)

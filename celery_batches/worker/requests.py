@@ -87,7 +87,9 @@ class Requests(Part):
         if isinstance(payload, dict):
             body, headers, decoded, utc = to_protocol_2(message, payload)
         else:
-            body, headers, decoded = message.body, message.headers, False
+            body = message.body
+            headers = message.headers
+            decoded = False
             utc = consumer.app.uses_utc_timezone()
         read_call(Parts(headers, {}, {}, None, None, body if decoded else payload), self.accept)
         ack, reject = self.route_acks(message, delivery)

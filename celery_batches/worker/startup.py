@@ -57,10 +57,12 @@ def spare_dead_letters(consumer: Any) -> None:
 
 
 def describe(tasks: TaskTable, broker: Broker, solo: bool) -> None:
-    consumer, budget = broker.host.consumer, broker.host.budget
+    consumer = broker.host.consumer
+    budget = broker.host.budget
     lacks = {"leases": not broker.open_leases, "hand-back": not broker.hands_back}
     for name, task in tasks.items():
-        options, words = tasks.options[name], []
+        options = tasks.options[name]
+        words = []
         if name in tasks.batches:
             prefetch = budget.tasks[name].window if budget.automatic else "Celery's"
             words = [f"size {options.flush_every}", f"interval {options.flush_interval:g}s"]

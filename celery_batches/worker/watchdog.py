@@ -19,8 +19,10 @@ from .loop import Loop
 
 logger = logging.getLogger(__name__)
 
-#: Seconds without a tick after which the broker is asked, and that it then has to answer.
-_STUCK, _ANSWER = 1, 3
+#: Seconds without a tick after which the broker is asked.
+_STUCK = 1
+#: Seconds that it then has to answer.
+_ANSWER = 3
 #: The same while work runs that a cut would keep from being acked.
 _LONG_ANSWER = 8
 
@@ -33,8 +35,11 @@ class Watchdog:
         waits_for_work: Callable[[], bool],
         has_work: Callable[[], bool],
     ) -> None:
-        self._loop, self._connector, self._consumer = loop, connector, connector.host.consumer
-        self._waits_for_work, self._has_work = waits_for_work, has_work
+        self._loop = loop
+        self._connector = connector
+        self._consumer = connector.host.consumer
+        self._waits_for_work = waits_for_work
+        self._has_work = has_work
         #: Celery's. The adapter's own have timeouts, and go on when these have been cut.
         self.connections: Collection[Any] = ()
         self.started = self.has_cut = False
@@ -42,17 +47,20 @@ class Watchdog:
     def start(self) -> None:
         """Safe from a signal handler."""
         if not self.started:
-            self.started, connections = True, list(self.connections)
+            self.started = True
+            connections = list(self.connections)
             for connection in connections:
                 refuse_reconnects(connection)
             native("_thread", "start_new_thread")(self._run, (connections,))
 
     def _run(self, connections: list[Any]) -> None:
-        loop, sleep = self._loop, native("time", "sleep")
+        loop = self._loop
+        sleep = native("time", "sleep")
         checked = worked = time.monotonic()
         while self._consumer.controller.blueprint.state != TERMINATE:
             sleep(0.1)
-            tick, broker = loop.last_tick, self._connector.latest
+            tick = loop.last_tick
+            broker = self._connector.latest
             if self._waits_for_work():
                 checked = worked = time.monotonic()
             elif broker and time.monotonic() > max(tick, checked) + _STUCK:

@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 # A method frame with a delivery tag and one flag. ``multiple=True`` would be no faster, and
 # would ack other tasks' messages.
 _FRAME = struct.Struct(">BHIHHQBB")
-_BASIC, _ACK, _REJECT, _NACK = 60, 80, 90, 120
+_BASIC = 60
+_ACK = 80
+_REJECT = 90
+_NACK = 120
 #: The method and its flag, which for a requeue is a different bit in a reject and in a nack.
 _METHODS = {
     BrokerAction.ACK: (_ACK, 0),
@@ -68,7 +71,8 @@ class AmqpBroker(Broker):
         delivery.queue, window = self._windows.source_of(tag)
         delivery.claimed = tag not in message.channel.no_ack_consumers
         if window:
-            delivery.message.window, window.unacked = window, window.unacked + 1
+            delivery.message.window = window
+            window.unacked = window.unacked + 1
             if window.unacked >= window.size or delivery.message.size > _LARGE:
                 self.host.wake()
         elif message.channel is self.channel and delivery.task in self.host.budget.tasks:
@@ -102,7 +106,8 @@ class AmqpBroker(Broker):
         elif not self._amqp.connected:
             raise ConnectionResetError("The connection is closed")
         elif messages:
-            (method, flag), pack = _METHODS[action], _FRAME.pack
+            method, flag = _METHODS[action]
+            pack = _FRAME.pack
             frames = [
                 pack(1, m.channel.channel_id, 13, _BASIC, method, m.tag, flag, 206)
                 for m in messages
@@ -233,17 +238,20 @@ class AmqpBroker(Broker):
         super().stop_fetching()
 
     def _make_offer(self) -> Offer:
-        receivers, sources = self.host.receivers(), self._windows.sources()
+        receivers = self.host.receivers()
+        sources = self._windows.sources()
 
         def offer(method: bytes, header: bytes, body: bytes) -> bool:
             end = 5 + method[4]  # of the consumer's tag, which the delivery's follows
             source = sources.get(method[5:end])
             if not (source and (found := peek(header)) and found[0] in receivers):
                 return False
-            (task, id, plain), tag = found, int.from_bytes(method[end : end + 8], "big")
+            task, id, plain = found
+            tag = int.from_bytes(method[end : end + 8], "big")
             channel, queue, window = source
             message = RawMessage(channel, tag, decode, (method, header, body), len(body))
-            message.window, window.unacked = window, window.unacked + 1
+            message.window = window
+            window.unacked = window.unacked + 1
             plain = plain and not method[end + 8] & 1  # which says that it is redelivered
             receivers[task](message, id.decode(errors="replace"), queue, plain)
             if not plain or window.unacked >= window.budget + window.slack:  # it may be used up
