@@ -18,6 +18,7 @@ from kombu.utils.encoding import str_to_bytes
 from .client import payloads
 from .compat.serialization import loads
 from .compat.tasks import payload_of
+from .compat.types import Message, Task, WorkerRequest
 from .request import RESENT, Outcome, SimpleRequest, Status, assemble
 
 # RabbitMQ routes a message to the queues that the first two name as well.
@@ -83,7 +84,7 @@ class RawMessage:
         self.window: Any = None
 
     @classmethod
-    def from_kombu(cls, m: Any) -> "RawMessage":
+    def from_kombu(cls, m: Message) -> "RawMessage":
         body = NotInflated(str_to_bytes(m.body)) if m.errors else m.body
         parts = m.headers, m.properties, m.delivery_info, m.content_type, m.content_encoding, body
         message = cls(m.channel, m.delivery_tag, as_parts, parts, length_hint(m.body))
@@ -107,7 +108,7 @@ def as_parts(data: Any, body_only: bool = False) -> Parts:
     return Parts(*data)
 
 
-def parts_of_request(request: Any) -> Parts:
+def parts_of_request(request: WorkerRequest) -> Parts:
     """Return a Celery ``Request``'s parts, with whatever user code has changed in them."""
     headers = {**request.request_dict, "id": request.id}
     if request.name != (headers.get("shadow") or headers["task"]):
@@ -186,11 +187,11 @@ def copy_of(parts: Parts, changes: dict[str, Any]) -> tuple[Any, ...]:
     return body, *content, {**headers, **changes, RESENT: 1}, properties
 
 
-def to_protocol_2(message: Any, body: dict[str, Any]) -> Any:
+def to_protocol_2(message: Message, body: dict[str, Any]) -> Any:
     return (hybrid_to_proto2 if "args" in body else proto1_to_proto2)(message, body)
 
 
-def build_request(parts: Parts, task: Any, hostname: str, accept: Any) -> SimpleRequest:
+def build_request(parts: Parts, task: Task, hostname: str, accept: Any) -> SimpleRequest:
     """Build a message's request, with the ``request_dict`` that Celery would give it."""
     headers, payload = read_call(parts, accept)
     if not isinstance(headers["id"], (str, int, float, type(None))):
@@ -225,7 +226,7 @@ def malformed(error: Exception) -> Exception:
     return result
 
 
-def unreadable_request(item: Item, id: str, task: Any, hostname: str, error: Exception) -> Any:
+def unreadable_request(item: Item, id: str, task: Task, hostname: str, error: Exception) -> Any:
     """Build a request that has failed already, from as much of the headers as can be read."""
     request = SimpleRequest(id, task.name, hostname=hostname, ignore_result=task.ignore_result)
     with contextlib.suppress(Exception):

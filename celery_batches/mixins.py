@@ -39,7 +39,7 @@ class _Tracked:
         """The rest of the task's classes, which the type checker cannot know."""
         return super()
 
-    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Callable[..., Any]:
+    def start_strategy(self: Any, app: Any, consumer: Any, **kwargs: Any) -> Callable[..., Any]:
         handler = self._task.start_strategy(app, consumer, **kwargs)
         return runtime_of(consumer).add_ordinary_task(self, handler)
 

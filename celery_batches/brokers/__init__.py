@@ -1,7 +1,6 @@
 """One small interface to the broker, and the choice of adapter for a connection."""
 
-from typing import Any
-
+from ..compat.types import App, Connection, Consumer
 from .base import LOST, PATIENCE, Broker, CrashLog, Host, LeaseClient, NotesRefused, Receive
 
 __all__ = [
@@ -62,12 +61,12 @@ class Connector:
             self.latest.close()
 
 
-def prepare(connection: Any) -> None:
+def prepare(connection: Connection) -> None:
     """See to a new connection before Celery opens it."""
     _adapter(connection).prepare(connection)
 
 
-def set_timeouts(app: Any) -> None:
+def set_timeouts(app: App) -> None:
     """Without these, a Redis connection that goes silent hangs its thread for ever."""
     connections = app.connection_for_read(), app.connection_for_write()
     if all(each.get_transport_cls().driver_type == "redis" for each in connections):
@@ -78,7 +77,7 @@ def set_timeouts(app: Any) -> None:
         app.conf[name or "broker_transport_options"] = {**timeouts, **given}
 
 
-def _redis_lacks(consumer: Any) -> str | None:
+def _redis_lacks(consumer: Consumer) -> str | None:
     """Say what keeps the adapter for Redis from working, if this is a Redis that is set up so."""
     if "kombu.transport.redis" not in _modules(consumer.connection):
         return None
@@ -87,11 +86,11 @@ def _redis_lacks(consumer: Any) -> str | None:
     return lacks(consumer)
 
 
-def _modules(connection: Any) -> set[str]:
+def _modules(connection: Connection) -> set[str]:
     return {cls.__module__ for cls in type(connection.transport).__mro__}
 
 
-def _adapter(connection: Any) -> type[Broker]:
+def _adapter(connection: Connection) -> type[Broker]:
     # These import the transport's client library, which only its users have.
     modules = _modules(connection)
     if "kombu.transport.redis" in modules:

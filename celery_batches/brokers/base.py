@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from kombu.utils.objects import cached_property
 
 from ..compat import hooks
+from ..compat.types import Channel, Connection, Consumer
 from ..core.crashes import HEADER
 from ..core.prefetch import PrefetchBudget
 from ..core.registry import BrokerAction, Delivery
@@ -37,7 +38,7 @@ Receive = Callable[[RawMessage, str, str, bool], None]
 class Host:
     """What the worker gives to each adapter, which lasts for one connection only."""
 
-    consumer: Any
+    consumer: Consumer
     settings: Settings
     budget: PrefetchBudget
     #: Every task of ours, with its lease.
@@ -129,7 +130,7 @@ class Broker:
         hooks.SET_PREFETCH.wrap(self._qos, self._set_prefetch)
 
     @staticmethod
-    def prepare(connection: Any) -> None:
+    def prepare(connection: Connection) -> None:
         pass
 
     def admit(self, delivery: Delivery) -> None:
@@ -181,7 +182,7 @@ class Broker:
             return time.monotonic() >= began + 0.9 * seconds
         return False
 
-    def cut(self, connection: Any) -> None:
+    def cut(self, connection: Connection) -> None:
         """Make calls on one of Celery's connections fail, now and later. Safe from any thread."""
 
     def consumer_timeout(self, queue: str | None = None) -> float:
@@ -275,7 +276,7 @@ class Broker:
         return set_prefetch(prefetch_count=prefetch_count and prefetch_count + self._extra)
 
 
-def publish_copy(channel: Any, delivery: Delivery) -> None:
+def publish_copy(channel: Channel, delivery: Delivery) -> None:
     parts = delivery.message.readable_parts(delivery.task, delivery.id)
     changes: dict[str, Any] = {"redelivered": True} if delivery.redelivered else {}
     if delivery.crashes and delivery.crashes.held:
@@ -302,7 +303,7 @@ def shut_down(sock: Any) -> None:
             twin.close()
 
 
-def open_channel(connection: Any, **options: Any) -> Any:
+def open_channel(connection: Connection, **options: Any) -> Any:
     """Open a channel of a virtual transport on a connection of its own, with no retries."""
     own = connection.clone(transport_options={**connection.transport_options, **options})
     transport = own.transport

@@ -12,6 +12,7 @@ from typing import Any
 from celery.exceptions import InvalidTaskError
 
 from ..compat import confirms
+from ..compat.types import Message
 from ..core.registry import BrokerAction, Delivery
 from ..message import time_in
 from .base import Broker, Host, open_channel
@@ -75,7 +76,7 @@ class KafkaBroker(Broker):
             message = self._finished.pop(tag)
             type(message).ack(message)
 
-    def _waits_for_eta(self, message: Any) -> bool:
+    def _waits_for_eta(self, message: Message) -> bool:
         try:
             eta = time_in(message.headers, "eta")
         except InvalidTaskError:

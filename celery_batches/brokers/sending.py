@@ -25,6 +25,7 @@ from kombu.utils.json import dumps
 
 from ..compat import hooks
 from ..compat.producer import OWN_HEADERS, Outgoing, Route
+from ..compat.types import AmqpChannel, Channel, Producer, VirtualChannel
 
 __all__ = ["Outgoing", "Route", "giving_up_after", "send"]
 
@@ -37,7 +38,7 @@ _FRAME = struct.Struct(">BHI").pack
 _SIZE = struct.Struct(">I").pack
 
 
-def send(producer: Any, messages: list[Outgoing]) -> None:
+def send(producer: Producer, messages: list[Outgoing]) -> None:
     """After an error, the list has those that the broker is not known to have."""
     route = messages[0].route
 
@@ -57,7 +58,7 @@ def send(producer: Any, messages: list[Outgoing]) -> None:
         producer.connection.ensure(producer, attempt, **route.retry_policy)()
 
 
-def _send_once(producer: Any, messages: list[Outgoing]) -> None:
+def _send_once(producer: Producer, messages: list[Outgoing]) -> None:
     channel = producer.channel
     if isinstance(channel, amqp.Channel) and channel.connection is None:
         # kombu has reconnected for another user of the connection, such as the rpc backend.
@@ -80,7 +81,7 @@ def _send_once(producer: Any, messages: list[Outgoing]) -> None:
 
 
 @contextlib.contextmanager
-def giving_up_after(seconds: float | None, producer: Any) -> Iterator[None]:
+def giving_up_after(seconds: float | None, producer: Producer) -> Iterator[None]:
     """Limit each wait for RabbitMQ, and drop a connection that has kept one waiting.
 
     During an alarm RabbitMQ reads nothing more from a connection that has published. So it would
@@ -122,18 +123,18 @@ def giving_up_after(seconds: float | None, producer: Any) -> Iterator[None]:
             producer.revive(client)  # which connects when it is next used
 
 
-def _prepared(channel: Any, message: Outgoing) -> Any:
+def _prepared(channel: Channel, message: Outgoing) -> Any:
     content = *message.route[2:5], message.headers, dict(message.properties)
     return channel.prepare_message(message.body, *content)
 
 
-def _publish(channel: Any, message: Outgoing) -> None:
+def _publish(channel: Channel, message: Outgoing) -> None:
     route = message.route
     flags = dict.fromkeys(route.flags, True)
     channel.basic_publish(_prepared(channel, message), route.exchange, route.routing_key, **flags)
 
 
-def _one_by_one(channel: Any, messages: list[Outgoing]) -> None:
+def _one_by_one(channel: Channel, messages: list[Outgoing]) -> None:
     while messages:
         messages[0].uncertain = True
         _publish(channel, messages[0])
@@ -183,7 +184,7 @@ def _envelope(channel: Any, message: Outgoing) -> tuple[str, dict[str, Any]]:
     return channel._q_for_pri(queue, priority), envelope
 
 
-def _redis_filler(channel: Any, like: Outgoing) -> tuple[str, Callable[[Outgoing], str]]:
+def _redis_filler(channel: VirtualChannel, like: Outgoing) -> tuple[str, Callable[[Outgoing], str]]:
     """Return the list of a message's copies, and what fills in its envelope for each.
 
     That takes a fifth of the time that kombu takes to build and encode one.
@@ -221,7 +222,7 @@ class _SqsFault(RuntimeError):
 _sqs_call: ContextVar[tuple[_SqsEntry, ...]] = ContextVar("sqs_call", default=())
 
 
-def _to_sqs(channel: Any, messages: list[Outgoing]) -> None:
+def _to_sqs(channel: Channel, messages: list[Outgoing]) -> None:
     """kombu works out each message's call, and ten of those are made as one."""
     # An exchange may give a message to several queues.
     unsent = {message: _sqs_entries(channel, message) for message in messages}
@@ -257,7 +258,7 @@ def _to_sqs(channel: Any, messages: list[Outgoing]) -> None:
         messages[:] = [message for message in messages if unsent[message]]
 
 
-def _sqs_entries(channel: Any, message: Outgoing) -> list[_SqsEntry]:
+def _sqs_entries(channel: Channel, message: Outgoing) -> list[_SqsEntry]:
     entries = []
 
     def client_for(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -304,7 +305,7 @@ def _call_sqs(group: list[_SqsEntry]) -> dict[int, dict[str, Any]]:
     return {int(failure["Id"]): failure for failure in reply.get("Failed", ())}
 
 
-def _on_sqs_attempt(exception: Exception | None, response_dict: Any, **_: Any) -> None:
+def _on_sqs_attempt(exception: Exception | None, response_dict: Any, **_: object) -> None:
     """botocore retries by itself and raises only the last error, which says nothing of the rest."""
     from botocore.exceptions import ConnectTimeoutError, EndpointConnectionError
 
@@ -380,7 +381,7 @@ class _Confirms:
                 self._refused[message] = error
 
 
-def _frames(channel: Any, messages: list[Outgoing], most: int) -> Iterator[bytes]:
+def _frames(channel: AmqpChannel, messages: list[Outgoing], most: int) -> Iterator[bytes]:
     number = channel.channel_id
     methods = {}
     filler = functools.cache(functools.partial(_amqp_filler, channel))
@@ -406,7 +407,7 @@ def _frames(channel: Any, messages: list[Outgoing], most: int) -> Iterator[bytes
             yield _FRAME(kind, number, len(payload)) + payload + b"\xce"
 
 
-def _amqp_filler(channel: Any, like: Outgoing) -> Callable[[Outgoing], bytes]:
+def _amqp_filler(channel: AmqpChannel, like: Outgoing) -> Callable[[Outgoing], bytes]:
     """Return what serializes a copy's properties, in a sixth of the time that py-amqp takes."""
     shared = {key: value for key, value in like.headers.items() if key not in OWN_HEADERS}
     data = _prepared(

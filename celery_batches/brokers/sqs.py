@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..compat import hooks
+from ..compat.types import Connection
 from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
@@ -31,7 +32,7 @@ class SqsClient:
     renews_on_arrival = outlasts_errors = True  # a new client would list the queues again
     per_call = _BATCH
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         config = {
             "connect_timeout": PATIENCE,
             "read_timeout": PATIENCE,
@@ -96,7 +97,7 @@ def _is_final(failure: dict[str, Any]) -> bool:
     return bool(failure["SenderFault"]) and "Throttl" not in failure["Code"]
 
 
-def _ask_for_count(request: Any, **_: Any) -> None:
+def _ask_for_count(request: Any, **_: object) -> None:
     """Ask for the receive count and time sent. kombu's two kinds of poll meet only at signing."""
     if "json" in request.headers.get("Content-Type", ""):
         params = json.loads(request.data)

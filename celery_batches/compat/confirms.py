@@ -12,6 +12,7 @@ from kombu import pools
 from kombu.exceptions import OperationalError
 
 from . import hooks
+from .types import App, Connection, Producer
 
 #: Seconds to wait for a confirm, where a pool slot is not what waits.
 TIMEOUT = 15
@@ -19,7 +20,7 @@ TIMEOUT = 15
 _confirming = ContextVar("celery_batches_confirming", default=False)
 
 
-def options_for(connection: Any) -> dict[str, Any]:
+def options_for(connection: Connection) -> dict[str, Any]:
     """Return the transport options with which a publish raises unless it is confirmed."""
     given = connection.transport_options
     driver = connection.get_transport_cls().driver_type
@@ -40,7 +41,7 @@ def _raise_if_undelivered(error: object, message: object) -> None:
 
 
 @contextlib.contextmanager
-def confirming(app: Any) -> Iterator[None]:
+def confirming(app: App) -> Iterator[None]:
     """Confirm each task that this thread sends meanwhile, wherever in Celery it is sent from."""
     if not hooks.ACQUIRE_PRODUCER.is_set(app):
         hooks.ACQUIRE_PRODUCER.wrap(app, _Producers(app).acquire)
@@ -54,11 +55,11 @@ def confirming(app: Any) -> Iterator[None]:
 class _Producers:
     """Hands out producers that confirm, but only to a thread that is inside ``confirming``."""
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: App) -> None:
         self._app = app
-        self._connection: Any = None
+        self._connection: Connection | None = None
 
-    def acquire(self, stock: Callable[[Any], Any], producer: Any = None) -> Any:
+    def acquire(self, stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
         if producer is not None or not _confirming.get():
             return stock(producer)
         if self._connection is None:

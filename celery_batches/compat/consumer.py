@@ -26,6 +26,7 @@ from kombu.exceptions import OperationalError
 from ..core.chunks import CHUNK
 from . import NEWEST_TESTED, VERSION, hooks
 from .check import require, warn_once
+from .types import App, Connection, Consumer, EventSender, Hub, WorkerRequest
 
 _SIGTERM_IS_COLD = REMAP_SIGTERM == "SIGQUIT"
 
@@ -60,7 +61,7 @@ def _wrap_signal(name: str, wrapper: Callable[..., None]) -> None:
             signal.signal(number, partial(wrapper, handler))
 
 
-def queues_by_task(app: Any) -> dict[str, str]:
+def queues_by_task(app: App) -> dict[str, str]:
     """Return the queue to which each of the user's tasks is sent, as far as that can be told."""
     # Routing adds to the queues, and with the app's own, the worker would consume what it adds.
     router = app.amqp.Router(app.amqp.Queues(list(app.amqp.queues.values()), create_missing=True))
@@ -73,7 +74,7 @@ def queues_by_task(app: Any) -> dict[str, str]:
     return queues
 
 
-def control_nodes(consumer: Any) -> list[Any]:
+def control_nodes(consumer: Consumer) -> list[Any]:
     return [step.box.node for step in consumer.steps if hasattr(step, "box")]
 
 
@@ -86,7 +87,7 @@ def _keep_sigterm(hostname: str, handler: Callable[..., None], *args: object) ->
         state.should_stop = EX_OK
 
 
-def mend(consumer: Any, owe_prefetch: Callable[[], None]) -> None:
+def mend(consumer: Consumer, owe_prefetch: Callable[[], None]) -> None:
     """Work around the faults of Celery's that would end the worker or lose our work."""
     if VERSION > NEWEST_TESTED:
         warn_once(f"celery-batches has not been tested with Celery {__version__}")
@@ -119,7 +120,7 @@ def _reset_unless_exiting(reset: Callable[[], None]) -> None:
         reset()
 
 
-def _listen(consumer: Any, listen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _listen(consumer: Consumer, listen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """From 5.7 the old connection locks the queue, and before, its end deletes the new one."""
     while True:
         try:
@@ -131,7 +132,7 @@ def _listen(consumer: Any, listen: Callable[..., Any], *args: Any, **kwargs: Any
             time.sleep(0.5)
 
 
-def _close_events(close: Callable[[Any], Any], consumer: Any) -> Any:
+def _close_events(close: Callable[[Consumer], object], consumer: Consumer) -> object:
     """Close the connection under the dispatcher's lock, so that no heartbeat is reading it."""
     dispatcher = consumer.event_dispatcher
     if dispatcher and dispatcher.connection:
@@ -142,11 +143,11 @@ def _close_events(close: Callable[[Any], Any], consumer: Any) -> Any:
     return close(consumer)
 
 
-def guard_event_connection(dispatcher: Any) -> None:
+def guard_event_connection(dispatcher: EventSender) -> None:
     """From 5.7 a green pool's loop reads the connection for events for 0.1 s in each round. If it
     takes the confirm that a heartbeat waits for, that keeps the dispatcher's lock for ever."""
 
-    def drain(stock: Callable[..., Any], **_: Any) -> None:
+    def drain(stock: Callable[..., Any], **_: object) -> None:
         if dispatcher.mutex.acquire(blocking=False):
             try:
                 stock(timeout=0.001)
@@ -157,7 +158,7 @@ def guard_event_connection(dispatcher: Any) -> None:
         hooks.DRAIN_EVENTS.wrap(dispatcher.connection, drain)
 
 
-def send_events(dispatcher: Any, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
+def send_events(dispatcher: EventSender, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
     """Do ``dispatcher.send`` for each, at a third of the cost, and with more in each message."""
     stock = type(dispatcher).send is EventDispatcher.send
     if not (stock and "task" in dispatcher.buffer_group):
@@ -177,7 +178,7 @@ def send_events(dispatcher: Any, events: Iterable[tuple[str, dict[str, Any]]]) -
             dispatcher.flush()
 
 
-def refuse_reconnects(connection: Any) -> None:
+def refuse_reconnects(connection: Connection) -> None:
     """End the retries on a connection, with an error that kombu does not retry."""
 
     def refuse() -> None:
@@ -186,24 +187,24 @@ def refuse_reconnects(connection: Any) -> None:
     hooks.ESTABLISH.replace(connection, refuse)
 
 
-def pooled_connections(app: Any) -> list[Any]:
+def pooled_connections(app: App) -> list[Connection]:
     """List those of the app's pool that are in use, as for a reply to a command."""
     return list(app.pool._dirty)
 
 
-def add_started_step(consumer: Any, step: Any) -> None:
+def add_started_step(consumer: Consumer, step: object) -> None:
     """Put a step into a running consumer, before the last, which is its loop."""
     hooks.STEPS.replace(consumer, [*consumer.steps[:-1], step, consumer.steps[-1]])
     consumer.blueprint.started += 1
 
 
-def restore_prefetch(consumer: Any) -> None:
+def restore_prefetch(consumer: Consumer) -> None:
     """Give back a step of what a reconnect cut, as Celery's own acks do from 5.3."""
     if VERSION >= (5, 3) and not consumer._maximum_prefetch_restored:
         type(consumer)._restore_prefetch_count_after_connection_restart(consumer, None)
 
 
-def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
+def cancel_etas(consumer: Consumer, gone: Callable[[WorkerRequest], bool]) -> None:
     """Cancel Celery's timers for these requests, and take back the prefetch it added for them."""
     for waiting in list(consumer.timer.schedule.queue):
         entry = waiting.entry
@@ -216,11 +217,11 @@ def cancel_etas(consumer: Any, gone: Callable[[Any], bool]) -> None:
             consumer.qos.decrement_eventually()
 
 
-def was_reset(hub: Any) -> bool:
+def was_reset(hub: Hub) -> bool:
     return not hub.readers
 
 
-def clear_hub(hub: Any) -> None:
+def clear_hub(hub: Hub) -> None:
     """Make the event loop forget all that a lost connection had registered."""
     with contextlib.suppress(Exception):  # it runs the acks that Celery had queued
         type(hub).reset(hub)

@@ -13,6 +13,7 @@ from celery.concurrency.asynpool import AsynPool
 
 from . import hooks
 from .check import require
+from .types import Consumer, TaskPool, Timer
 
 _WRAPPED_ERROR = getattr(einfo, "ExceptionWithTraceback", ())
 
@@ -23,12 +24,12 @@ def exception_in(result: Any) -> Any:
     return error.exc if isinstance(error, _WRAPPED_ERROR) else error
 
 
-def pool_size(pool: Any) -> int:
+def pool_size(pool: TaskPool) -> int:
     """Before 5.7 the gevent pool's ``num_processes`` counts the greenlets that are running."""
     return int(pool._pool.size if pool.is_green and pool._pool is not None else pool.num_processes)
 
 
-def is_tended_by_event_loop(pool: Any) -> bool:
+def is_tended_by_event_loop(pool: TaskPool) -> bool:
     """Say whether this is a prefork pool with no supervisor thread to reap its processes."""
     return not pool.options.get("threads", True)
 
@@ -37,7 +38,7 @@ def forget_waiting_tasks(semaphore: Any) -> None:
     semaphore._waiting.clear()
 
 
-def widen_pipes(pool: Any) -> None:
+def widen_pipes(pool: TaskPool) -> None:
     """Linux passes 64 kB at a time to a prefork process, and billiard allocates for each."""
     with contextlib.suppress(AttributeError, ImportError, OSError):
         import fcntl
@@ -46,7 +47,7 @@ def widen_pipes(pool: Any) -> None:
             fcntl.fcntl(process.inqW_fd, fcntl.F_SETPIPE_SZ, 1 << 19)
 
 
-def retrack_processes(pool: Any) -> None:
+def retrack_processes(pool: TaskPool) -> None:
     """A prefork process that was dying as the connection went is no longer watched, and Celery
     would exit when it next joins the event loop."""
     for process in getattr(pool._pool, "_pool", ()) if pool.uses_semaphore else ():
@@ -54,7 +55,7 @@ def retrack_processes(pool: Any) -> None:
             hooks.PROCESS_SENTINEL.remove(process)
 
 
-def let_idle_processes_exit(pool: Any) -> None:
+def let_idle_processes_exit(pool: TaskPool) -> None:
     """A prefork process waits 30 s for its results to be read, also those of a dropped job."""
     with contextlib.suppress(AttributeError):
         busy = {job._worker_pid or job._write_to.pid for job in list(pool._pool._cache.values())}
@@ -64,7 +65,7 @@ def let_idle_processes_exit(pool: Any) -> None:
                 hooks.RESULTS_READ.replace(counter.get_obj(), 1 << 30)
 
 
-def mend(consumer: Any) -> None:
+def mend(consumer: Consumer) -> None:
     """Keep a reconnect from taking a running job's time limits, or its process."""
     pool = consumer.pool
     timer = consumer.timer
@@ -88,7 +89,7 @@ def mend(consumer: Any) -> None:
         hooks.POOL_FLUSH.wrap(pool, flush)
 
 
-def hear_pool_before_time_limits(timer: Any) -> None:
+def hear_pool_before_time_limits(timer: Timer) -> None:
     """Timers fire before pipes are read, so a job that ended during an outage would time out."""
     soon = time.monotonic() + 2
     timer._queue[:] = sorted(
@@ -110,7 +111,7 @@ def is_dropped(handle: Any) -> bool:
     )
 
 
-def recover_after_flush(pool: Any, handle: Any) -> bool:
+def recover_after_flush(pool: TaskPool, handle: Any) -> bool:
     """Make the prefork pool remember a job that it has begun, and say whether it had.
 
     A reconnect flushes the pool. That forgets every job on 5.3 to 5.5, and on all versions those
@@ -127,7 +128,7 @@ def recover_after_flush(pool: Any, handle: Any) -> bool:
     return True
 
 
-def kill_job(pool: Any, handle: Any, pid: int | None) -> None:
+def kill_job(pool: TaskPool, handle: Any, pid: int | None) -> None:
     """End a job where the pool can, with no chance for it to store anything."""
     if isinstance(handle, ApplyResult):
         if handle.ready():

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from celery import Task, signals
+import celery
+from celery import signals
 from celery.app.routes import MapRoute
 from celery.backends.base import BaseKeyValueStoreBackend
 
 from . import hooks
+from .types import App, Backend, Producer, Task
 
 #: The options that apply alike to every call.
 _SHARED = {
@@ -58,7 +60,7 @@ class Outgoing:
 
 @contextlib.contextmanager
 def collect(
-    producer: Any, on_message: Callable[[Outgoing], None] | None = None
+    producer: Producer, on_message: Callable[[Outgoing], None] | None = None
 ) -> Iterator[list[Outgoing]]:
     """Have a producer list its messages, and not send them."""
     messages: list[Outgoing] = []
@@ -118,13 +120,13 @@ def result_class_like(result: Any) -> Any:
     return AsyncResult
 
 
-def is_plain_call(task: Any, options: dict[str, Any]) -> bool:
+def is_plain_call(task: Task, options: dict[str, Any]) -> bool:
     """Say whether nothing but its id and arguments would tell one call's message from the next."""
     app = task.app
     conf = app.conf
     publish_signals = signals.before_task_publish, signals.after_task_publish, signals.task_sent
     functions = (
-        Task.apply_async,
+        celery.Task.apply_async,
         task.shadow_name,
         task.AsyncResult,
         app.send_task,
@@ -153,7 +155,7 @@ def _is_celerys_own(function: Any) -> bool:
     return module.startswith(("celery.", "kombu."))
 
 
-def repr_options(app: Any) -> tuple[int, int, dict[str, int]]:
+def repr_options(app: App) -> tuple[int, int, dict[str, int]]:
     """Return the sizes and the depth to which ``argsrepr`` and ``kwargsrepr`` go."""
     levels = app.conf.get("task_repr_maxlevels", "default")  # from 5.7
     depth = {} if levels == "default" else {"maxlevels": levels}
@@ -161,7 +163,7 @@ def repr_options(app: Any) -> tuple[int, int, dict[str, int]]:
 
 
 @contextlib.contextmanager
-def using_backend(app: Any, backend: Any) -> Iterator[None]:
+def using_backend(app: App, backend: Backend) -> Iterator[None]:
     """Give the app, in this thread, and each of its tasks another result backend."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(hooks.APP_BACKEND.replaced(app, backend))

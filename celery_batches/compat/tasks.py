@@ -14,6 +14,7 @@ from celery.local import Proxy
 from celery.result import EagerResult
 
 from . import VERSION, hooks
+from .types import Backend, Task, WorkerRequest
 
 #: All that the Redis backend calls to store a state. Writing in bulk would bypass an override.
 REDIS_STORE_METHODS = (
@@ -26,17 +27,17 @@ DJANGO_STORE_METHODS = ("mark_as_done", "mark_as_failure", "store_result", "_sto
 _actually_ignores = getattr(celery_trace, "get_actual_ignore_result", None)
 
 
-def payload_of(request: Any) -> Any:
+def payload_of(request: WorkerRequest) -> Any:
     """Return a ``Request``'s args, kwargs and canvas."""
     return request._payload
 
 
-def acks_on(task: Any, what: str) -> bool:
+def acks_on(task: Task, what: str) -> bool:
     """5.7 splits ``acks_on_failure_or_timeout`` into "failure" and "timeout"."""
     return bool(getattr(task, f"acks_on_{what}", task.acks_on_failure_or_timeout))
 
 
-def ignores_result(task: Any, request: Any) -> bool:
+def ignores_result(task: Task, request: Any) -> bool:
     """In newer versions a message's ``ignore_result=False`` overrides the task's option."""
     if _actually_ignores:
         return bool(_actually_ignores(task, request))
@@ -68,7 +69,7 @@ def rows_for(backend: Any) -> tuple[list[dict[str, Any]], Callable[..., Any]]:
     return rows, twin._store_result
 
 
-def meta_builder(backend: Any) -> Callable[..., dict[str, Any]]:
+def meta_builder(backend: Backend) -> Callable[..., dict[str, Any]]:
     """Return a function from request, state, value, traceback and children to what is stored."""
     extended = backend.app.conf.result_extended
     shared: dict[Any, dict[str, Any]] = {}
@@ -87,7 +88,7 @@ def meta_builder(backend: Any) -> Callable[..., dict[str, Any]]:
     return meta_of
 
 
-def unproxied(task: Any) -> Any:
+def unproxied(task: Task) -> Any:
     """Return the task behind what a task decorator returns."""
     return task._get_current_object() if isinstance(task, Proxy) else task
 
@@ -99,7 +100,7 @@ def wants_pydantic(task_class: Any) -> bool:
 
 
 @contextlib.contextmanager
-def as_current_task(task: Any, context: object) -> Iterator[None]:
+def as_current_task(task: Task, context: object) -> Iterator[None]:
     """Set ``current_task`` and ``task.request``, as Celery's tracer does around a run."""
     _task_stack.push(task)
     task.request_stack.push(context)
@@ -124,12 +125,12 @@ def raise_soft_limit_in(error: Exception) -> None:
             raise cause from None
 
 
-def connection_errors(backend: Any) -> tuple[type[Exception], ...]:
+def connection_errors(backend: Backend) -> tuple[type[Exception], ...]:
     """From kombu 5.7 Redis's include ``KeyError``, which is also what a broken signature raises."""
     return tuple(kind for kind in getattr(backend, "connection_errors", ()) if kind is not KeyError)
 
 
-def eager_result(task: Any, id: str, value: Any, state: str, traceback: str | None) -> Any:
+def eager_result(task: Task, id: str, value: Any, state: str, traceback: str | None) -> Any:
     named = {"name": task.name} if VERSION >= (5, 3) else {}
     return EagerResult(id, value, state, traceback=traceback, **named)
 

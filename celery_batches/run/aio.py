@@ -17,6 +17,7 @@ from celery import current_app
 from kombu.utils.compat import detect_environment
 
 from ..compat.tasks import close_django_connections
+from ..compat.types import Task
 
 T = TypeVar("T")
 
@@ -85,7 +86,7 @@ def _close_abandoned() -> None:
                 stand_in.shutdown(wait=False)
 
 
-def clear_of_loop(task: Any, run_batch: Callable[[], T]) -> T:
+def clear_of_loop(task: Task, run_batch: Callable[[], T]) -> T:
     """Run a batch for a caller that may itself be async, such as a view or a test.
 
     Loops do not nest, so an async body then runs in another thread while the caller waits.

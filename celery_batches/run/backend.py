@@ -19,6 +19,7 @@ from kombu.exceptions import EncodeError, OperationalError
 
 from ..compat import hooks
 from ..compat.tasks import connection_errors, raise_soft_limit_in
+from ..compat.types import Backend, Task
 from ..request import SimpleRequest
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ _watches: set["Watch"] = set()
 class Watch:
     """Sees a run's calls to the backend. Asking later would be slow, and ``rpc://`` cannot say."""
 
-    def __init__(self, task: Any, requests: Sequence[SimpleRequest] = (), dry: bool = False):
+    def __init__(self, task: Task, requests: Sequence[SimpleRequest] = (), dry: bool = False):
         self.backend = task.backend
         #: Writes are noted, and not made.
         self.dry = dry
@@ -113,7 +114,7 @@ def watch_app(app: object) -> None:
         hooks.NEW_BACKEND.wrap(app, lambda make: _watch_backend(make()))
 
 
-def _watch_backend(backend: Any) -> Any:
+def _watch_backend(backend: Backend) -> Backend:
     if not vars(backend).get("batches_watched"):
         backend.batches_watched = True
         hooks.STORE_RESULT.wrap(backend, _store_result)
@@ -149,7 +150,7 @@ def _mark_as_retry(mark: Any, *args: Any, **kwargs: Any) -> Any:
     return mark(*args, **kwargs)
 
 
-def keeps_states(backend: Any) -> bool:
+def keeps_states(backend: Backend) -> bool:
     """Say whether a worker can read a state back. On ``rpc://`` trying would declare a queue."""
     return bool(backend.persistent) and not isinstance(backend, (DisabledBackend, RPCBackend))
 
@@ -159,7 +160,7 @@ def _shape_of(id: object) -> tuple[str, int]:
     return "".join(sorted(set(re.findall("[^0-9A-Za-z-]", str(id))))), len(str(id))
 
 
-def _probe(backend: Any, characters: str = "", length: int = 0) -> None:
+def _probe(backend: Backend, characters: str = "", length: int = 0) -> None:
     """Store a state under a throwaway id that has these characters and at least this length."""
     if not keeps_states(backend):
         return

@@ -22,6 +22,7 @@ from kombu.serialization import prepare_accept_content
 from .. import telemetry
 from ..client.payloads.values import is_numpy
 from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
+from ..compat.types import Task
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
 from ..core.policy import PASSES
@@ -40,7 +41,7 @@ _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
 
 def apply_batches_task(
-    task: Any, args: tuple[list[SimpleRequest]], loglevel: int = 0, logfile: str | None = None
+    task: Task, args: tuple[list[SimpleRequest]], loglevel: int = 0, logfile: str | None = None
 ) -> Any:
     """Run ``args[0]`` as one batch in this process, and return what the body returns."""
     return trace(task, local_batch(), args[0]).retval
@@ -51,7 +52,7 @@ def local_batch(id: str | None = None, split: bool = False) -> Batch:
     return Batch(id or uuid(), gethostname(), split=split)
 
 
-def run_in_pool(task: Any, batch: Batch) -> Report:
+def run_in_pool(task: Task, batch: Batch) -> Report:
     """Be the pool's job."""
     began = time.monotonic()
     ending = run_items(task, batch)
@@ -60,7 +61,7 @@ def run_in_pool(task: Any, batch: Batch) -> Report:
     return report
 
 
-def run_items(task: Any, batch: Batch) -> Ending:
+def run_items(task: Task, batch: Batch) -> Ending:
     """Decode a batch and run it. The outcomes are in the order of its items."""
     outcomes = [WITHDRAWN] * len(batch.items)
     requests = _build(task, batch, range(len(outcomes)))
@@ -96,7 +97,7 @@ def newest_of(requests: dict[int, SimpleRequest], alike: Sequence[int]) -> list[
 
 
 def record_unfinished(
-    task: Any,
+    task: Task,
     batch: Batch,
     wanted: Sequence[Outcome],
     lock: AbstractContextManager[Any],
@@ -138,7 +139,7 @@ def record_unfinished(
     return ending
 
 
-def _build(task: Any, batch: Batch, positions: Iterable[int]) -> dict[int, SimpleRequest]:
+def _build(task: Task, batch: Batch, positions: Iterable[int]) -> dict[int, SimpleRequest]:
     """Return the requests that are still wanted by position. A malformed one has failed already."""
     accept = prepare_accept_content(task.app.conf.accept_content)
     requests = {}
@@ -178,7 +179,7 @@ def _drop_tracebacks(values: Iterable[Any]) -> None:
 
 
 def trace(
-    task: Any,
+    task: Task,
     batch: Batch,
     requests: Sequence[SimpleRequest],
     mode: Mode = Mode.WORKER,
@@ -222,7 +223,7 @@ def trace(
 
 
 def _run(
-    task: Any,
+    task: Task,
     batch: Batch,
     requests: Sequence[SimpleRequest],
     args: tuple[list[SimpleRequest]],
@@ -261,7 +262,7 @@ def _run(
     return run
 
 
-def _call_body(task: Any, batch_id: str, args: tuple[list[SimpleRequest]]) -> Any:
+def _call_body(task: Task, batch_id: str, args: tuple[list[SimpleRequest]]) -> Any:
     task.app.loader.on_task_init(batch_id, task)
     task.before_start(batch_id, args, {})
     value = task(*args)
@@ -297,7 +298,7 @@ def _answer(
     return error
 
 
-def _announce(task: Any, context: Any, run: Ending, runtime: float) -> tuple[str, Any]:
+def _announce(task: Task, context: Any, run: Ending, runtime: float) -> tuple[str, Any]:
     """Fire the hooks and signals once for the batch, and return its state and value."""
     call = context.id, context.args, context.kwargs
     error = run.error
@@ -332,7 +333,7 @@ def _announce(task: Any, context: Any, run: Ending, runtime: float) -> tuple[str
 
 
 def _announce_failure(
-    task: Any, batch_id: str, args: Any, error: BaseException, ending: Ending
+    task: Task, batch_id: str, args: Any, error: BaseException, ending: Ending
 ) -> None:
     """Log a failed batch, and fire its hooks and ``task_failure``, unless it is to be split."""
     every = ending.every

@@ -13,6 +13,7 @@ from ..compat.tasks import (
     meta_builder,
     rows_for,
 )
+from ..compat.types import Backend
 from ..core.chunks import CHUNK, bounded
 from ..request import SimpleRequest, context_of
 
@@ -42,10 +43,10 @@ class Write(NamedTuple):
 
 
 #: Stores states, and returns the requests that it took care of. The others are left for Celery.
-Writer = Callable[[Any, Sequence[Write]], set[SimpleRequest]]
+Writer = Callable[[Backend, Sequence[Write]], set[SimpleRequest]]
 
 
-def writer_for(backend: Any) -> Writer | None:
+def writer_for(backend: Backend) -> Writer | None:
     # Neither module can be imported without its library.
     if is_stock(backend, "celery.backends.redis", "RedisBackend", REDIS_STORE_METHODS):
         return store_in_redis

@@ -10,13 +10,14 @@ from celery.utils.nodenames import gethostname
 
 from ..client import payloads
 from ..compat.tasks import eager_result
+from ..compat.types import Task
 from ..request import STATES, SimpleRequest, Status
 from . import aio
 from .batch import local_batch, trace
 from .record import Mode
 
 
-def apply(task: Any, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+def apply(task: Task, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
     id = options.get("task_id") or uuid()
     parent = task.app.current_task.request if task.app.current_task else None
     headers = options.get("headers") or {}

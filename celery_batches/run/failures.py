@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..compat.types import Task
 from ..core.chunks import abridged, chunks
 from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..signals import request_failed
@@ -18,7 +19,7 @@ _LINES = 5
 
 
 def conclude(
-    task: Any,
+    task: Task,
     batch: Batch,
     outcomes: dict[SimpleRequest, Outcome],
     error: Exception | None,
@@ -38,7 +39,7 @@ def conclude(
         request_failed.send(sender=task, request=request, exc=cause, exception=cause)
 
 
-def _log_retries(task: Any, outcomes: dict[SimpleRequest, Outcome], errors: Errors) -> None:
+def _log_retries(task: Task, outcomes: dict[SimpleRequest, Outcome], errors: Errors) -> None:
     equal: dict[tuple[str, bool], list[str]] = {}
     for request, outcome in outcomes.items():
         if outcome.status is Status.RETRIED:
@@ -53,7 +54,10 @@ def _log_retries(task: Any, outcomes: dict[SimpleRequest, Outcome], errors: Erro
 
 
 def _log_failures(
-    task: Any, failures: dict[SimpleRequest, BaseException], error: Exception | None, errors: Errors
+    task: Task,
+    failures: dict[SimpleRequest, BaseException],
+    error: Exception | None,
+    errors: Errors,
 ) -> None:
     """The body's own ``error`` gets its traceback from the batch's line."""
     equal: dict[str, list[SimpleRequest]] = {}
@@ -79,7 +83,7 @@ def _log_failures(
 
 
 def log_batch(
-    task: Any, batch_id: str, error: BaseException, failed: Sequence[str], errors: Errors
+    task: Task, batch_id: str, error: BaseException, failed: Sequence[str], errors: Errors
 ) -> None:
     expected = isinstance(error, tuple(task.throws))
     level = logging.INFO if expected else logging.ERROR if failed else logging.WARNING

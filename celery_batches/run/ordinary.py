@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.confirms import confirming
+from ..compat.types import Task
 from .backend import Watch
 
 
@@ -17,7 +18,7 @@ class Unrecorded:
     retried: bool = False
 
 
-def run_ordinary(task: Any, test_first: bool, trace: Callable[..., Any], *args: Any) -> Any:
+def run_ordinary(task: Task, test_first: bool, trace: Callable[..., Any], *args: Any) -> Any:
     """Be the pool's job. Celery sends a chain before it stores, so each rerun would send it."""
     with Watch(task) as watch, confirming(task.app):
         if test_first and watch.is_down():

@@ -4,11 +4,10 @@ A state that the body stored through the backend stands. Next comes the outcome 
 the request, and last what the body raised.
 """
 
-from typing import Any
-
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.utils.time import get_exponential_backoff_interval
 
+from ..compat.types import Task
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from .errors import Errors
 
@@ -18,7 +17,7 @@ WITHDRAWN = Outcome(Status.WITHDRAWN)
 
 
 def choose(
-    task: Any, request: SimpleRequest, error: Exception | None, shared: Outcome | None, split: bool
+    task: Task, request: SimpleRequest, error: Exception | None, shared: Outcome | None, split: bool
 ) -> Outcome:
     """Return a request's outcome, given what the body raised.
 
@@ -42,7 +41,7 @@ def choose(
     return Outcome(Status.FAILED, outcome.value or spent)
 
 
-def outcome_of(error: Exception, task: Any, retries: int) -> Outcome:
+def outcome_of(error: Exception, task: Task, retries: int) -> Outcome:
     """Say what an exception from the body means for a request that has no outcome."""
     # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
     if isinstance(error, (Ignore, Retry)):
@@ -85,7 +84,7 @@ def _unanswered(request: SimpleRequest) -> Outcome:
     return Outcome(Status.UNANSWERED) if request.chord or has_links(request) else ACKED
 
 
-def _may_retry(task: Any, request: SimpleRequest, outcome: Outcome) -> bool:
+def _may_retry(task: Task, request: SimpleRequest, outcome: Outcome) -> bool:
     limit = (outcome.options or {}).get("max_retries")
     limit = task.max_retries if limit is None else limit
     return limit is None or request.retries < limit

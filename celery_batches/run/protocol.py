@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from celery.exceptions import Retry
 from celery.utils.saferepr import saferepr
 
+from ..compat.types import Task
 from ..core.flush import Flush
 from ..core.outage import Health
 from ..message import Item
@@ -123,7 +124,7 @@ class Report(NamedTuple):
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
 
-def report_of(ending: Ending, task: Any, batch: Batch, runtime: float) -> Report:
+def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Report:
     def as_text(outcome: Outcome) -> Outcome:
         status, value, traceback, _ = outcome
         if status is Status.SUCCEEDED:

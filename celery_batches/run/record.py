@@ -17,7 +17,8 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from celery import Task, signals, states
+import celery
+from celery import signals, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import Reject
@@ -28,6 +29,7 @@ from ..client import payloads
 from ..compat import REJECT_IS_A_FAILURE
 from ..compat.confirms import confirming
 from ..compat.tasks import ignores_result, raise_soft_limit_in
+from ..compat.types import Task
 from ..request import Outcome, SimpleRequest, Status, context_of
 from . import bulk
 from .backend import Watch, keeps_states
@@ -54,7 +56,7 @@ class Recorder:
 
     def __init__(
         self,
-        task: Any,
+        task: Task,
         requests: Sequence[SimpleRequest] = (),
         mode: Mode = Mode.WORKER,
         pipeline: bool = False,
@@ -298,7 +300,7 @@ class Recorder:
             if isinstance(request.expires, str):  # which Celery 5.2 cannot send again
                 options.setdefault("expires", maybe_iso8601(request.expires))
             try:
-                retry = Task.retry(self.task, exc=exc, throw=False, **options)
+                retry = celery.Task.retry(self.task, exc=exc, throw=False, **options)
             except Reject as refusal:  # how Celery says that it could not publish
                 raise refusal.reason from None
         return Outcome(Status.RETRIED, retry, text, about)

@@ -7,10 +7,10 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
 
+from ..compat.types import Task
 from ..request import Outcome, SimpleRequest, Status
 from ..run.protocol import Batch, Observer
 from .otel import batch_span, has_opentelemetry
@@ -19,7 +19,7 @@ from .sentry import batch_scope
 
 @contextlib.contextmanager
 def observe(
-    task: Any,
+    task: Task,
     batch: Batch,
     requests: Sequence[SimpleRequest],
     began: float | None = None,

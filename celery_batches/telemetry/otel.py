@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..compat.types import Task
 from ..request import Outcome, SimpleRequest, Status
 from ..run.errors import Errors
 from ..run.protocol import Batch, Observer
@@ -17,7 +18,7 @@ def has_opentelemetry() -> bool:
 
 @contextlib.contextmanager
 def batch_span(
-    task: Any, batch: Batch, requests: Sequence[SimpleRequest], began: float
+    task: Task, batch: Batch, requests: Sequence[SimpleRequest], began: float
 ) -> Iterator[Observer]:
     from opentelemetry import trace
 

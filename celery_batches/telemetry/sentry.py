@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..compat.types import Task
 from ..core.policy import PASSES
 from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..run.protocol import Batch, Observer
@@ -24,7 +25,7 @@ _RUN_AGAIN = {
 
 @contextlib.contextmanager
 def batch_scope(
-    sentry: Any, task: Any, batch: Batch, requests: Sequence[SimpleRequest], span: bool
+    sentry: Any, task: Task, batch: Batch, requests: Sequence[SimpleRequest], span: bool
 ) -> Iterator[Observer]:
     size = len(requests)
     with sentry.isolation_scope() as scope:
@@ -48,7 +49,7 @@ def batch_scope(
             yield observer
 
 
-def _span(sentry: Any, task: Any, size: int) -> tuple[Any, str]:
+def _span(sentry: Any, task: Task, size: int) -> tuple[Any, str]:
     """Return the span, and its word for an error. sentry-sdk 2 has two kinds."""
     start = sentry.start_span
     if hasattr(sentry, "start_transaction"):
@@ -73,7 +74,7 @@ def _unless_reported_here(event: Any, hint: Any) -> Any:
 
 
 def _report(
-    sentry: Any, task: Any, error: Exception | None, outcomes: Mapping[SimpleRequest, Outcome]
+    sentry: Any, task: Task, error: Exception | None, outcomes: Mapping[SimpleRequest, Outcome]
 ) -> None:
     """The body's own exception is one event, however many requests it has failed."""
     failures = failures_in(outcomes)

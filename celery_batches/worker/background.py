@@ -5,12 +5,12 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from celery.platforms import EX_FAILURE, EX_OK
 from celery.worker import state
 
 from ..compat.tasks import close_django_connections
+from ..compat.types import App
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _FORK_WAIT = 0.5
 
 
 class Background:
-    def __init__(self, app: Any, name: str) -> None:
+    def __init__(self, app: App, name: str) -> None:
         self._app = app
         self._name = name
         #: To be held while the thread works. The pool replaces a dead process just then, and one

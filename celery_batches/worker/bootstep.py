@@ -14,6 +14,7 @@ from kombu.exceptions import OperationalError
 from .. import brokers
 from ..compat import hooks
 from ..compat.consumer import add_started_step, refuse_reconnects
+from ..compat.types import App, Connection, Consumer, Hub
 from ..run import stop_signals
 from . import control, startup, steering
 from .runtime import Runtime
@@ -27,36 +28,36 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
-    def __init__(self, consumer: Any, **kwargs: Any) -> None:
+    def __init__(self, consumer: Consumer, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
         self._consumer = consumer
         consumer.batches_step = self
         self.runtime: Runtime | None = None
-        self.connections: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.started = False
         hooks.CONSUMER_START.wrap(consumer, self._consume)
         hooks.ENSURE_CONNECTED.wrap(consumer, self._connect)
 
-    def start(self, consumer: Any) -> None:
+    def start(self, consumer: Consumer) -> None:
         self.started = True
         if self.runtime:
             self.runtime.connect()
 
-    def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
+    def register_with_event_loop(self, consumer: Consumer, hub: Hub) -> None:
         if self.runtime:
             self.runtime.loop.join_hub(hub)
 
-    def stop(self, consumer: Any) -> None:
+    def stop(self, consumer: Consumer) -> None:
         self.started = False
         if self.runtime and not self.runtime.loop.stopping:
             self.runtime.disconnect()
 
-    def close(self, consumer: Any) -> None:
+    def close(self, consumer: Consumer) -> None:
         if runtime := self.runtime:
             runtime.loop.call(runtime.shutdown.run)
             runtime.shutdown.finished.wait()  # an embedded worker is stopped from another thread
 
-    def shutdown(self, consumer: Any) -> None:
+    def shutdown(self, consumer: Consumer) -> None:
         if self.runtime:
             self.runtime.close()
 
@@ -78,7 +79,9 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
             if self.runtime:
                 self.runtime.shutdown.run(cold)
 
-    def _connect(self, ensure_connected: Callable[[Any], Any], connection: Any) -> Any:
+    def _connect(
+        self, ensure_connected: Callable[[Connection], Connection], connection: Connection
+    ) -> Connection:
         brokers.prepare(connection)
         self.connections.add(connection)
         if self.runtime and self.runtime.shutdown.watchdog.started:
@@ -97,7 +100,7 @@ def _refusals_as_shutdown(kind: type[Exception] = OperationalError) -> Iterator[
         raise
 
 
-def runtime_of(consumer: Any) -> Runtime:
+def runtime_of(consumer: Consumer) -> Runtime:
     """Return a consumer's runtime. Its first task of ours may come while it is running."""
     if not hasattr(consumer, "batches_step"):  # and so may the import of this package
         add_started_step(consumer, BatchesStep(consumer))
@@ -114,11 +117,11 @@ def runtime_of(consumer: Any) -> Runtime:
     return step.runtime
 
 
-def _has_our_tasks(app: Any) -> bool:
+def _has_our_tasks(app: App) -> bool:
     return any(hasattr(task, "batches_tracked") for task in app.tasks.values())
 
 
-def _add_step(sender: Any, **_: Any) -> None:
+def _add_step(sender: Any, **_: object) -> None:
     stop_signals.share_memory()
     if _has_our_tasks(sender.app):
         brokers.set_timeouts(sender.app)

@@ -2,9 +2,9 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from ..brokers import Connector
+from ..compat.types import Consumer
 from ..core.engine import Engine
 from ..options import Settings
 from .loop import Loop
@@ -24,7 +24,7 @@ class SystemClock:
 @dataclass
 class Context:
     #: Celery's.
-    consumer: Any
+    consumer: Consumer
     settings: Settings
     engine: Engine
     loop: Loop

@@ -13,6 +13,7 @@ from celery.worker import state as worker_state
 
 from ..compat import hooks
 from ..compat.consumer import control_nodes
+from ..compat.types import Panel, WorkerRequest
 from ..core.policy import Outcome, Status
 from ..core.registry import IN_POOL, Delivery, State
 from ..options import Options
@@ -28,19 +29,19 @@ logger = logging.getLogger(__name__)
 _CELERY_STATES = {State.SCHEDULED: "scheduled", State.RUNNING: "active"}
 
 
-def inflight(panel: Any, **_: Any) -> list[dict[str, Any]]:
+def inflight(panel: Panel, **_: object) -> list[dict[str, Any]]:
     """List the messages held for batch tasks and tasks with a mixin."""
     commands = _commands(panel)
     return commands.inflight() if commands else []
 
 
-def batches(panel: Any, **_: Any) -> dict[str, Any]:
+def batches(panel: Panel, **_: object) -> dict[str, Any]:
     """Show each batch task's options, waiting requests and flushes."""
     commands = _commands(panel)
     return commands.batches() if commands else {}
 
 
-def _commands(panel: Any) -> "Commands | None":
+def _commands(panel: Panel) -> "Commands | None":
     step = getattr(panel.consumer, "batches_step", None)
     return step.runtime.commands if step and step.runtime else None
 
@@ -103,7 +104,7 @@ class Commands(Part):
         }
         stock = node.handlers
 
-        def handle(name: str, panel: Any, **arguments: Any) -> Any:
+        def handle(name: str, panel: Panel, **arguments: Any) -> Any:
             if name == "revoke" and not arguments.get("terminate"):
                 arguments["task_id"] = self._spare_running(maybe_list(arguments["task_id"]) or [])
             return wrappers[name](stock[name](panel, **arguments), **arguments)
@@ -111,7 +112,7 @@ class Commands(Part):
         ours = {name: partial(handle, name) for name in wrappers if name in stock}
         hooks.COMMANDS.replace(node, ChainMap(ours, stock))
 
-    def _find(self, wanted: Callable[[Delivery], bool]) -> Iterator[tuple[Delivery, Any]]:
+    def _find(self, wanted: Callable[[Delivery], bool]) -> Iterator[tuple[Delivery, WorkerRequest]]:
         """Yield batch tasks' deliveries, each with its ``Request``."""
         for delivery in self.registry.snapshot():
             if delivery.task in self.tasks.batches and wanted(delivery):
@@ -132,20 +133,20 @@ class Commands(Part):
             info["time_start"] = delivery.started and delivery.started + offset
             yield delivery, request, info
 
-    def _active(self, reply: list[Any], safe: bool = False, **_: Any) -> list[Any]:
+    def _active(self, reply: list[Any], safe: bool = False, **_: object) -> list[Any]:
         return reply + [info for *_, info in self._infos(lambda d: d.state is State.RUNNING, safe)]
 
-    def _reserved(self, reply: list[Any], **_: Any) -> list[Any]:
+    def _reserved(self, reply: list[Any], **_: object) -> list[Any]:
         ours = [info for *_, info in self._infos(lambda d: d.state not in _CELERY_STATES)]
         return [*filter(None, reply), *ours]  # what the autoscaler is shown has no info
 
-    def _scheduled(self, reply: list[Any], **_: Any) -> list[Any]:
+    def _scheduled(self, reply: list[Any], **_: object) -> list[Any]:
         return reply + [
             {"eta": request.eta.isoformat(), "priority": 6, "request": info}
             for _, request, info in self._infos(lambda d: d.state is State.SCHEDULED)
         ]
 
-    def _query(self, reply: dict[str, Any], ids: Any, **_: Any) -> dict[str, Any]:
+    def _query(self, reply: dict[str, Any], ids: Any, **_: object) -> dict[str, Any]:
         wanted = set(maybe_list(ids))
         for delivery, _request, info in self._infos(lambda d: d.id in wanted):
             reply[delivery.id] = _CELERY_STATES.get(delivery.state, "reserved"), info
@@ -164,7 +165,7 @@ class Commands(Part):
         task_id: Any = None,
         headers: Any = None,
         terminate: bool = False,
-        **_: Any,
+        **_: object,
     ) -> Any:
         """Waiting requests are dropped at dispatch, by Celery's list of the revoked."""
         if not terminate:
@@ -172,7 +173,7 @@ class Commands(Part):
         ids = set(maybe_list(task_id) or ())
         stamps = dict(h.split("=", 1) for h in headers) if isinstance(headers, list) else headers
 
-        def targeted(request: Any) -> bool:
+        def targeted(request: WorkerRequest) -> bool:
             own = getattr(request, "stamps", None) or {}
             return request.id in ids or any(
                 value in (maybe_list(own.get(name)) or ())

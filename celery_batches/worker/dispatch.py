@@ -11,6 +11,7 @@ from typing import Any
 from celery.exceptions import TimeLimitExceeded
 from celery.worker import state
 
+from ..compat.types import Controller, Task, WorkerRequest
 from ..core.chunks import chunks
 from ..core.engine import Claim, Record, is_held
 from ..core.flush import Flush, Reason, members, only
@@ -217,7 +218,7 @@ class Dispatcher(Part):
 
     # A task whose class overrides ``flush``
 
-    def flush(self, batch_task: BatchTask, requests: Collection[Any]) -> Any:
+    def flush(self, batch_task: BatchTask, requests: Collection[WorkerRequest]) -> Any:
         """Do ``Batches.flush``. An override may call it at any time, and from any thread."""
         if not self.loop.is_current:
             self.loop.post(self.flush, batch_task, list(requests))
@@ -231,7 +232,7 @@ class Dispatcher(Part):
             handle = self._submit(batch_task, run)
         return handle
 
-    def _delivery_of(self, request: Any) -> Delivery:
+    def _delivery_of(self, request: WorkerRequest) -> Delivery:
         delivery: Delivery = request.batches_delivery
         if delivery.state is State.DONE and request.acknowledged and delivery.started is None:
             # The override has acked it early. That ended the delivery, but the work is to run.
@@ -266,7 +267,9 @@ class Dispatcher(Part):
             )
 
 
-def _time_limits(task: Any, worker: Any, deliveries: Sequence[Delivery]) -> list[float | None]:
+def _time_limits(
+    task: Task, worker: Controller, deliveries: Sequence[Delivery]
+) -> list[float | None]:
     """Return the hard and soft limit: of each, the most generous that any request has."""
     given = {delivery.time_limits for delivery in deliveries}
     limits = []

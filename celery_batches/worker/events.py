@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..compat.consumer import send_events
+from ..compat.types import Consumer, Task
 from ..core.registry import Delivery
 from ..message import time_in
 from ..request import Outcome, Status
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 _Event = tuple[str, dict[str, Any]]
 
 
-def are_on(consumer: Any) -> bool:
+def are_on(consumer: Consumer) -> bool:
     """Heartbeats and gossip enable the dispatcher too, but only for the group "worker"."""
     dispatcher = consumer.event_dispatcher
     if not (dispatcher and dispatcher.enabled):
@@ -23,11 +24,11 @@ def are_on(consumer: Any) -> bool:
     return not dispatcher.groups or "task" in dispatcher.groups
 
 
-def enabled(consumer: Any, task: Any) -> bool:
+def enabled(consumer: Consumer, task: Task) -> bool:
     return bool(task.send_events) and are_on(consumer)
 
 
-def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None:
+def received(consumer: Consumer, delivery: Delivery, headers: dict[str, Any]) -> None:
     eta = expires = None
     if headers.get("eta") or headers.get("expires"):
         zone = consumer.app.conf.timezone
@@ -47,7 +48,7 @@ def received(consumer: Any, delivery: Delivery, headers: dict[str, Any]) -> None
     _send(consumer, [("task-received", fields)])
 
 
-def started(consumer: Any, deliveries: Iterable[Delivery], batch_id: str) -> None:
+def started(consumer: Consumer, deliveries: Iterable[Delivery], batch_id: str) -> None:
     _send(
         consumer,
         (("task-started", {"uuid": delivery.id, "batch_id": batch_id}) for delivery in deliveries),
@@ -55,7 +56,10 @@ def started(consumer: Any, deliveries: Iterable[Delivery], batch_id: str) -> Non
 
 
 def ended(
-    consumer: Any, pairs: Iterable[tuple[Delivery, Outcome]], runtime: float, batch_id: str | None
+    consumer: Consumer,
+    pairs: Iterable[tuple[Delivery, Outcome]],
+    runtime: float,
+    batch_id: str | None,
 ) -> None:
     def each() -> Iterator[_Event]:
         for delivery, (status, value, traceback, _) in pairs:
@@ -83,11 +87,11 @@ def ended(
     _send(consumer, each())
 
 
-def rejected(consumer: Any, deliveries: Iterable[Delivery], requeue: bool) -> None:
+def rejected(consumer: Consumer, deliveries: Iterable[Delivery], requeue: bool) -> None:
     _send(consumer, (("task-rejected", {"uuid": d.id, "requeue": requeue}) for d in deliveries))
 
 
-def _send(consumer: Any, events: Iterable[_Event]) -> None:
+def _send(consumer: Consumer, events: Iterable[_Event]) -> None:
     try:
         send_events(consumer.event_dispatcher, events)
     except Exception as exc:  # monitoring must not keep a request from being settled

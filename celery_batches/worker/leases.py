@@ -5,11 +5,11 @@ import logging
 import math
 import time
 from collections import Counter
-from typing import Any
 
 from ..brokers import Broker
 from ..compat.check import warn_once
 from ..compat.consumer import cancel_etas
+from ..compat.types import Task, WorkerRequest
 from ..core.registry import GONE, IN_POOL, WAITING, Delivery, State
 from ..options import Options, is_given
 from ..request import Outcome, Status
@@ -46,7 +46,7 @@ class Leases(Part):
         self._late: set[int] = set()
         self._next_check = 0.0
 
-    def add(self, task: Any, options: Options) -> None:
+    def add(self, task: Task, options: Options) -> None:
         # Messages that came under an earlier, shorter lease may still be held.
         leases = filter(None, (options.lease, self._renewer.shortest))
         self._renewer.shortest = min(leases, default=None)
@@ -161,7 +161,7 @@ class Leases(Part):
             lease_lost.send(sender=self.tasks[request.task], request=request)
 
     def _cancel_etas(self) -> None:
-        def gone(request: Any) -> bool:
+        def gone(request: WorkerRequest) -> bool:
             serial = getattr(request.message, "batches_serial", None)
             delivery = serial and self.registry.get(serial)
             return serial is not None and (not delivery or delivery.state in GONE)

@@ -18,6 +18,7 @@ from celery.utils.threads import get_ident
 
 from ..compat import hooks
 from ..compat.pool import hear_pool_before_time_limits
+from ..compat.types import Connection, Hub, TimerEntry
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ class Loop:
         self._owner = get_ident()
         self._woken = False
         self._deadline = math.inf
-        self._hub: Any = None
-        self._timer: Any = None
+        self._hub: Hub | None = None
+        self._timer: TimerEntry | None = None
         self._sockets: tuple[socket.socket, socket.socket] | None = None
         self._last_news = self.last_tick = 0.0
         #: The consumer has left its loop for good, and the shutdown runs it.
@@ -86,7 +87,7 @@ class Loop:
         self._cancel_timer()
         self._deadline = math.inf
 
-    def join_hub(self, hub: Any) -> None:
+    def join_hub(self, hub: Hub) -> None:
         """Tick in kombu's event loop.
 
         A tick is started by a socket: only from kombu 5.7 does ``call_soon`` wake the loop from
@@ -104,7 +105,7 @@ class Loop:
         self.wake()
 
     def join_polling(
-        self, connection: Any, busy: Callable[[], bool], limit_wait: Callable[[float], None]
+        self, connection: Connection, busy: Callable[[], bool], limit_wait: Callable[[float], None]
     ) -> None:
         """Tick between the consumer's blocking reads, where there is no event loop.
 

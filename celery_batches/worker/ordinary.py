@@ -18,6 +18,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from ..compat import hooks
 from ..compat.pool import exception_in
 from ..compat.tasks import acks_on, close_django_connections, ignores_result, payload_of
+from ..compat.types import Message, WorkerRequest
 from ..core.engine import Engine
 from ..core.registry import BrokerAction, Delivery, Event, State
 from ..message import time_in, time_limits_in
@@ -46,7 +47,7 @@ _MALFORMED = (InvalidTaskError, ContentDisallowed, DecodeError, ValueError, Type
 
 @dataclass(eq=False)
 class OrdinaryJob(Job):
-    request: Any
+    request: WorkerRequest
     ordinary: "Ordinary"
 
     def withdraw(self, positions: list[int]) -> None:
@@ -80,7 +81,7 @@ class Ordinary(Part):
     def strategy(self, name: str, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap Celery's strategy for a task."""
 
-        def on_message(message: Any, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
+        def on_message(message: Message, body: Any, ack: Any, reject: Any, *rest: Any) -> Any:
             delivery = self._requests.register(name, message, body)
             message.batches_serial = delivery.serial
             message.headers = dict(message.headers)  # 5.2 writes to them
@@ -138,7 +139,7 @@ class Ordinary(Part):
             return target, args
         return run_ordinary, (job.task, self._must_test_backend(job), target, *args)
 
-    def _on_request(self, process: Callable[[Any], None], request: Any) -> None:
+    def _on_request(self, process: Callable[[WorkerRequest], None], request: WorkerRequest) -> None:
         """Stand between Celery and the pool, for every ordinary task."""
         if serial := getattr(request.message, "batches_serial", None):
             self.loop.call(self._ready, serial, request)
@@ -151,7 +152,7 @@ class Ordinary(Part):
         else:
             process(request)
 
-    def _ready(self, serial: int, request: Any) -> None:
+    def _ready(self, serial: int, request: WorkerRequest) -> None:
         if self._pool.is_reserved:
             self._pool.put_off(request, partial(self._ready, serial, request))
         elif delivery := self.registry.get(serial):
@@ -161,7 +162,7 @@ class Ordinary(Part):
         else:
             state.task_ready(request)
 
-    def _start(self, delivery: Delivery, request: Any) -> bool:
+    def _start(self, delivery: Delivery, request: WorkerRequest) -> bool:
         """Give a request to the pool, and say whether that used the slot."""
         if self.loop.stopping:
             return False
@@ -197,7 +198,9 @@ class Ordinary(Part):
             canvas.get("chord") or not ignores_result(job.task, TaskContext(request.request_dict))
         )
 
-    def _accepted(self, job: OrdinaryJob, on_accepted: Any, pid: int, at: float) -> None:
+    def _accepted(
+        self, job: OrdinaryJob, on_accepted: Callable[..., None], pid: int, at: float
+    ) -> None:
         if job in self._pool:
             self.loop.call(self._started, job, pid)
             on_accepted(pid, at)
@@ -213,18 +216,24 @@ class Ordinary(Part):
             job.release(self.engine)
         return is_news
 
-    def _unless_withdrawn(self, job: OrdinaryJob, end: Any, *args: Any) -> None:
+    def _unless_withdrawn(self, job: OrdinaryJob, end: Callable[..., None], *args: Any) -> None:
         if WITHDRAWN_KEY not in job.request.delivery_info:
             try:
                 end(job, *args)
             finally:
                 self.loop.post(self._ended, job)
 
-    def _timed_out(self, job: OrdinaryJob, on_timeout: Any, timeout: float) -> None:
+    def _timed_out(self, job: OrdinaryJob, on_timeout: Callable[..., None], timeout: float) -> None:
         self._drop_idle_connections()
         self._settle_if_recorded(job, partial(on_timeout, False, timeout))
 
-    def _returned(self, job: OrdinaryJob, on_success: Any, on_failure: Any, result: Any) -> None:
+    def _returned(
+        self,
+        job: OrdinaryJob,
+        on_success: Callable[..., None],
+        on_failure: Callable[..., None],
+        result: Any,
+    ) -> None:
         if isinstance(result, Unrecorded):
             self._not_recorded(job, result.error, result.retried)
         elif not isinstance(result, tuple):  # a pool in this process reports an exit or a kill
@@ -237,7 +246,7 @@ class Ordinary(Part):
         elif result[0] is not False:  # gevent's word for a kill
             on_success(result)
 
-    def _failed(self, job: OrdinaryJob, on_failure: Any, info: Any) -> None:
+    def _failed(self, job: OrdinaryJob, on_failure: Callable[..., None], info: Any) -> None:
         lost = isinstance(exception_in(info), (WorkerLostError, SystemExit))
         if lost and self._pool.returns_lost_run(job):
             self.loop.post(self._pool.abort, job)  # the shutdown hands back all that is not in it
@@ -302,7 +311,7 @@ def _cancel(job: OrdinaryJob, cancel: Callable[..., None], *args: Any, **kwargs:
 
 
 @contextlib.contextmanager
-def _settling_last(request: Any) -> Iterator[list[Callable[[], None]]]:
+def _settling_last(request: WorkerRequest) -> Iterator[list[Callable[[], None]]]:
     """Collect the request's acks and rejects, and at the end carry out those still listed."""
     actions: list[Callable[[], None]] = []
     for hook in (hooks.REQUEST_ACK, hooks.REQUEST_REJECT):

@@ -14,6 +14,7 @@ from celery.worker import state
 from ..compat import hooks
 from ..compat import pool as pools
 from ..compat.consumer import stopping
+from ..compat.types import Task, TaskPool, WorkerRequest
 from ..core.engine import Engine
 from ..core.registry import IN_POOL, Delivery
 from ..core.slots import PoolKind, Slots
@@ -30,7 +31,7 @@ Claim = Callable[[], bool]
 
 @dataclass(eq=False)
 class Job:
-    task: Any
+    task: Task
     id: str
     deliveries: list[Delivery]
     #: How long a warm shutdown lets it go on, if it may be handed back.
@@ -72,7 +73,7 @@ class Pool(Part):
         self._submitting: Job | None = None
         self._demand: list[_Demand] = []
         #: While one run is to have the worker to itself: the ordinary tasks that wait for that.
-        self._put_off: dict[Any, Callable[[], None]] = {}
+        self._put_off: dict[WorkerRequest, Callable[[], None]] = {}
         self._next_look = 0.0
         self._next_widening = 0.0
         pools.mend(consumer)
@@ -98,7 +99,7 @@ class Pool(Part):
     def is_reserved(self) -> bool:
         return self.engine.last_chances.reserved
 
-    def put_off(self, request: Any, resume: Callable[[], None]) -> None:
+    def put_off(self, request: WorkerRequest, resume: Callable[[], None]) -> None:
         self._put_off[request] = resume
 
     def resume_put_off(self) -> None:
@@ -336,7 +337,7 @@ class _Demand:
         return None
 
 
-def _kind_of(pool: Any) -> PoolKind:
+def _kind_of(pool: TaskPool) -> PoolKind:
     if isinstance(pool, solo.TaskPool):
         return PoolKind.SOLO
     if isinstance(pool, thread.TaskPool):

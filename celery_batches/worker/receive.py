@@ -17,6 +17,7 @@ from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from ..brokers import Receive
+from ..compat.types import Message
 from ..core import redelivery
 from ..core.crashes import HEADER, Crashes
 from ..core.engine import Place
@@ -62,7 +63,7 @@ class Receiver(Part):
     def strategy(self, batch_task: BatchTask) -> Callable[..., None]:
         """Return the handler to which Celery gives the task's messages."""
 
-        def on_message(message: Any, body: Any = None, *callbacks: Any, **_: Any) -> None:
+        def on_message(message: Message, body: Any = None, *callbacks: Any, **_: object) -> None:
             delivery = self._requests.register(batch_task.name, message, body)
             self._note_source(delivery)
             self.admit(batch_task, delivery, self._needs(batch_task), plain=False)
@@ -90,7 +91,7 @@ class Receiver(Part):
         """Learn that a task's options have changed, or the connection."""
         self._made_for = None
 
-    def on_decode_error(self, stock: Callable[..., Any], message: Any, exc: Exception) -> None:
+    def on_decode_error(self, stock: Callable[..., Any], message: Message, exc: Exception) -> None:
         """A body that does not inflate never reaches a strategy, and Celery would ack it."""
         name = getattr(message, "headers", {}).get("task")
         if isinstance(name, str) and name in self.tasks:

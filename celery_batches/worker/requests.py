@@ -14,6 +14,7 @@ from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
 from ..compat import hooks
+from ..compat.types import Message
 from ..core.registry import BrokerAction, Delivery
 from ..message import (
     Parts,
@@ -42,7 +43,7 @@ class Requests(Part):
         super().__init__(context)
         self.accept = prepare_accept_content(self.consumer.app.conf.accept_content)
 
-    def register(self, task: str, message: Any, body: Any) -> Delivery:
+    def register(self, task: str, message: Message, body: Any) -> Delivery:
         """Enter one of kombu's messages. ``body`` is given for protocol 1 only."""
         broker = self.connector.broker
         id = str((body or message.headers).get("id"))
@@ -111,7 +112,7 @@ class Requests(Part):
         request.batches_delivery = delivery
         return request
 
-    def route_acks(self, message: Any, delivery: Delivery) -> tuple[Any, Any]:
+    def route_acks(self, message: Message, delivery: Delivery) -> tuple[Any, Any]:
         """Have kombu's message settle through the registry, and return the same for a ``Request``.
 
         Any thread may call them. They know the delivery by its number, or it could not be freed.

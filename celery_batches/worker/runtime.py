@@ -14,6 +14,7 @@ from ..brokers import Broker, Connector, Host, Receive
 from ..compat import consumer as consumers
 from ..compat import hooks
 from ..compat.check import warn_once
+from ..compat.types import Connection, Consumer, Task, WorkerRequest
 from ..core.engine import Engine
 from ..core.registry import State
 from ..options import Settings
@@ -45,7 +46,7 @@ _AWAY = 90
 
 
 class Runtime(Part):
-    def __init__(self, consumer: Any, connections: Collection[Any]) -> None:
+    def __init__(self, consumer: Consumer, connections: Collection[Connection]) -> None:
         """Call once the pool has started. ``connections`` are all that Celery has open."""
         settings = Settings.of(consumer.app)
         engine = Engine(SystemClock(), fingerprint, settings.buffer_bytes, settings.auto_prefetch)
@@ -89,8 +90,8 @@ class Runtime(Part):
     # Tasks
 
     def add_batch_task(
-        self, task: Any, own_flush: bool
-    ) -> tuple[Callable[..., None], Callable[[Collection[Any]], Any]]:
+        self, task: Task, own_flush: bool
+    ) -> tuple[Callable[..., None], Callable[[Collection[WorkerRequest]], Any]]:
         """Return the task's message handler, and its way into the pool.
 
         Celery adds every task on each connection, and again on ``pool_restart``. The queue of a
@@ -106,7 +107,7 @@ class Runtime(Part):
         self.loop.call(self._configure, batch_task)
         return self._receiver.strategy(batch_task), partial(self._dispatcher.flush, batch_task)
 
-    def add_ordinary_task(self, task: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    def add_ordinary_task(self, task: Task, handler: Callable[..., Any]) -> Callable[..., Any]:
         """Return the message handler for a task with a mixin."""
         if task.name in self.tasks.batches:
             return handler
@@ -128,7 +129,7 @@ class Runtime(Part):
             broker, batch_task.name, options, options.flush_interval, "flush_interval"
         )
 
-    def _add(self, task: Any) -> None:
+    def _add(self, task: Task) -> None:
         self._leases.add(task, self.tasks.add(task))
         self.registry.counts.setdefault(task.name, dict.fromkeys(State, 0))  # for its gauge
         if broker := self.connector.live:

@@ -139,7 +139,7 @@ class Shutdown(Part):
         self._on_stop()
         self.loop.wake()
 
-    def _on_stop(self, **_: Any) -> None:
+    def _on_stop(self, **_: object) -> None:
         """Learn of the shutdown at once, perhaps in a signal handler."""
         if self._enabled:
             stop_signals.enter(stop_signals.Phase.DRAINING)

@@ -10,6 +10,7 @@ from celery.exceptions import ImproperlyConfigured
 
 from ..brokers import Broker
 from ..compat.check import warn_once
+from ..compat.types import App, Consumer, Task
 from ..options import OPTIONS, Options, checked, own_value, takes
 from .leases import FLUSH_SHARE
 from .tasks import TaskTable
@@ -27,7 +28,7 @@ _PAIRS = {
 }
 
 
-def check_app(app: Any) -> None:
+def check_app(app: App) -> None:
     """Refuse a task that could never run, and warn of options that have no effect."""
     for task in app.tasks.values():
         if getattr(task, "has_payload", False):
@@ -36,12 +37,12 @@ def check_app(app: Any) -> None:
             warn_once(f"{task.name}: {mistake}")
 
 
-def note_chosen_queues(instance: Any, options: dict[str, Any], **_: Any) -> None:
+def note_chosen_queues(instance: Any, options: dict[str, Any], **_: object) -> None:
     """Remember ``-Q``, which Celery shows only to the ``celeryd_init`` signal."""
     instance.batches_chosen = options.get("queues")
 
 
-def spare_dead_letters(consumer: Any) -> None:
+def spare_dead_letters(consumer: Consumer) -> None:
     """A worker consumes all of ``task_queues``, unless it is given others with ``-Q``."""
     app = consumer.app
     for task in app.tasks.values():
@@ -99,7 +100,7 @@ def warn_of_wait(broker: Broker, task: str, options: Options, seconds: float, wh
         )
 
 
-def _mistakes(task: Any) -> Iterator[str]:
+def _mistakes(task: Task) -> Iterator[str]:
     for name, option in OPTIONS.items():
         value = own_value(task, name)
         if not value or name == "acks_late":  # which is Celery's option too

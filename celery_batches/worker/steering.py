@@ -4,12 +4,15 @@ from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
 
+from ..compat.types import Panel
 from ..core.flush import Reason
 from ..options import LIVE, checked
 from .tasks import BatchTask
 
 
-def batches_flush(panel: Any, task: str | None = None, key: Any = None, **_: Any) -> dict[str, str]:
+def batches_flush(
+    panel: Panel, task: str | None = None, key: Any = None, **_: object
+) -> dict[str, str]:
     """Flush a batch task's ready requests now: all, or those of one key."""
     if not (batch_task := _find(panel, task)):
         return _unknown(task)
@@ -23,7 +26,7 @@ def batches_flush(panel: Any, task: str | None = None, key: Any = None, **_: Any
 
 
 def batches_set(
-    panel: Any, task: str | None = None, options: Any = (), **more: Any
+    panel: Panel, task: str | None = None, options: Any = (), **more: Any
 ) -> dict[str, str]:
     """Change a batch task's size, interval or limits, until the worker restarts."""
     if not (batch_task := _find(panel, task)):
@@ -49,7 +52,7 @@ def batches_set(
     return {"ok": f"{task}: {', '.join(f'{name}={value}' for name, value in values.items())}"}
 
 
-def _find(panel: Any, task: str | None) -> BatchTask | None:
+def _find(panel: Panel, task: str | None) -> BatchTask | None:
     step = getattr(panel.consumer, "batches_step", None)
     return step.runtime.tasks.batches.get(task) if step and step.runtime else None
 

@@ -10,6 +10,7 @@ from kombu.utils.imports import symbol_by_name
 
 from ..compat import TIMEOUT_REQUEUES
 from ..compat.tasks import acks_on
+from ..compat.types import Task
 from ..core.buffer import Limits
 from ..core.policy import Policy, Status
 from ..core.registry import Delivery
@@ -23,7 +24,7 @@ _KEYS = 8
 
 
 def config_of(
-    task: Any,
+    task: Task,
     options: Options,
     multiplier: int,
     longest_wait: float = math.inf,
@@ -51,7 +52,7 @@ def config_of(
     return Config(limits, rules, policy_of(task, options), shares_queue or bool(options.flush_key))
 
 
-def policy_of(task: Any, options: Options) -> Policy:
+def policy_of(task: Task, options: Options) -> Policy:
     return Policy(
         acks_late=options.acks_late,
         has_dead_letters=bool(options.dead_letter_queue),
@@ -70,7 +71,7 @@ def policy_of(task: Any, options: Options) -> Policy:
 class BatchTask:
     """What the worker keeps for a batch task, beside the engine's ``TaskQueue``."""
 
-    task: Any
+    task: Task
     options: Options
     queue: TaskQueue
     #: Its class overrides ``flush``.
@@ -113,7 +114,7 @@ class BatchTask:
         return is_new
 
 
-class TaskTable(dict[str, Any]):
+class TaskTable(dict[str, Task]):
     """The batch tasks and those with a mixin, by name."""
 
     def __init__(self) -> None:
@@ -121,7 +122,7 @@ class TaskTable(dict[str, Any]):
         self.leases: dict[str, float | None] = {}
         self.batches: dict[str, BatchTask] = {}
 
-    def add(self, task: Any) -> Options:
+    def add(self, task: Task) -> Options:
         options = Options.of(task)
         self[task.name] = task
         self.options[task.name] = options

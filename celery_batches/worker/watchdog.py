@@ -8,13 +8,13 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection
-from typing import Any
 
 from celery.bootsteps import TERMINATE
 
 from ..brokers import Connector
 from ..compat.consumer import pooled_connections, refuse_reconnects
 from ..compat.pool import native
+from ..compat.types import Connection
 from .loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Watchdog:
         self._waits_for_work = waits_for_work
         self._has_work = has_work
         #: Celery's. The adapter's own have timeouts, and go on when these have been cut.
-        self.connections: Collection[Any] = ()
+        self.connections: Collection[Connection] = ()
         self.started = self.has_cut = False
 
     def start(self) -> None:
@@ -53,7 +53,7 @@ class Watchdog:
                 refuse_reconnects(connection)
             native("_thread", "start_new_thread")(self._run, (connections,))
 
-    def _run(self, connections: list[Any]) -> None:
+    def _run(self, connections: list[Connection]) -> None:
         loop = self._loop
         sleep = native("time", "sleep")
         checked = worked = time.monotonic()

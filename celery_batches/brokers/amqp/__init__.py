@@ -11,6 +11,7 @@ import amqp
 from amqp.exceptions import AccessRefused, MessageNacked
 from kombu.common import PREFETCH_COUNT_MAX
 
+from ...compat.types import Connection
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
@@ -195,7 +196,7 @@ class AmqpBroker(Broker):
             logger.debug("Could not check the permission to publish: %r", exc)
         return None
 
-    def cut(self, connection: Any) -> None:
+    def cut(self, connection: Connection) -> None:
         shut_down(connection._connection._transport.sock)
 
     def _connect_within(self, seconds: float) -> None:

@@ -17,6 +17,7 @@ from kombu import Consumer
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat import hooks
+from ...compat.types import Message, Queue
 from ...core.prefetch import Window, WindowState
 from ..base import Host
 
@@ -24,11 +25,11 @@ from ..base import Host
 _QUORUM_CAP = 2000
 
 
-def has_one_consumer(queue: Any) -> bool:
+def has_one_consumer(queue: Queue) -> bool:
     return bool((queue.queue_arguments or {}).get("x-single-active-consumer"))
 
 
-def is_stream(queue: Any) -> bool:
+def is_stream(queue: Queue) -> bool:
     return (queue.queue_arguments or {}).get("x-queue-type") == "stream"
 
 
@@ -84,7 +85,7 @@ class Windows:
             elif now is WindowState.STARVED:
                 self._subscribe(queue, tag, Window.after(old, need, prefetch or PREFETCH_COUNT_MAX))
 
-    def _consume(self, consume: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+    def _consume(self, consume: Any, queue: Queue, *args: Any, **kwargs: Any) -> Any:
         budget = self._budget
         prefetch = self._celery.initial_prefetch_count
         fixed = (has_one_consumer(queue) or is_stream(queue)) and not queue.no_ack
@@ -94,10 +95,10 @@ class Windows:
                 self._subscribe(queue, None, Window(most, prefetch + Window.MOST_FOR_ETAS))
         return consume(queue, *args, **kwargs)
 
-    def _subscribe(self, queue: Any, old_tag: str | None, window: Window) -> None:
+    def _subscribe(self, queue: Queue, old_tag: str | None, window: Window) -> None:
         celery = self._consumer
 
-        def on_message(message: Any) -> None:
+        def on_message(message: Message) -> None:
             if queue.name in self.kept:  # it returns when the connection closes
                 return
             if message.headers.get("eta"):

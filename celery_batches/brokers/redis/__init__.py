@@ -18,6 +18,7 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
 from ...compat import hooks
+from ...compat.types import Connection, Consumer
 from ...core.chunks import CHUNK
 from ...core.registry import BrokerAction, Delivery
 from ...message import Parts, RawMessage
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 _JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
-def lacks(consumer: Any) -> str | None:
+def lacks(consumer: Consumer) -> str | None:
     """Say what this Redis lacks for the adapter, if anything."""
     if not consumer.task_consumer.channel.ack_emulation:
         return "ack_emulation"
@@ -78,7 +79,7 @@ class RedisBroker(Broker):
         return self.store
 
     @staticmethod
-    def prepare(connection: Any) -> None:
+    def prepare(connection: Connection) -> None:
         adapt_channels(connection)
 
     @property
@@ -136,7 +137,7 @@ class RedisBroker(Broker):
             delivery.lease_ends = ends[delivery]
         return gone and self.store.hold_again(gone)
 
-    def cut(self, connection: Any) -> None:
+    def cut(self, connection: Connection) -> None:
         cut(connection)
 
     def restore_orphans(self) -> None:

@@ -37,6 +37,7 @@ from typing import Any, NamedTuple
 import redis
 from kombu.utils.json import dumps
 
+from ...compat.types import Connection
 from ...core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
 from ...core.registry import Delivery
 from ..base import LOST, NOTES_LAST, PATIENCE, open_channel
@@ -303,7 +304,7 @@ class RedisStore:
     renews_on_arrival = outlasts_errors = False
     per_call = 2 * CHUNK
 
-    def __init__(self, connection: Any, timeout: float | None = None) -> None:
+    def __init__(self, connection: Connection, timeout: float | None = None) -> None:
         given = connection.transport_options
         options: dict[str, Any] = {
             name: timeout or min(given.get(name) or PATIENCE, PATIENCE)

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...compat import hooks
+from ...compat.types import Hub
 
 _KIND = "TRACKING"
 
 
-def unwatch(descriptor: int, cycle: Any, hub: Any) -> None:
+def unwatch(descriptor: int, cycle: Any, hub: Hub | None) -> None:
     """Take a socket out of kombu's poller, and out of the event loop if there is one."""
     cycle._fd_to_chan.pop(descriptor, None)
     with contextlib.suppress(Exception):  # a lost connection may have closed the poller
@@ -29,7 +30,7 @@ class Tracking:
 
     qos = SimpleNamespace(can_consume=lambda: True)
 
-    def __init__(self, connection: Any, cycle: Any, hub: Any, on_notice: Callable[[], None]):
+    def __init__(self, connection: Any, cycle: Any, hub: Hub | None, on_notice: Callable[[], None]):
         self._connection = connection
         self._socket = connection._sock
         self._number = self._socket.fileno()
