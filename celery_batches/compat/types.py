@@ -44,7 +44,7 @@ class Channel(Protocol):
 
     def prepare_message(self, body: object, *details: object) -> object: ...
     def basic_publish(
-        self, message: object, exchange: str, routing_key: str, /, **options: object
+        self, message: object, /, exchange: str, routing_key: str, **options: object
     ) -> object: ...
     def close(self) -> None: ...
 
@@ -359,7 +359,7 @@ class Controller(Protocol):
     """``celery.worker.WorkController``."""
 
     blueprint: Blueprint
-    max_concurrency: int
+    max_concurrency: int | None
     autoscaler: Any
     semaphore: Any
 
