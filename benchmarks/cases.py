@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .client.publishing import publish
+from .dead_letters import dead_letters
 from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
+from .publishing import publish
 from .recovery import many_etas, renewal, takeover
 from .serving import serve
 from .throughput import backlog, idle, spread, trickle
@@ -299,8 +300,23 @@ RENEWAL = Table(
     ],
 )
 
+DEAD_LETTERS = Table(
+    "Dead letters",
+    "``celery batches dead``, and then ``replay``, on Redis, each with its start-up. On the shared "
+    "queue every second letter is another task's, and stays.",
+    ("count", "summary", "replay", "memory"),
+    cases=[
+        Case(
+            f"dead-letters{'-shared' * (tasks > 1)}",
+            title,
+            [ours(f"{n:,}", dead_letters, count=n, tasks=tasks) for n in (10_000, 100_000)],
+        )
+        for title, tasks in [("Own queue", 1), ("Shared queue", 2)]
+    ],
+)
+
 TABLES = (
     *(BACKLOG, OPTIONS, TRICKLE, QUIET, SERVING, DJANGO, PUBLISHING),
-    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL),
+    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL, DEAD_LETTERS),
 )
 CASES = {case.name: case for table in TABLES for case in table.cases}

@@ -34,6 +34,8 @@ HEADINGS = {
     "returned": "Returned",
     "first": "First, s",
     "all": "All, s",
+    "summary": "Summary, s",
+    "replay": "Replay, s",
     "leases": "All, in leases",
     "share": "Worker, % of a core",
     "broker_share": "Broker, % of a core",

@@ -1,5 +1,6 @@
 """Run many Celery task calls as one list."""
 
+from .client.dead_letters import DeadLetter
 from .client.payloads import InvalidPayload
 from .client.publishing import PublishError
 from .mixins import LeaseMixin, RescheduleMixin
@@ -10,6 +11,7 @@ from .typed import BatchTask, batch_task
 __all__ = [
     "BatchTask",
     "Batches",
+    "DeadLetter",
     "InvalidPayload",
     "LeaseMixin",
     "PublishError",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from celery import Task
@@ -12,10 +12,11 @@ from celery.app.task import Context
 from celery.exceptions import ImproperlyConfigured, Retry
 
 from .client import dead_letters
+from .client.dead_letters import DeadLetter, Filter
 from .client.publishing import publish_many
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
-from .options import Options, app_default
+from .options import app_default
 from .request import Outcome, SimpleRequest, Status
 from .run import aio, eager
 from .worker.bootstep import runtime_of
@@ -108,16 +109,34 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         is logged and changes nothing.
         """
 
-    def replay_dead_letters(self, limit: int | None = None) -> int:
-        """Send this task's dead letters back to their queues, oldest first, and count them.
+    def dead_letters(self, **filters: Any) -> Iterator[DeadLetter]:
+        """Yield this task's dead letters, and leave them in their queue.
 
-        Their retry counts begin anew, and they no longer expire. An interruption loses none, but
-        may send one twice.
+        A letter must pass all :ref:`filters <dead-letter-filters>` that are given: ``error``,
+        ``key``, ``id``, ``since``, ``until`` and ``where``.
         """
-        options = Options.of(self)
-        if not (name := options.dead_letter_queue):
-            raise ImproperlyConfigured(f"Task {self.name!r} has no dead_letter_queue")
-        return dead_letters.replay(self, name, options.dead_letter_ttl, limit)
+        return dead_letters.read(self, Filter(**filters))
+
+    def replay_dead_letters(
+        self,
+        limit: int | None = None,
+        *,
+        alone: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        **filters: Any,
+    ) -> int:
+        """Send the letters that pass the filters back to their queues, and count them.
+
+        They go in the order of their first failure. Their retry and crash counts begin anew, and
+        they no longer expire. With ``alone``, each runs in a batch of its own. ``transform`` is
+        given each call's one argument as it was sent, and returns the payload to send instead.
+        """
+        rewrite = transform and (lambda payload: self._dumped((transform(payload),)))
+        return dead_letters.replay(self, Filter(**filters), limit, alone, rewrite)
+
+    def purge_dead_letters(self, limit: int | None = None, **filters: Any) -> int:
+        """Delete the letters that pass the filters, oldest first, and count them."""
+        return dead_letters.purge(self, Filter(**filters), limit)
 
     def apply(
         self,

@@ -4,6 +4,7 @@ A batch's error is stored, logged and sent for each of its requests. A database'
 every row, so at its full length the cost would grow with the square of the batch.
 """
 
+import re
 import traceback
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ..client import payloads
 #: Characters of an error's text, and of its traceback.
 MOST_TEXT = 2000
 MOST_TRACEBACK = 10_000
+_PYDANTIC_INPUT = re.compile(r", input_value=.{0,200}?(?=, input_type=[\w.]+\])", re.DOTALL)
 
 
 class Rendered(NamedTuple):
@@ -46,9 +48,14 @@ def shorten(text: str, most: int = MOST_TEXT) -> str:
     return f"{text[:end]} [{len(text) - 2 * end} characters left out] {text[-end:]}"
 
 
+def without_inputs(text: str) -> str:
+    """pydantic quotes each input, which may be a secret. So does any error that quotes pydantic."""
+    return _PYDANTIC_INPUT.sub("", text)
+
+
 def _render(error: BaseException) -> Rendered:
     lines = traceback.format_exception(error)
-    trace = shorten("".join(map(shorten, lines)), MOST_TRACEBACK)
+    trace = shorten("".join(shorten(without_inputs(line)) for line in lines), MOST_TRACEBACK)
     is_cut = len(trace) != sum(map(len, lines))
     stored = payloads.storable(error)
     try:
@@ -58,13 +65,13 @@ def _render(error: BaseException) -> Rendered:
     if not fits:
         stored = _with_short_text(stored)
     stored = get_pickleable_exception(stored)
-    return Rendered(stored, shorten(repr(stored)), trace, is_cut or not fits)
+    return Rendered(stored, shorten(without_inputs(repr(stored))), trace, is_cut or not fits)
 
 
 def _with_short_text(error: BaseException) -> BaseException:
     """Return an error of the same class, so that a caller's ``except`` still works."""
     try:
-        text = shorten(str(error), MOST_TEXT - 200)
+        text = shorten(without_inputs(str(error)), MOST_TEXT - 200)
     except Exception:
         text = "its arguments cannot be shown"
     try:

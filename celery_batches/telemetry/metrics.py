@@ -7,6 +7,7 @@ whose processes may have one each.
 import functools
 import inspect
 import os
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -86,6 +87,35 @@ def _held_gauge() -> None:
     metrics.get_meter("celery_batches").create_observable_gauge(
         "celery_batches.held", [observe], "{message}", "Requests that the worker holds, by state"
     )
+
+
+#: By process and task: how many dead letters wait, and when the oldest failed.
+_dead_letters: dict[tuple[int, str], tuple[int, float | None]] = {}
+
+
+def note_dead_letters(task: str, count: int, oldest: float | None) -> None:
+    key = os.getpid(), task
+    # Where the broker does not tell, the letters are at least as old as our knowledge of them.
+    oldest = oldest or _dead_letters.get(key, (0, None))[1] or time.time()
+    _dead_letters[key] = count, oldest if count else None
+    _dead_letter_gauges()
+
+
+@functools.cache
+def _dead_letter_gauges() -> None:
+    from opentelemetry import metrics
+
+    def observe(as_age: bool, options: object) -> Iterator[Any]:
+        for (pid, task), (count, oldest) in list(_dead_letters.items()):
+            if pid == os.getpid():
+                age = time.time() - oldest if oldest else 0
+                yield metrics.Observation(age if as_age else count, {"celery.task_name": task})
+
+    create = metrics.get_meter("celery_batches").create_observable_gauge
+    count = functools.partial(observe, False)
+    age = functools.partial(observe, True)
+    create("celery_batches.dead_letters", [count], "{message}", "Dead letters that wait")
+    create("celery_batches.dead_letter_age", [age], "s", "The age of the oldest dead letter")
 
 
 @functools.cache

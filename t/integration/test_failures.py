@@ -4,6 +4,7 @@ import pytest
 from celery import Celery
 
 from celery_batches import Batches
+from t.harness.brokers import Redis
 from t.harness.events import Events
 from t.harness.marks import across, on
 from t.harness.options import never_run
@@ -145,9 +146,10 @@ def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch)
     worker.wait_for_log("5 failed")
     worker.kill("SIGTERM")
     worker.wait()
-    from celery_batches.client import dead_letters
+    from celery_batches.brokers.stored import base
 
-    copy_of, copies = dead_letters.copy_of, []
+    monkeypatch.setattr(base, "CHUNK", 2)
+    copy_of, copies = base.copy_of, []
 
     def cut_at_the_third(*args):
         if len(copies) == 2:
@@ -155,12 +157,16 @@ def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch)
         copies.append(args)
         return copy_of(*args)
 
-    monkeypatch.setattr(dead_letters, "copy_of", cut_at_the_third)
+    monkeypatch.setattr(base, "copy_of", cut_at_the_third)
     with Celery(set_as_current=False, changes=cluster.conf | cluster.behind(proxy)) as app:
         task = app.task(name="batch", base=Batches, shared=False, dead_letter_queue=dead)(never_run)
         with pytest.raises(Exception, match=r"(?i)connect|closed|pipe"):
             task.replay_dead_letters()
-    wait_for(lambda: (cluster.broker.depth(dead), cluster.broker.depth(cluster.queue)) == (3, 2))
+    if isinstance(cluster.broker, Redis):  # the lock of the replay that was cut off runs out
+        assert cluster.broker.client.pexpire(f"celery-batches:v1:dead:{dead}:lock", 1)
+    letters = sender(cluster, dead_letter_queue=dead).dead_letters()
+    assert [letter.payload for letter in letters] == [2, 3, 4]
+    assert (cluster.broker.depth(dead), cluster.broker.depth(cluster.queue)) == (3, 2)
 
 
 def test_the_batchs_retry_count_is_the_highest_of_its_requests(cluster):

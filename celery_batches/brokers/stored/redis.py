@@ -1,0 +1,178 @@
+"""A stored queue on Redis: a list for each priority, with the oldest letter on the right.
+
+Removing from the middle of a list takes time in proportion to its length. So a replay or a purge
+first sets all letters aside in a sorted set, in the order of their first failure, and at its end
+puts back those that are left. If it is killed, the next pass or a worker does that.
+
+A lock keeps passes apart. Each step is one script, so no letter is ever in two places or in none.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import redis
+from celery import uuid
+from kombu.utils.json import dumps
+
+from ...core.chunks import CHUNK
+from ...message import Parts
+from ..redis.envelope import decode
+from ..sending import Outgoing, _envelope
+from .base import UNREADABLE, Fate, Refused, Stored, StoredQueue, failed_at
+
+# A full Redis refuses only a script's first write, and never a removal. So each begins with one.
+_LOCK = """
+local lock, aside, owner, most = KEYS[1], KEYS[2], ARGV[1], tonumber(ARGV[2])
+if (redis.call('GET', lock) or owner) ~= owner then return false end
+redis.call('DEL', lock)
+redis.call('SET', lock, owner, 'EX', 30)
+"""
+# The members all have one score, and so are sorted by how they begin: 18 digits of microseconds,
+# 12 of a serial number that keeps equal times in order, and 2 for the list's place in KEYS.
+_PREFIX = 32
+_SET_ASIDE = """
+local function microseconds(letter)
+    local _, at = string.find(letter, '"x-batches-first-failed-at": "', 1, true)
+    if not at then _, at = string.find(letter, '"x-batches-failed-at": "', 1, true) end
+    local year, month, day, hour, minute, second, sign, zone_hour, zone_minute = string.match(
+        at and string.sub(letter, at + 1, at + 40) or '',
+        '^(%d%d%d%d)-(%d%d)-(%d%d)T(%d%d):(%d%d):(%d%d%.?%d*)([+-])(%d%d):(%d%d)')
+    if not year then return 0 end
+    -- A year that begins in March has its leap day last.
+    month = tonumber(month)
+    if month < 3 then year, month = year - 1, month + 12 end
+    local days = math.floor((year - 1968) * 365.25) + math.floor((153 * month - 457) / 5) + day
+    local minutes = (days * 24 + hour) * 60 + minute - (sign .. 1) * (zone_hour * 60 + zone_minute)
+    return math.max(minutes * 6e7 + second * 1e6, 0)
+end
+local serial, moved = redis.call('ZCARD', aside), 0
+for list = 3, #KEYS do
+    while moved < most do
+        local letter = redis.call('LINDEX', KEYS[list], -1)
+        if not letter then break end
+        moved = moved + 1
+        local prefix = string.format('%018.0f%012d%02d', microseconds(letter), serial + moved, list)
+        redis.call('ZADD', aside, 0, prefix .. letter)
+        redis.call('RPOP', KEYS[list])
+    end
+end
+return moved
+"""
+_NEXT = "return redis.call('ZRANGEBYLEX', aside, '(' .. ARGV[3], '+', 'LIMIT', 0, most)"
+# The copy is written first, for a script that fails is not rolled back.
+_REMOVE = """
+local removed = 0
+for at = 1, #KEYS - 2 do
+    local list, member, copy = KEYS[at + 2], ARGV[2 * at + 1], ARGV[2 * at + 2]
+    if copy ~= '' and redis.call('ZSCORE', aside, member) then redis.call('LPUSH', list, copy) end
+    removed = removed + redis.call('ZREM', aside, member)
+end
+return removed
+"""
+_PUT_BACK = """
+local members = redis.call('ZREVRANGE', aside, 0, most - 1)
+for _, member in ipairs(members) do
+    redis.call('RPUSH', KEYS[tonumber(string.sub(member, 31, 32))], string.sub(member, 33))
+    redis.call('ZREM', aside, member)
+end
+if #members == 0 then redis.call('DEL', lock) end
+return #members
+"""
+
+
+class RedisQueue(StoredQueue):
+    def __init__(self, channel: Any, queue: Any) -> None:
+        super().__init__(channel, queue)
+        self._client: Any = redis.Redis(connection_pool=channel.pool)
+        self._prefix = prefix = channel.global_keyprefix
+        self._lists = [prefix + channel._q_for_pri(self.name, n) for n in channel.priority_steps]
+        self._aside = f"{prefix}celery-batches:v1:dead:{self.name}"
+        self._owner = uuid()
+
+    def declare(self, ttl: float | None) -> None:
+        """A list needs no declaring, and a full Redis would refuse kombu's."""
+        try:
+            self._client.llen(self._lists[0])
+        except redis.ResponseError as exc:
+            if re.search("permission|MOVED", f"{type(exc).__name__} {exc}", re.IGNORECASE):
+                raise Refused(str(exc)) from exc
+            raise
+
+    def expire(self, is_old: Callable[[Parts], bool]) -> int:
+        """An expiry on the list itself would let a ``volatile`` policy evict it."""
+        dropped = 0
+        self._is_whole()
+        for key in self._lists:
+            while (letter := self._client.lindex(key, -1)) and is_old(_parts(letter)):
+                dropped += self._client.lrem(key, -1, letter)
+        return dropped
+
+    def count(self) -> int:
+        return sum(map(self._client.llen, self._lists), int(self._client.zcard(self._aside)))
+
+    def oldest(self) -> float | None:
+        letters = filter(None, (self._client.lindex(key, -1) for key in self._lists))
+        return min((failed_at(_parts(letter)) for letter in letters), default=None)
+
+    def read(self) -> Iterator[Parts]:
+        for key in self._lists:
+            place = length = 0
+            while True:
+                self._wait_for(self._is_whole)
+                # If the list has shrunk, the caller has removed some that it had been given.
+                before = length
+                length = self._client.llen(key)
+                place = max(place - max(before - length, 0), 0)
+                if not (letters := self._client.lrange(key, -place - CHUNK, -place - 1)):
+                    break
+                place += len(letters)
+                self.on_progress(len(letters))
+                yield from map(_parts, reversed(letters))
+
+    def _is_whole(self) -> bool:
+        """Say whether all letters are in the lists, having put back those of a killed pass."""
+        return not self._client.exists(self._aside) or self._repeat(_PUT_BACK)
+
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[Iterator[Stored]]:
+        try:
+            self._wait_for(lambda: self._repeat(_SET_ASIDE))
+            yield self._set_aside()
+        finally:
+            self._repeat(_PUT_BACK)
+
+    def _set_aside(self) -> Iterator[Stored]:
+        member = b""
+        while members := self._run(_NEXT, (), member):
+            self.on_progress(len(members))
+            for member in members:
+                yield member, _parts(member[_PREFIX:])
+
+    def _remove(self, fates: Mapping[Any, Fate]) -> None:
+        lists = []
+        arguments: list[object] = []
+        for member, fate in fates.items():
+            name, copy = _envelope(self._channel, fate) if isinstance(fate, Outgoing) else ("", "")
+            lists.append(self._prefix + (name or self.name))
+            arguments += member, copy and dumps(copy)
+        if self._run(_REMOVE, lists, *arguments) != len(fates):
+            raise Refused(f"This took so long that another process took over {self.name}")
+
+    def _repeat(self, script: str) -> bool:
+        """Move all letters, unless another has the lock."""
+        while moved := self._run(script, self._lists):
+            continue
+        return moved is not None
+
+    def _run(self, script: str, lists: Sequence[str], *arguments: object) -> Any:
+        keys = f"{self._aside}:lock", self._aside, *lists
+        return self._client.eval(_LOCK + script, len(keys), *keys, self._owner, CHUNK, *arguments)
+
+
+def _parts(letter: bytes) -> Parts:
+    try:
+        return decode(letter)
+    except Exception:
+        return UNREADABLE
