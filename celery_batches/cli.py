@@ -29,7 +29,7 @@ from .request import REPLAYS
 from .task import Batches
 
 #: Those of Celery's headers that are shown. The sender's own may hold secrets.
-_SHOWN = "argsrepr", "kwargsrepr", "retries", REPLAYS, "origin", "parent_id"
+_SHOWN = "argsrepr", "kwargsrepr", "retries", REPLAYS, "origin"
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 #: How many errors, and how many keys, the summary names.
 _TOP = 10

@@ -112,10 +112,10 @@ def _dead_letter_gauges() -> None:
                 yield metrics.Observation(age if as_age else count, {"celery.task_name": task})
 
     create = metrics.get_meter("celery_batches").create_observable_gauge
-    count = functools.partial(observe, False)
-    age = functools.partial(observe, True)
-    create("celery_batches.dead_letters", [count], "{message}", "Dead letters that wait")
-    create("celery_batches.dead_letter_age", [age], "s", "The age of the oldest dead letter")
+    count = [functools.partial(observe, False)]
+    age = [functools.partial(observe, True)]
+    create("celery_batches.dead_letters", count, "{message}", "Dead letters that wait")
+    create("celery_batches.dead_letter_age", age, "s", "The age of the oldest dead letter")
 
 
 @functools.cache

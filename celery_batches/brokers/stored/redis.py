@@ -47,27 +47,30 @@ local function microseconds(letter)
     local minutes = (days * 24 + hour) * 60 + minute - (sign .. 1) * (zone_hour * 60 + zone_minute)
     return math.max(minutes * 6e7 + second * 1e6, 0)
 end
-local serial, moved = redis.call('ZCARD', aside), 0
+local serial = redis.call('ZCARD', aside)
 for list = 3, #KEYS do
-    while moved < most do
-        local letter = redis.call('LINDEX', KEYS[list], -1)
-        if not letter then break end
-        moved = moved + 1
-        local prefix = string.format('%018.0f%012d%02d', microseconds(letter), serial + moved, list)
-        redis.call('ZADD', aside, 0, prefix .. letter)
-        redis.call('RPOP', KEYS[list])
+    local letters = redis.call('LRANGE', KEYS[list], -most, -1)
+    for at = #letters, 1, -1 do
+        serial = serial + 1
+        local prefix = string.format('%018.0f%012d%02d', microseconds(letters[at]), serial, list)
+        redis.call('ZADD', aside, 0, prefix .. letters[at])
     end
+    redis.call('LTRIM', KEYS[list], 0, -#letters - 1)
+    if #letters > 0 then return #letters end
 end
-return moved
+return 0
 """
-_NEXT = "return redis.call('ZRANGEBYLEX', aside, '(' .. ARGV[3], '+', 'LIMIT', 0, most)"
-# The copy is written first, for a script that fails is not rolled back.
+# A member is found by its prefix, for ":" follows the digits. The copy is written first, because a
+# script that fails is not rolled back.
 _REMOVE = """
 local removed = 0
 for at = 1, #KEYS - 2 do
-    local list, member, copy = KEYS[at + 2], ARGV[2 * at + 1], ARGV[2 * at + 2]
-    if copy ~= '' and redis.call('ZSCORE', aside, member) then redis.call('LPUSH', list, copy) end
-    removed = removed + redis.call('ZREM', aside, member)
+    local list, prefix, copy = KEYS[at + 2], ARGV[2 * at + 1], ARGV[2 * at + 2]
+    local from, to = '[' .. prefix, '(' .. string.sub(prefix, 1, -2) .. ':'
+    if copy ~= '' and redis.call('ZLEXCOUNT', aside, from, to) > 0 then
+        redis.call('LPUSH', list, copy)
+    end
+    removed = removed + redis.call('ZREMRANGEBYLEX', aside, from, to)
 end
 return removed
 """
@@ -75,8 +78,8 @@ _PUT_BACK = """
 local members = redis.call('ZREVRANGE', aside, 0, most - 1)
 for _, member in ipairs(members) do
     redis.call('RPUSH', KEYS[tonumber(string.sub(member, 31, 32))], string.sub(member, 33))
-    redis.call('ZREM', aside, member)
 end
+redis.call('ZREMRANGEBYRANK', aside, -most, -1)
 if #members == 0 then redis.call('DEL', lock) end
 return #members
 """
@@ -145,18 +148,19 @@ class RedisQueue(StoredQueue):
 
     def _set_aside(self) -> Iterator[Stored]:
         member = b""
-        while members := self._run(_NEXT, (), member):
+        while members := self._client.zrangebylex(self._aside, b"(" + member, "+", 0, CHUNK):
+            self._run("", ())  # which renews the lock
             self.on_progress(len(members))
             for member in members:
-                yield member, _parts(member[_PREFIX:])
+                yield member[:_PREFIX], _parts(member[_PREFIX:])
 
     def _remove(self, fates: Mapping[Any, Fate]) -> None:
         lists = []
         arguments: list[object] = []
-        for member, fate in fates.items():
+        for tag, fate in fates.items():
             name, copy = _envelope(self._channel, fate) if isinstance(fate, Outgoing) else ("", "")
             lists.append(self._prefix + (name or self.name))
-            arguments += member, copy and dumps(copy)
+            arguments += tag, copy and dumps(copy)
         if self._run(_REMOVE, lists, *arguments) != len(fates):
             raise Refused(f"This took so long that another process took over {self.name}")
 

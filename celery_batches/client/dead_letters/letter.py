@@ -75,12 +75,11 @@ def replayed(parts: Parts, alone: bool) -> Parts:
     headers = parts.headers
     # Sent back in company once more, it would fail with the same others for ever.
     has_failed_again = REPLAYS in headers or FIRST_FAILED_AT in headers
-    alone = alone or headers.get(ALONE) or (has_failed_again and not headers.get(FAILED_ALONE))
     changes = {
         "retries": 0,
         "expires": None,
         REPLAYS: headers.get(REPLAYS, 0) + 1,
-        ALONE: bool(alone),
+        ALONE: alone or headers.get(ALONE) or (has_failed_again and not headers.get(FAILED_ALONE)),
     }
     if PARKED in headers:
         changes["eta"] = None
@@ -167,6 +166,3 @@ class DeadLetter:
     @property
     def _accept(self) -> Any:
         return prepare_accept_content(self._app.conf.accept_content)
-
-    def __repr__(self) -> str:
-        return f"<DeadLetter: {self.task}[{self.id!r}] {self.error!r}>"
