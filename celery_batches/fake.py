@@ -18,13 +18,16 @@ from kombu import Connection
 from kombu.compression import decompress
 from kombu.serialization import prepare_accept_content
 
+from .client.dead_letters import Letter
+from .client.dead_letters import connection as letter_queues
+from .client.dead_letters.memory import MemoryQueue
 from .compat.producer import Outgoing, collect, using_backend
 from .compat.tasks import unproxied
 from .core.flush import members, only
 from .core.policy import Action, decide
 from .core.registry import Delivery
 from .core.schedule import Schedule
-from .message import Item, Parts, as_parts, build_request, read_call, time_in
+from .message import Item, Parts, RawMessage, as_parts, build_request, read_call, time_in
 from .options import Options
 from .request import Outcome, SimpleRequest, Status, cause_of
 from .run import aio
@@ -58,6 +61,7 @@ class FakeWorker:
     dead_letters: list[tuple[SimpleRequest, BaseException]] = field(default_factory=list)
     #: The task, arguments and keywords of each call that was sent to another task.
     other_calls: list[tuple[str, Any, Any]] = field(default_factory=list)
+    letters: list[tuple[Letter, Any]] = field(default_factory=list)
     _now: float = 0
     _inbox: list[Parts] = field(default_factory=list)
     #: They wait for ``advance``, or a body that always requeues would never let a call return.
@@ -176,6 +180,15 @@ class FakeWorker:
             action, parts = decide(outcome.status, policy).action, delivery.message
             if action is Action.DEAD_LETTER:
                 self.dead_letters.append((self._request(queue, parts), cause_of(outcome)))
+                message = RawMessage(None, None, as_parts, parts, 0)
+                notes = (
+                    repr(cause_of(outcome)),
+                    delivery.key,
+                    outcome.traceback,
+                    len(deliveries) == 1,
+                )
+                letter = Letter(delivery.task, delivery.id, "fake", message, *notes)
+                self.letters.append((letter, self.now()))
             elif action is Action.REQUEUE:
                 route = {**parts.delivery_info, "redelivered": True}
                 self._requeued.append(parts._replace(delivery_info=route))
@@ -244,7 +257,7 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
         return result
 
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("fake_worker has no remote control, and replays no dead letters")
+        raise NotImplementedError("fake_worker has no remote control")
 
     not_eager = {"task_always_eager": False}
     if app.namespace:
@@ -255,6 +268,6 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
         stack.enter_context(mock.patch.multiple(app, send_task=send, now=worker.now))
         stack.enter_context(mock.patch.dict(app.conf.changes, not_eager))
         stack.enter_context(mock.patch.object(app.control, "broadcast", refuse))
-        for each in tasks:
-            stack.enter_context(mock.patch.object(each, "replay_dead_letters", refuse))
+        letters = contextlib.nullcontext(MemoryQueue(worker.letters, worker.receive))
+        stack.enter_context(mock.patch.object(letter_queues, "open_queue", lambda task: letters))
         yield worker

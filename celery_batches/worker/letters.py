@@ -72,6 +72,7 @@ class Letters:
         self._settler.registry.move([d for d in errors if d.state is State.READY], Event.TAKE)
         for delivery, error in errors.items():
             letter = Letter(delivery.task, delivery.id, delivery.queue, delivery.message, error)
+            letter = letter._replace(key=delivery.key)
             outbox.letters[delivery] = letter
         if then and time.monotonic() < outbox.backoff.until:
             then()
@@ -143,7 +144,7 @@ class Letters:
         for queue, outbox in self._outboxes.items():
             if now >= outbox.next_review:
                 ttl = queue.options.dead_letter_ttl or math.inf
-                outbox.next_review = now + min(max(ttl / 4, 1), _REMIND_EVERY)
+                outbox.next_review = now + min(max(ttl / 4, 1), dead_letters.MEASURE_EVERY)
                 due[queue] = now >= outbox.next_reminder
                 if due[queue]:
                     outbox.next_reminder = now + _REMIND_EVERY
@@ -186,9 +187,10 @@ class Letters:
                     if ttl and (count := dead_letters.expire(queue.task, stored, ttl)):
                         text = "Dropped %d dead letters of %s that were older than %gs"
                         logger.warning(text, count, queue.name, ttl)
+                    dead_letters.measure(queue.task, stored)
                     if remind and stored.name not in counted and (count := stored.count()):
                         counted.add(stored.name)
-                        text = "%d dead letters wait in %s: see %s.replay_dead_letters()"
+                        text = "%d dead letters wait in %s: see celery batches dead list %s"
                         logger.warning(text, count, stored.name, queue.name)
         except Exception as exc:
             logger.info("Could not look at the dead letters: %r", exc)
