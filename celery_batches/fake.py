@@ -17,6 +17,9 @@ from kombu import Connection
 from kombu.compression import decompress
 from kombu.serialization import prepare_accept_content
 
+from .client.dead_letters import Letter
+from .client.dead_letters import connection as letter_queues
+from .client.dead_letters.memory import MemoryQueue
 from .compat.producer import Outgoing, collect, using_backend
 from .compat.tasks import unproxied
 from .core.clock import ManualClock
@@ -30,8 +33,10 @@ from .options import Options
 from .request import ALONE, Outcome, SimpleRequest, Status, cause_of
 from .run import aio
 from .run.batch import record_unfinished, run_items
+from .run.errors import Errors
 from .run.protocol import Batch, Ending
 from .task import Batches
+from .worker.letters import letter_of
 from .worker.places import place_of, reads_requests
 from .worker.tasks import config_of
 
@@ -53,6 +58,8 @@ class FakeWorker:
     dead_letters: list[tuple[SimpleRequest, BaseException]] = field(default_factory=list)
     #: The task, arguments and keywords of each call that was sent to another task.
     other_calls: list[tuple[str, Any, Any]] = field(default_factory=list)
+    #: Those of them that are still in the queue, each with its time.
+    letters: list[tuple[Letter, Any]] = field(default_factory=list)
     _clock: ManualClock = field(default_factory=ManualClock)
     _inbox: list[Parts] = field(default_factory=list)
     #: They wait for ``advance``, or a body that always requeues would never let a call return.
@@ -131,6 +138,7 @@ class FakeWorker:
         now = self._clock.now
         message = RawMessage(None, None, as_parts, parts, 0)
         delivery = Delivery(headers["task"], headers["id"], message, now, claimed=True)
+        delivery.queue = "fake"
         delivery.alone = bool(headers.get(ALONE))
         delivery.expires = self._seconds(time_in(headers, "expires"))
         if now + _SLACK < (due := self._seconds(time_in(headers, "eta"))) < math.inf:
@@ -181,7 +189,10 @@ class FakeWorker:
             outbox, deliveries = settlement.to_publish.popitem()
             for delivery in deliveries:
                 assert delivery.failure is not None
-                self.dead_letters.append((self._request(delivery), cause_of(delivery.failure)))
+                cause = cause_of(delivery.failure)
+                self.dead_letters.append((self._request(delivery), cause))
+                letter = letter_of(delivery, delivery.failure._replace(value=Errors()[cause].text))
+                self.letters.append((letter, self.now()))
             settlement.published(outbox, deliveries)
         for delivery in settlement.owed.get(BrokerAction.REQUEUE, ()):
             parts = delivery.message.parts()
@@ -248,7 +259,7 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
         return result
 
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("fake_worker has no remote control, and replays no dead letters")
+        raise NotImplementedError("fake_worker has no remote control")
 
     not_eager = {"task_always_eager": False}
     if app.namespace:
@@ -259,6 +270,6 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
         stack.enter_context(mock.patch.multiple(app, send_task=send, now=worker.now))
         stack.enter_context(mock.patch.dict(app.conf.changes, not_eager))
         stack.enter_context(mock.patch.object(app.control, "broadcast", refuse))
-        for each in tasks:
-            stack.enter_context(mock.patch.object(each, "replay_dead_letters", refuse))
+        letters = contextlib.nullcontext(MemoryQueue(worker.letters, worker.receive))
+        stack.enter_context(mock.patch.object(letter_queues, "open_queue", lambda task: letters))
         yield worker

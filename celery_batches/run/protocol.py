@@ -120,10 +120,14 @@ class Report(NamedTuple):
     error: bytes | None = None
 
 
+#: In a report, the options of an outcome whose error is among the task's ``throws``.
+EXPECTED = {"expected": True}
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
 
 def report_of(ending: Ending, task: Any, batch: Batch, runtime: float) -> Report:
+    throws = tuple(task.throws)
+
     def as_text(outcome: Outcome) -> Outcome:
         status, value, traceback, _ = outcome
         if status is Status.SUCCEEDED:
@@ -135,7 +139,8 @@ def report_of(ending: Ending, task: Any, batch: Batch, runtime: float) -> Report
             return outcome
         cause = cause_of(outcome)
         text = "None" if isinstance(cause, Retry) else ending.errors[cause].text
-        return Outcome(status, text, traceback if batch.events else None)
+        # The log shows no traceback for an error in ``throws``, so a dead letter has none either.
+        return Outcome(status, text, traceback, EXPECTED if isinstance(cause, throws) else None)
 
     report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health)
     if ending.cause is None or ending.health is not Health.FAILED:

@@ -11,7 +11,9 @@ from celery.exceptions import ImproperlyConfigured
 from ..brokers.stored import Refused
 from ..client import dead_letters
 from ..client.dead_letters import Letter
+from ..core.policy import Outcome
 from ..core.registry import Delivery
+from ..run.protocol import EXPECTED
 from .background import Background
 from .context import Context, Part
 from .tasks import BatchTask
@@ -28,10 +30,19 @@ class _Care:
     next_reminder: float = -math.inf
 
 
-def letter_of(delivery: Delivery) -> Letter:
-    assert delivery.failure is not None
-    error = str(delivery.failure.value)
-    return Letter(delivery.task, delivery.id, delivery.queue, delivery.message, error)
+def letter_of(delivery: Delivery, failure: Outcome | None = None) -> Letter:
+    failure = failure or delivery.failure
+    assert failure is not None
+    return Letter(
+        delivery.task,
+        delivery.id,
+        delivery.queue,
+        delivery.message,
+        str(failure.value),
+        delivery.key,
+        None if failure.options == EXPECTED else failure.traceback,
+        delivery.alone,
+    )
 
 
 class Letters(Part):
@@ -75,7 +86,7 @@ class Letters(Part):
         for batch_task, care in self._watched.items():
             if now >= care.next_review:
                 ttl = batch_task.options.dead_letter_ttl or math.inf
-                care.next_review = now + min(max(ttl / 4, 1), _REMIND_EVERY)
+                care.next_review = now + min(max(ttl / 4, 1), dead_letters.MEASURE_EVERY)
                 due[batch_task] = now >= care.next_reminder
                 if due[batch_task]:
                     care.next_reminder = now + _REMIND_EVERY
@@ -109,9 +120,10 @@ class Letters(Part):
                     if ttl and (count := dead_letters.expire(batch_task.task, stored, ttl)):
                         text = "Dropped %d dead letters of %s that were older than %gs"
                         logger.warning(text, count, batch_task.name, ttl)
+                    dead_letters.measure(batch_task.task, stored)
                     if remind and stored.name not in counted and (count := stored.count()):
                         counted.add(stored.name)
-                        text = "%d dead letters wait in %s: see %s.replay_dead_letters()"
+                        text = "%d dead letters wait in %s: see celery batches dead list %s"
                         logger.warning(text, count, stored.name, batch_task.name)
         except Exception as exc:
             logger.info("Could not look at the dead letters: %r", exc)

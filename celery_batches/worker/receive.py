@@ -17,11 +17,12 @@ from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from ..brokers import Receive
+from ..client.dead_letters.letter import PARKED
 from ..core import redelivery
 from ..core.crashes import HEADER, Crashes
 from ..core.engine import Place
 from ..core.policy import Outcome, Status
-from ..core.registry import Delivery, State
+from ..core.registry import Delivery, Event, State
 from ..core.schedule import UNREAD
 from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
 from ..request import ALONE
@@ -58,6 +59,8 @@ class Receiver(Part):
         #: claim, and in which epoch.
         self._stamp: tuple[float, float, object] = 0, 0, None
         self._with_arrivals: set[BatchTask] = set()
+        #: Dead letters that have failed again here, for this worker consumes their queue.
+        self._parked: list[Delivery] = []
 
     def strategy(self, batch_task: BatchTask) -> Callable[..., None]:
         """Return the handler to which Celery gives the task's messages."""
@@ -146,7 +149,10 @@ class Receiver(Part):
     def admit(self, batch_task: BatchTask, delivery: Delivery, needs: Needs, plain: bool) -> None:
         """Read what is needed of a registered message, and give it to the engine."""
         try:
-            parts, headers = self._read(delivery, needs, plain)
+            parts = delivery.message.parts(body_only=plain and not needs.headers)
+            if PARKED in parts.headers and self._park(delivery, parts):
+                return
+            headers = self._read(delivery, parts, needs, plain)
         except Exception as exc:
             self._requests.reject_malformed(delivery, exc)
             return
@@ -165,8 +171,22 @@ class Receiver(Part):
         elif place := self.classify(batch_task, delivery, parts):
             self._place(batch_task, delivery, place)
 
-    def _read(self, delivery: Delivery, needs: Needs, plain: bool) -> tuple[Parts, dict[str, Any]]:
-        parts = delivery.message.parts(body_only=plain and not needs.headers)
+    def _park(self, delivery: Delivery, parts: Parts) -> bool:
+        """Leave it unread until its ETA, or one that cannot be read would fail in a spin."""
+        delivery.eta = _eta_in(parts.headers)
+        if delivery.eta:
+            self._parked += self.registry.move([delivery], Event.DEFER)
+        return bool(delivery.eta)
+
+    def admit_parked(self) -> None:
+        waiting = [delivery for delivery in self._parked if delivery.state is State.SCHEDULED]
+        now = time.monotonic()
+        self._parked = [delivery for delivery in waiting if (delivery.eta or 0) > now]
+        for delivery in self.registry.move([d for d in waiting if (d.eta or 0) <= now], Event.DUE):
+            batch_task = self.tasks.batches[delivery.task]
+            self.admit(batch_task, delivery, self._needs(batch_task), plain=False)
+
+    def _read(self, delivery: Delivery, parts: Parts, needs: Needs, plain: bool) -> dict[str, Any]:
         headers = parts.headers
         if not plain:
             # Protocol 2 always has these two, and the others may have them in the body.
@@ -178,7 +198,7 @@ class Receiver(Part):
             delivery.request = self._requests.celery_request(delivery)
         elif needs.body:
             read_call(parts, self._requests.accept)
-        return parts, headers
+        return headers
 
     def _take_history(self, delivery: Delivery, parts: Parts) -> None:
         broker = self.connector.broker
@@ -285,5 +305,11 @@ def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> None:
     delivery.alone = bool(headers.get(ALONE))
     if expires := time_in(headers, "expires"):
         delivery.expires = expires.timestamp()
-    if (eta := time_in(headers, "eta")) and (wait := eta.timestamp() - time.time()) > 0:
-        delivery.eta = time.monotonic() + wait
+    delivery.eta = _eta_in(headers)
+
+
+def _eta_in(headers: dict[str, Any]) -> float | None:
+    """Return the ETA on the monotonic clock, if it is still to come."""
+    eta = time_in(headers, "eta")
+    wait = eta.timestamp() - time.time() if eta else 0
+    return time.monotonic() + wait if wait > 0 else None

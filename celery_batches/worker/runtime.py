@@ -293,6 +293,7 @@ class Runtime(Part):
         self._next_round = now + 0.9 * TICK
         metrics.watch(self.registry)
         self._ordinary.requeue_unrecorded()
+        self._receiver.admit_parked()
         self._letters.review(now)
         is_resized = self.engine.slots != self._pool.most_slots
         self.engine.slots = self._pool.most_slots
