@@ -9,7 +9,7 @@ LAST_TRIES = 3
 
 class Phase(IntEnum):
     WORKING = 0  # jobs run that may still end in time
-    POLLING = 1  # a long poll is open, and would take what was just handed back
+    POLLING = 1  # calls are under way, or a long poll that would take what was handed back
     SETTLING = 2  # the broker has yet to hear of some deliveries
     DONE = 3
 

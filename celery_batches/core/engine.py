@@ -189,6 +189,9 @@ class Engine:
         if when < queue.timer:
             queue.timer = when
             heapq.heappush(self._timers, (when, next(self._numbers), queue))
+        if len(self._timers) > 4 * len(self.queues):  # a far ETA is pushed again after each flush
+            current = {each: (at, n, each) for at, n, each in self._timers if at == each.timer}
+            self._timers = sorted(current.values())
         return commands
 
     def _take_failed(self, queue: TaskQueue) -> list[Record]:

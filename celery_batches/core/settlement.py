@@ -32,6 +32,8 @@ class Outbox(NamedTuple):
 
     task: str
     letters: bool
+    #: Its copies stand for a requeue or a hand-back, not for a request that could have stayed.
+    returns: bool = False
 
 
 class Settlement:
@@ -48,11 +50,11 @@ class Settlement:
         self._history = history
         self._on_leave = on_leave
         self.traits = Traits()
-        # These three are the commands. Whoever carries one out takes it from here.
+        # These two are the commands. Whoever carries one out takes it from here.
         self.owed: defaultdict[BrokerAction, list[Delivery]] = defaultdict(list)
         self.to_publish: defaultdict[Outbox, list[Delivery]] = defaultdict(list)
-        #: A user's ``Request`` class is to settle these, which it does by calling ``settle``.
-        self.to_ask: list[tuple[Delivery, BrokerAction]] = []
+        #: Has a delivery's ``Request`` settle it, which calls ``settle``. False if that fails.
+        self.ask_request: Callable[[Delivery, BrokerAction], bool] = lambda *_: False
 
     def settle(self, deliveries: Sequence[Delivery], action: BrokerAction) -> None:
         """Ack, reject or requeue. The first action on a delivery is the one that counts."""
@@ -69,7 +71,8 @@ class Settlement:
                 direct.append(delivery)
             elif not delivery.asked:  # or it was at an early ack, and has chosen when to pass it on
                 delivery.asked = True
-                self.to_ask.append((delivery, action))
+                if not self.ask_request(delivery, action):
+                    direct.append(delivery)
         self.settle(direct, action)
 
     def finish(
@@ -106,19 +109,21 @@ class Settlement:
         self._owe(self._leave(staying, Event.LET_GO), BrokerAction.HAND_BACK)
         return present
 
-    def copy(self, deliveries: Sequence[Delivery]) -> None:
+    def copy(self, deliveries: Sequence[Delivery], returns: bool = False) -> None:
         """Replace messages by copies, which join the back of their queue."""
         allowed = self.traits.takes_copies
         for delivery in self._leave(
             [d for d in deliveries if allowed or not d.claimed], Event.PUBLISH
         ):
-            self.to_publish[Outbox(delivery.task, letters=False)].append(delivery)
+            self.to_publish[Outbox(delivery.task, False, returns)].append(delivery)
 
-    def set_on_trial(self, deliveries: Sequence[Delivery], on_trial: bool) -> None:
+    def set_on_trial(
+        self, deliveries: Sequence[Delivery], on_trial: bool, returns: bool = False
+    ) -> None:
         for delivery in deliveries:
             if delivery.crashes:
                 delivery.crashes = delivery.crashes._replace(on_trial=int(on_trial))
-        self.copy(deliveries)
+        self.copy(deliveries, returns)
 
     def dead_letter(self, delivery: Delivery, failure: Outcome) -> None:
         if delivery.lost:  # it may yet succeed on another worker, so the letter is left to that
@@ -137,6 +142,24 @@ class Settlement:
     def put_back(self, name: BrokerAction | Outbox, deliveries: list[Delivery]) -> None:
         """Take back the part of a command that the broker has not accepted."""
         (self.to_publish[name] if isinstance(name, Outbox) else self.owed[name])[:0] = deliveries
+
+    def refused(self, outbox: Outbox, deliveries: list[Delivery], can_stay: bool) -> list[Delivery]:
+        """Do without a copy where that is safe, and have the rest tried again.
+
+        Returns those that are ready again and are to be placed, if they ``can_stay``.
+        """
+        is_needed = outbox.letters or self.traits.returns_by_copy
+        may_requeue = outbox.returns or can_stay  # if it came back at once, it would be dropped
+        spared = [d for d in deliveries if d.claimed and (may_requeue or not d.near_limit)]
+        spared = self._registry.move(() if is_needed else spared, Event.PUBLISHED)
+        if left := [delivery for delivery in deliveries if delivery.state is State.PUBLISHING]:
+            self.put_back(outbox, left)
+        if can_stay and not outbox.returns:
+            for delivery in spared:
+                delivery.near_limit = False
+            return self._registry.move(spared, Event.RERUN)
+        self._owe(self._leave(spared, Event.LET_GO), BrokerAction.HAND_BACK)
+        return []
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         """Drop deliveries that are no longer this worker's to settle."""
@@ -184,7 +207,7 @@ class Settlement:
             if counted or self.traits.returns_by_copy or not delivery.claimed:
                 delivery.redelivered = True
                 delivery.failure = None
-                self.set_on_trial([delivery], False)
+                self.set_on_trial([delivery], False, returns=True)
 
     def _leave(self, deliveries: Sequence[Delivery], event: Event) -> list[Delivery]:
         for delivery in deliveries:

@@ -15,7 +15,7 @@ from ..compat import hooks
 from ..compat import pool as pools
 from ..compat.consumer import stopping
 from ..core.engine import Engine
-from ..core.registry import IN_POOL, Delivery
+from ..core.registry import GONE, IN_POOL, Delivery
 from ..core.slots import PoolKind, Slots
 from ..run.batch import exception_info
 from ..run.stop_signals import expect_signal, run_protected
@@ -225,7 +225,7 @@ class Pool(Part):
         """End a job that is not to blame for it, and return what has not been acked."""
         live = self.abort(job)
         self._settler.hand_back([delivery for delivery in live if delivery.returnable])
-        self.settlement.forget(live)
+        self.settlement.forget([delivery for delivery in live if delivery.state not in GONE])
 
     def withdraw(self, job: Job, deliveries: list[Delivery]) -> None:
         chosen = set(deliveries)

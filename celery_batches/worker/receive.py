@@ -165,9 +165,7 @@ class Receiver(Part):
         if delivery.state is State.DONE:  # the user's code has settled it
             return
         if delivery.redelivered or batch_task.arrivals:
-            batch_task.arrivals[delivery] = parts
-            self._with_arrivals.add(batch_task)
-            self.loop.wake()
+            self._arrive(delivery, parts)
         elif place := self.classify(batch_task, delivery, parts):
             self._place(batch_task, delivery, place)
 
@@ -235,6 +233,16 @@ class Receiver(Part):
             startup.warn_of_wait(broker, batch_task.name, batch_task.options, wait, "an ETA")
 
     # Arrivals
+
+    def readmit(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            self._arrive(delivery, delivery.message.parts())
+
+    def _arrive(self, delivery: Delivery, parts: Parts) -> None:
+        batch_task = self.tasks.batches[delivery.task]
+        batch_task.arrivals[delivery] = parts
+        self._with_arrivals.add(batch_task)
+        self.loop.wake()
 
     def sort_out_arrivals(self) -> None:
         while self._with_arrivals:

@@ -72,6 +72,7 @@ class Runtime(Part):
         requests = Requests(context)
         self._leases = leases = Leases(context, renewer, pool, settler, requests)
         self._receiver = receiver = Receiver(context, requests, notes)
+        settler.readmit = receiver.readmit
         reporter = Reporter(context, pool, settler, notes, requests, letters)
         self._dispatcher = Dispatcher(
             context, pool, settler, notes, requests, receiver, leases, reporter
@@ -279,6 +280,7 @@ class Runtime(Part):
         self._receiver.sort_out_arrivals()
         self._leases.outrun_consumer_timeout(broker)
         self._dispatcher.dispatch()
+        self.loop.run_posted()  # on the solo pool a task has run, and its lease has been renewed
         self._settler.send(fatal=broker.connection_errors)
 
         self.loop.wake_at(self.engine.next_look())

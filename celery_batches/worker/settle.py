@@ -15,7 +15,7 @@ from functools import partial
 from operator import attrgetter
 
 from ..brokers import PATIENCE, Broker
-from ..core.chunks import abridged
+from ..core.chunks import abridged, chunks
 from ..core.clock import Backoff
 from ..core.registry import BrokerAction, Delivery, State
 from ..core.settlement import Outbox
@@ -27,6 +27,9 @@ from .notes import Notes
 from .renewal import Renewer
 
 logger = logging.getLogger(__name__)
+
+#: Where each message may take a call: how many go together, so that progress can be seen.
+_AT_A_TIME = 50
 
 Errors = tuple[type[BaseException], ...]
 #: Takes out of the list what the broker has accepted, if it raises.
@@ -49,14 +52,23 @@ class _Lane:
 class Settler(Part):
     def __init__(self, context: Context, notes: Notes, letters: Letters, renewer: Renewer) -> None:
         super().__init__(context)
+        self.settlement.ask_request = _ask_request
         self._notes = notes
         self._letters = letters
         self._renewer = renewer
         self._background = Background(self.consumer.app, "batches-settle")
         self._lanes: defaultdict[BrokerAction | Outbox, _Lane] = defaultdict(_Lane)
         self._timed_out = -math.inf
-        #: How many calls are under way on other threads.
-        self.calls = 0
+        self._last_answer = -math.inf
+        #: The calls that are under way, each with what it is for.
+        self.calls: dict[object, tuple[BrokerAction | Outbox, list[Delivery]]] = {}
+        #: Is given the requests of batch tasks that stay, because their copy was refused.
+        self.readmit: Callable[[list[Delivery]], None] = lambda deliveries: None
+
+    @property
+    def is_progressing(self) -> bool:
+        """Whether calls are under way to a broker that has just answered one."""
+        return bool(self.calls) and time.monotonic() < self._last_answer + PATIENCE
 
     @property
     def is_owing(self) -> bool:
@@ -90,7 +102,6 @@ class Settler(Part):
 
     def send(self, fatal: Errors = ()) -> None:
         """Send what is owed, acks first. After an error it stays owed, and ``fatal`` is raised."""
-        self._ask_requests()
         self._notes.write()  # first, for whoever gets a message next may look at once
         if not (broker := self.connector.latest):
             return
@@ -104,6 +115,9 @@ class Settler(Part):
 
     def give_up(self) -> None:
         """Say what the broker was never told."""
+        for name, deliveries in self.calls.values():
+            if isinstance(name, BrokerAction):
+                self.settlement.put_back(name, deliveries)
         for action, deliveries in self.settlement.owed.items():
             logger.error(
                 "The broker cannot be reached to %s %d messages, which return when their claim "
@@ -111,21 +125,6 @@ class Settler(Part):
                 *(action.value, len(deliveries), describe(deliveries, len(deliveries))),
             )
         self.settlement.owed.clear()
-
-    def _ask_requests(self) -> None:
-        asked = self.settlement.to_ask
-        self.settlement.to_ask = []
-        for delivery, action in asked:
-            if not (request := delivery.request):  # it has been settled meanwhile
-                continue
-            try:
-                if action is BrokerAction.ACK:
-                    request.acknowledge()
-                else:
-                    request.reject(requeue=action is BrokerAction.REQUEUE)
-            except Exception:
-                logger.exception("Error in the Request of %s[%s]", delivery.task, delivery.id)
-                self.settlement.settle([delivery], action)
 
     def _settle(self, broker: Broker, action: BrokerAction, fatal: Errors) -> None:
         if action is BrokerAction.FORGET:
@@ -137,7 +136,8 @@ class Settler(Part):
                 call = partial(broker.settle, action)
             # kombu sees to a reject itself, and its channel serves one thread.
             is_slow = broker.settles_slowly and action is not BrokerAction.REJECT
-            self._start(action, call, deliveries, self._background if is_slow else None, fatal)
+            for part in chunks(deliveries, _AT_A_TIME) if is_slow else [deliveries]:
+                self._start(action, call, list(part), self._background if is_slow else None, fatal)
 
     def _hand_back(self, broker: Broker, deliveries: list[Delivery]) -> None:
         deliveries.sort(key=attrgetter("serial"))
@@ -156,7 +156,8 @@ class Settler(Part):
         else:
             deliveries.sort(key=attrgetter("serial"))
             thread = self._background if broker.publishes_slowly else None
-            self._start(outbox, broker.publish, deliveries, thread)
+            for part in chunks(deliveries, _AT_A_TIME) if broker.settles_slowly else [deliveries]:
+                self._start(outbox, broker.publish, list(part), thread)
 
     def _start(
         self,
@@ -167,10 +168,11 @@ class Settler(Part):
         fatal: Errors = (),
     ) -> None:
         lane = self._lanes[name]
-        ended = partial(self._ended, name, deliveries, lane.callbacks, time.monotonic())
+        token = object()
+        self.calls[token] = name, deliveries
+        ended = partial(self._ended, token, lane.callbacks, time.monotonic())
         lane.callbacks = []
         lane.calls += 1
-        self.calls += 1
         if thread:
             thread.call(lambda: self.loop.post(ended, *_attempt(call, deliveries, thread.lock)))
             return
@@ -179,8 +181,7 @@ class Settler(Part):
 
     def _ended(
         self,
-        name: BrokerAction | Outbox,
-        given: list[Delivery],
+        token: object,
         callbacks: list[Callable[[], None]],
         began: float,
         left: list[Delivery],
@@ -188,19 +189,15 @@ class Settler(Part):
         fatal: Errors = (),
     ) -> None:
         broker = self.connector.broker
+        name, given = self.calls.pop(token)
         lane = self._lanes[name]
         lane.calls -= 1
-        self.calls -= 1
         # What the broker waits for is tried each second, for its claim is running out.
-        lane.backoff.record(time.monotonic(), bool(left), None if isinstance(name, Outbox) else 1)
-        if isinstance(name, Outbox):
-            unsent = set(left)
-            self.settlement.published(name, [each for each in given if each not in unsent])
-            self.loop.wake()
-        elif broker.settles_slowly:
-            broker.forget(given)
-        if left:
-            self.settlement.put_back(name, left)
+        lane.backoff.record(time.monotonic(), bool(left), None if _is_letters(name) else 1)
+        self._tell_engine(name, given, left)
+        if not left:
+            self._last_answer = time.monotonic()
+        else:
             if isinstance(error, fatal):
                 raise error
             self._log_refusal(name, len(left), error)
@@ -210,6 +207,20 @@ class Settler(Part):
         for callback in callbacks:
             callback()
 
+    def _tell_engine(
+        self, name: BrokerAction | Outbox, given: list[Delivery], left: list[Delivery]
+    ) -> None:
+        if isinstance(name, Outbox):
+            unsent = set(left)
+            self.settlement.published(name, [each for each in given if each not in unsent])
+            self.readmit(self.settlement.refused(name, left, name.task in self.tasks.batches))
+            self.loop.wake()
+            return
+        if self.connector.broker.settles_slowly:
+            self.connector.broker.forget(given)
+        if left:
+            self.settlement.put_back(name, left)
+
     def _log_refusal(self, name: BrokerAction | Outbox, count: int, error: object) -> None:
         if isinstance(name, BrokerAction):
             logger.warning("Could not %s %d messages: %r", name.value, count, error)
@@ -218,6 +229,18 @@ class Settler(Part):
             logger.error(text, count, self.tasks.options[name.task].dead_letter_queue, error)
         else:
             logger.warning("Could not queue a copy of %d messages: %r", count, error)
+
+
+def _ask_request(delivery: Delivery, action: BrokerAction) -> bool:
+    try:
+        if action is BrokerAction.ACK:
+            delivery.request.acknowledge()
+        else:
+            delivery.request.reject(requeue=action is BrokerAction.REQUEUE)
+    except Exception:
+        logger.exception("Error in the Request of %s[%s]", delivery.task, delivery.id)
+        return False
+    return True
 
 
 def _is_letters(name: BrokerAction | Outbox) -> bool:

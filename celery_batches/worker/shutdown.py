@@ -100,12 +100,12 @@ class Shutdown(Part):
         settler.hand_back([delivery for delivery in held if delivery.returnable])
         if not settler.has_timed_out:
             settler.end_backoffs(letters=not self._drained)
-            self._wait_while(lambda: settler.calls > 0)
+            self._wait_while(lambda: bool(settler.calls))
         if lost := self.settlement.stop_publishing():
             text = "The broker has not taken the copies or dead letters of acked requests: %s"
             logger.error(text, describe(lost, len(lost)))  # all, for this is their last trace
         if not settler.has_timed_out:
-            self._wait_while(lambda: settler.calls > 0)
+            self._wait_while(lambda: bool(settler.calls))
         settler.give_up()
         broker = self.connector.latest
         try:
@@ -121,7 +121,8 @@ class Shutdown(Part):
             self.loop.run_posted()
             if not self._settler.has_timed_out:
                 self._settler.send()
-            if not is_busy() or time.monotonic() > deadline:
+            is_late = time.monotonic() > deadline and not self._settler.is_progressing
+            if is_late or not is_busy():
                 return
             time.sleep(0.01)
 
@@ -192,7 +193,8 @@ class Shutdown(Part):
         counts = self.registry.counts
         to_flush = any(counts[queue.name][State.READY] for queue in self.engine.flushing or ())
         working = bool(to_flush or self._pool.jobs or (drain.is_cold and state.active_requests))
-        polling = bool(broker and broker.fetching) and len(self._postponed) < 2
+        is_open = bool(broker and broker.fetching) or self._settler.is_progressing
+        polling = is_open and len(self._postponed) < 2
         owing = self._settler.is_owing and not self._settler.has_timed_out
         return drain.phase(now, working, polling, owing)
 
