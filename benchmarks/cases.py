@@ -138,8 +138,6 @@ QUIET = Table(
             "Two a second",
             [
                 ours("default", trickle, **SPARSE),
-                ours("no lease", trickle, lease=None, **SPARSE),
-                ours("fast path off", trickle, conf={"batches_fast_path": False}, **SPARSE),
             ],
             once=True,
         ),
@@ -192,6 +190,11 @@ GROWTH = Table(
                 ours("4", backlog, count=10_000, keys=4),
                 ours("10,000", backlog, count=10_000, keys=4, waiting=10_000),
             ],
+        ),
+        Case(
+            "many-tasks",
+            "Tasks, in batches of 100",
+            [ours(f"{n}", backlog, count=20_000, size=100, tasks=n) for n in (1, 20, 200)],
         ),
         Case(
             "batch-size",

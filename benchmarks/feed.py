@@ -11,15 +11,16 @@ import amqp
 class Feed:
     """Make it before a worker consumes, which would take the original."""
 
-    def __init__(self, cluster, task="work", padding="", **options):
+    def __init__(self, cluster, task="work", padding="", tasks=1, **options):
         self.queue = options.get("queue", cluster.queue)
         self.padding = padding
+        self.names = [f"{task}{number or ''}" for number in range(tasks)]
         cluster.app.send_task(task, (0, padding), **options)
 
     def stamp(self, number, body, headers, properties):
         """Give the original a new identity, in place, and return its new body."""
         task_id = str(uuid.uuid4())
-        headers.update(id=task_id, root_id=task_id)
+        headers.update(id=task_id, root_id=task_id, task=self.names[number % len(self.names)])
         properties["correlation_id"] = task_id
         return body.replace(b"[[0,", b"[[%d," % number, 1)
 

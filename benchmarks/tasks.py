@@ -48,7 +48,8 @@ else:
     given = dict(options["work"]) if is_ours else {"acks_late": True, **options["work"]}
     if keys := given.pop("keys", None):
         given["flush_key"] = lambda r: ~r.args[0] if r.args[1] else r.args[0] % keys
-    app.task(name="work", base=celery_batches.Batches, **given)(run_batch)
+    for number in range(given.pop("tasks", 1)):
+        app.task(name=f"work{number or ''}", base=celery_batches.Batches, **given)(run_batch)
 
 
 @worker_ready.connect

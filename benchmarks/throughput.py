@@ -21,9 +21,10 @@ def backlog(
     """Drain a full queue, beside ``waiting`` requests that have a far ETA, or a key each."""
     # Whole batches only, so that the last does not wait for its interval.
     batched = contender != ORDINARY and task == "work" and not cap
-    count = lab.scaled(count, size * options.get("keys", 1) if batched else 1)
+    tasks = options.get("tasks", 1)
+    count = lab.scaled(count, size * options.get("keys", tasks) if batched else 1)
     with lab.run(contender, broker) as run:
-        feed = run.feed(task=task, padding="x" * padding)
+        feed = run.feed(task=task, padding="x" * padding, tasks=tasks)
         if waiting:
             waiting = lab.scaled(waiting, size)
             run.feed(**{"padding": "own key"} if "keys" in options else {"countdown": 1800}).fill(

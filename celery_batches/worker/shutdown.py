@@ -102,8 +102,10 @@ class Shutdown(Part):
             settler.end_backoffs(letters=not self._drained)
             self._wait_while(lambda: bool(settler.calls))
         if lost := self.settlement.stop_publishing():
-            text = "The broker has not taken the copies or dead letters of acked requests: %s"
-            logger.error(text, describe(lost, len(lost)))  # all, for this is their last trace
+            logger.error(
+                "The broker has taken no copy or dead letter of %d messages, which are lost: %s",
+                *(len(lost), describe(lost, len(lost))),  # all, for this is their last trace
+            )
         if not settler.has_timed_out:
             self._wait_while(lambda: bool(settler.calls))
         settler.give_up()

@@ -10,6 +10,7 @@ from t.harness.options import NEVER
 from t.harness.process import wait_for
 
 MEDDLING = "t.integration.apps.meddling"
+REFUSING = "t.integration.apps.refusing_copies"
 FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
 
 
@@ -48,6 +49,20 @@ def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, pro
     worker.holds(4)
     cluster.send("batch", range(4, 6))
     assert cluster.wait(4) == [0, 1, 4, 5]
+
+
+@on("quorum")
+def test_a_request_whose_copy_is_refused_runs_where_it_is(cluster, proxy):
+    cluster.queues[cluster.queue]["x-delivery-limit"] = 2
+    conf = cluster.behind(proxy)
+    worker = cluster.worker(module=REFUSING, conf=conf, batch={"flush_every": 2})
+    cluster.send("batch", [0])
+    worker.holds(1)
+    worker.reconnect(proxy.cut)
+    worker.wait_for_log("Could not queue a copy of 1 messages")
+    cluster.send("batch", [1])
+    assert cluster.wait(2) == [0, 1]
+    cluster.assert_nothing_left()
 
 
 @pytest.mark.parametrize("what", ["retry", "link"])

@@ -296,3 +296,17 @@ def test_workers_of_1_1_share_the_broker_and_their_letters_replay(cluster):
     cluster.worker(env=baseline.released(baseline.V1_1), batch=options)
     assert cluster.wait(6) == list(range(6))
     cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("do", ["raise", "requeue"])
+@across("redis/threads", "redis/gevent")
+def test_an_early_ack_through_a_request_comes_before_the_end_of_a_quick_run(cluster, pool, do):
+    options = {"flush_every": 2, "acks_late": False, "isolate_failures": True}
+    cluster.worker(module="t.integration.apps.listening", pool=pool, batch=options)
+    for n in range(0, 20, 2):
+        cluster.send("batch", [n], do=do)
+        cluster.send("batch", [n + 1])
+    if do == "raise":
+        wait_for(lambda: cluster.dead() == 10, "a letter for each bad request")
+    else:
+        wait_for(lambda: len(cluster.numbers("start")) == 30, "each to run again")
