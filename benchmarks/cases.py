@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from .dead_letters import dead_letters
 from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
 from .publishing import publish
@@ -137,8 +138,6 @@ QUIET = Table(
             "Two a second",
             [
                 ours("default", trickle, **SPARSE),
-                ours("no lease", trickle, lease=None, **SPARSE),
-                ours("fast path off", trickle, conf={"batches_fast_path": False}, **SPARSE),
             ],
             once=True,
         ),
@@ -191,6 +190,11 @@ GROWTH = Table(
                 ours("4", backlog, count=10_000, keys=4),
                 ours("10,000", backlog, count=10_000, keys=4, waiting=10_000),
             ],
+        ),
+        Case(
+            "many-tasks",
+            "Tasks, in batches of 100",
+            [ours(f"{n}", backlog, count=20_000, size=100, tasks=n) for n in (1, 20, 200)],
         ),
         Case(
             "batch-size",
@@ -299,8 +303,23 @@ RENEWAL = Table(
     ],
 )
 
+DEAD_LETTERS = Table(
+    "Dead letters",
+    "``celery batches dead``, and then ``replay``, on Redis, each with its start-up. On the shared "
+    "queue every second letter is another task's, and stays.",
+    ("count", "summary", "replay", "memory"),
+    cases=[
+        Case(
+            f"dead-letters{'-shared' * (tasks > 1)}",
+            title,
+            [ours(f"{n:,}", dead_letters, count=n, tasks=tasks) for n in (10_000, 100_000)],
+        )
+        for title, tasks in [("Own queue", 1), ("Shared queue", 2)]
+    ],
+)
+
 TABLES = (
     *(BACKLOG, OPTIONS, TRICKLE, QUIET, SERVING, DJANGO, PUBLISHING),
-    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL),
+    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL, DEAD_LETTERS),
 )
 CASES = {case.name: case for table in TABLES for case in table.cases}

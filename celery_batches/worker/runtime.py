@@ -73,6 +73,7 @@ class Runtime(Part):
         requests = Requests(context)
         self._leases = leases = Leases(context, renewer, pool, settler, requests)
         self._receiver = receiver = Receiver(context, requests, notes)
+        settler.readmit = receiver.readmit
         reporter = Reporter(context, pool, settler, notes, requests, letters)
         self._dispatcher = Dispatcher(
             context, pool, settler, notes, requests, receiver, leases, reporter
@@ -280,6 +281,7 @@ class Runtime(Part):
         self._receiver.sort_out_arrivals()
         self._leases.outrun_consumer_timeout(broker)
         self._dispatcher.dispatch()
+        self.loop.run_posted()  # on the solo pool a task has run, and its lease has been renewed
         self._settler.send(fatal=broker.connection_errors)
 
         self.loop.wake_at(self.engine.next_look())
@@ -294,6 +296,7 @@ class Runtime(Part):
         self._next_round = now + 0.9 * TICK
         metrics.watch(self.registry)
         self._ordinary.requeue_unrecorded()
+        self._receiver.admit_parked()
         self._letters.review(now)
         is_resized = self.engine.slots != self._pool.most_slots
         self.engine.slots = self._pool.most_slots
