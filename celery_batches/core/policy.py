@@ -112,7 +112,7 @@ def _after_crash(policy: Policy, crashes: Crashes) -> Verdict:
         return _RERUN
     if policy.retry_on_worker_lost:
         return Verdict(Status.RETRIED, Action.ACK)
-    if counts and not _is_spent(policy, crashes):
+    if (counts or (requeues and policy.isolate_failures)) and not _is_spent(policy, crashes):
         return _RERUN
     if requeues and not _is_spent(policy, crashes):  # so that the broker's own limit can act
         return Verdict(Status.REQUEUED, Action.REQUEUE)

@@ -14,6 +14,9 @@ from .history import History
 from .policy import Outcome
 from .registry import GONE, IN_POOL, WAITING, BrokerAction, Delivery, Event, Registry, State
 
+#: Seconds within which a refused ack may not be tried again.
+_SOON = 5
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -142,6 +145,10 @@ class Settlement:
     def put_back(self, name: BrokerAction | Outbox, deliveries: list[Delivery]) -> None:
         """Take back the part of a command that the broker has not accepted."""
         (self.to_publish[name] if isinstance(name, Outbox) else self.owed[name])[:0] = deliveries
+        if name is BrokerAction.ACK:  # a claim is not renewed while it waits for its ack
+            for delivery in deliveries:
+                if delivery.finished and delivery.lease_ends < self._clock.now + _SOON:
+                    self._history.complete(delivery)
 
     def refused(self, outbox: Outbox, deliveries: list[Delivery], can_stay: bool) -> list[Delivery]:
         """Do without a copy where that is safe, and have the rest tried again.

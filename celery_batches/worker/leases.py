@@ -94,6 +94,7 @@ class Leases(Part):
         if now < self._next_check or (shortest := broker.consumer_timeout()) == math.inf:
             return
         self._next_check = now + shortest / 40
+        self.loop.wake_at(self._next_check)
         timeout_of = functools.cache(broker.consumer_timeout)
         self._end_overlong(broker, now)
 

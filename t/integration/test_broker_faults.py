@@ -43,10 +43,15 @@ def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, pro
     cluster.send("batch", range(2))
     cluster.send("batch", [2], {"countdown": NEVER})
     cluster.send("single", [3], {"countdown": NEVER})
+
+    def is_at_rest():  # a cut between a copy and its ack would leave both
+        states = [each["state"] for each in worker.ask("inflight")]
+        return len(states) == 4 and "publishing" not in states
+
     for _ in range(6):
-        worker.holds(4)
+        wait_for(is_at_rest)
         worker.reconnect(proxy.cut)
-    worker.holds(4)
+    wait_for(is_at_rest)
     cluster.send("batch", range(4, 6))
     assert cluster.wait(4) == [0, 1, 4, 5]
 
@@ -113,13 +118,21 @@ def hasty_rabbitmq(tmp_path_factory):
 @pytest.mark.long
 def test_a_batch_that_outlasts_the_consumer_timeout_is_a_dead_letter_that_says_so(cluster):
     worker = cluster.worker(batch={"flush_every": 2})
-    for round in 1, 2:  # the first tells the worker what the timeout is
-        cluster.send("batch", range(2), gate="never")
-        wait_for(lambda round=round: cluster.dead() == 2 * round, "the letters")
+    cluster.send("batch", range(2), gate="never")
+    wait_for(lambda: cluster.dead() == 2, "the letters")
     cluster.send("batch", range(2, 4))
     assert cluster.wait(2) == [2, 3]
-    assert (len(cluster.batches("start")), worker.logs().count("] Connected to")) == (3, 2)
+    assert (len(cluster.batches("start")), worker.logs().count("] Connected to")) == (2, 2)
     assert all("consumer_timeout of 3s" in m.headers["x-batches-error"] for m in cluster.letters())
+    cluster.assert_nothing_left()
+
+
+@on("rabbitmq")
+def test_a_batch_is_ended_before_a_consumer_timeout_that_is_known(cluster):
+    worker = cluster.worker(conf={"batches_consumer_timeout": 2}, batch={"flush_every": 2})
+    cluster.send("batch", range(2), gate="never")
+    wait_for(lambda: cluster.dead() == 2, "the letters")
+    assert (len(cluster.batches("start")), worker.logs().count("] Connected to")) == (1, 1)
     cluster.assert_nothing_left()
 
 

@@ -73,19 +73,20 @@ def test_max_crashes_fails_a_request_that_keeps_killing_its_process(cluster, bac
 def test_a_request_that_kills_the_worker_lets_the_others_finish_and_then_fails(
     cluster, backend, pool
 ):
+    count = 14 if "sqs" in cluster.broker.url else 29  # there each suspect needs a copy and a poll
     if "sqs" in cluster.broker.url:  # kombu 5.5's long poll holds up each step of each trial
         wait = 0 if CELERY == (5, 5) else 1
         cluster.configure(transport={"visibility_timeout": 2, "wait_time_seconds": wait})
     results = cluster.send("batch", range(4), do="succeed")
     (fatal,) = cluster.send("batch", [FATAL], do="kill-worker")
-    results += cluster.send("batch", range(4, 29), do="succeed")
+    results += cluster.send("batch", range(4, count), do="succeed")
     options = {"flush_interval": 0.5, "acks_late": True, "lease": 1, "isolate_failures": True}
 
     def done():
         return all(result.ready() for result in [fatal, *results])
 
     restart_until(cluster, done, 8, pool=pool, batch={**options, "max_crashes": 2})
-    assert [result.result for result in results] == [2 * n for n in range(29)]
+    assert [result.result for result in results] == [2 * n for n in range(count)]
     assert type(fatal.result).__name__ == "WorkerLostError"
     assert cluster.batches("start").count([FATAL]) == 2
     cluster.assert_nothing_left()
@@ -113,11 +114,12 @@ def test_a_hand_back_or_a_single_crash_keeps_batches_full(cluster, signal):
     first.kill(signal)
     first.wait()
     cluster.ledger.open_gate()
-    cluster.worker(batch=options)
+    second = cluster.worker(batch=options)
     cluster.wait(20)
     cluster.send("batch", range(20, 40))
     assert cluster.wait(40) == list(range(40))
     assert list(map(len, cluster.batches())) == [10] * 4
+    second.holds(0)  # or the shutdown would hand back a run that has yet to report
     cluster.assert_nothing_left()
 
 

@@ -127,8 +127,12 @@ def test_replaced_requests_outlast_a_retry_and_a_crash(cluster, backend, do):
     results = cluster.send("batch", range(3), doc="a", do=do)
     options = {"autoretry_for": True, "default_retry_delay": 0, "reject_on_worker_lost": True}
     cluster.worker(conf={"worker_lost_wait": 0.1}, batch={**COALESCED, "debounce": 1, **options})
-    assert [result.get(timeout=30) for result in results] == [4, 4, 4]
-    assert set(cluster.numbers("start")) == {2}
+    values = [result.get(timeout=30) for result in results]
+    assert cluster.batches("start")[0] == [2]
+    if do == "flaky":  # what has come back replaces nothing, and the newest still runs last
+        assert (values, cluster.batches()[-1][-1]) == ([0, 2, 4], 2)
+    else:
+        assert (values, cluster.batches()) == ([4, 4, 4], [[2]])
     cluster.assert_nothing_left()
 
 
@@ -144,16 +148,24 @@ def test_isolation_keeps_replaced_requests_with_the_newest(cluster, backend):
 
 
 @on("redis", "rabbitmq")
-def test_a_hand_back_returns_replaced_requests_and_a_revoke_runs_the_next_newest(cluster, backend):
+def test_a_hand_back_returns_replaced_requests_in_their_order(cluster, backend):
     first = cluster.worker(batch={**COALESCED, "flush_every": 2})
     results = cluster.send("batch", range(3), doc="a", do="succeed")
     first.holds(3)
     assert first.ask("batches")["batch"]["coalesced"] == 2
     first.kill("SIGTERM")
     first.wait()
-    second = cluster.worker(batch={**COALESCED, "flush_every": 2})
-    second.holds(3)
-    second.ask("revoke", task_id=results[2].id)
+    cluster.worker(batch={**COALESCED, "flush_every": 3})
+    assert [result.get(timeout=30) for result in results] == [0, 2, 4]
+    assert cluster.batches() == [[0, 1, 2]]
+    cluster.assert_nothing_left()
+
+
+def test_a_revoke_runs_the_next_newest(cluster, backend):
+    worker = cluster.worker(batch={**COALESCED, "flush_every": 2})
+    results = cluster.send("batch", range(3), doc="a", do="succeed")
+    worker.holds(3)
+    worker.ask("revoke", task_id=results[2].id)
     cluster.send("batch", [9], doc="b")
     assert [result.get(timeout=30) for result in results[:2]] == [2, 2]
     assert (cluster.batches(), results[2].state) == ([[1, 9]], "REVOKED")

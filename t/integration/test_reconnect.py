@@ -53,7 +53,6 @@ def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
     assert worker.ask("ping")
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0, 1, 2, 3]
-    worker.await_control()
 
 
 @across("*redis/prefork", "redis/threads", "*redis/gevent", "redis/solo")
