@@ -65,7 +65,7 @@ class RawMessage:
     """Keeps what the broker sent, and decodes it each time that it is asked.
 
     A message is *plain* if its adapter can see that it has no ETA, expiry, time limit or stamps,
-    and has not been delivered before.
+    has not been delivered before, and is not to run alone.
     """
 
     __slots__ = ("channel", "data", "decode", "kombu", "size", "tag", "window")

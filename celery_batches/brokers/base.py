@@ -15,12 +15,14 @@ from typing import Any, Protocol
 from kombu.utils.objects import cached_property
 
 from ..compat import hooks
-from ..compat.types import Channel, Connection, Consumer
+from ..compat.producer import Outgoing, Route
+from ..compat.types import Connection, Consumer
 from ..core.crashes import HEADER
 from ..core.prefetch import PrefetchBudget
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts, RawMessage, copy_of
 from ..options import Settings
+from .sending import publish_one
 
 #: Seconds to wait for a broker that has stopped answering.
 PATIENCE = 5
@@ -219,7 +221,7 @@ class Broker:
         while left and not isinstance(error, self.connection_errors):
             delivery = left.pop()
             try:
-                publish_copy(self._channel_for_copies(delivery), delivery)
+                publish_one(self._channel_for_copies(delivery), copy_message(delivery))
             except Exception as exc:
                 refused.append(delivery)
                 error = exc
@@ -276,7 +278,7 @@ class Broker:
         return set_prefetch(prefetch_count=prefetch_count and prefetch_count + self._extra)
 
 
-def publish_copy(channel: Channel, delivery: Delivery) -> None:
+def copy_message(delivery: Delivery) -> Outgoing:
     parts = delivery.message.readable_parts(delivery.task, delivery.id)
     changes: dict[str, Any] = {"redelivered": True} if delivery.redelivered else {}
     if delivery.crashes and delivery.crashes.held:
@@ -287,8 +289,9 @@ def publish_copy(channel: Channel, delivery: Delivery) -> None:
     else:
         exchange = parts.delivery_info["exchange"]
         key = parts.delivery_info["routing_key"]
-    message = channel.prepare_message(*copy_of(parts, changes))
-    channel.basic_publish(message, exchange=exchange, routing_key=key)
+    body, priority, content_type, encoding, headers, properties = copy_of(parts, changes)
+    route = Route(exchange, key, priority, content_type, encoding, timeout=PATIENCE)
+    return Outgoing(body, headers, properties, route)
 
 
 def shut_down(sock: Any) -> None:

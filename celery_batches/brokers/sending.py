@@ -71,7 +71,7 @@ def _send_once(producer: Producer, messages: list[Outgoing]) -> None:
             channel, "_expires", ()
         )
         if isinstance(channel, amqp.Channel):
-            _to_amqp(channel.connection, messages)
+            to_amqp(channel.connection, messages)
         elif "kombu.transport.redis" in modules and to_lists:
             _to_redis(channel, messages)
         elif "kombu.transport.SQS" in modules:
@@ -128,7 +128,7 @@ def _prepared(channel: Channel, message: Outgoing) -> Any:
     return channel.prepare_message(message.body, *content)
 
 
-def _publish(channel: Channel, message: Outgoing) -> None:
+def publish_one(channel: Channel, message: Outgoing) -> None:
     route = message.route
     flags = dict.fromkeys(route.flags, True)
     channel.basic_publish(_prepared(channel, message), route.exchange, route.routing_key, **flags)
@@ -137,7 +137,7 @@ def _publish(channel: Channel, message: Outgoing) -> None:
 def _one_by_one(channel: Channel, messages: list[Outgoing]) -> None:
     while messages:
         messages[0].uncertain = True
-        _publish(channel, messages[0])
+        publish_one(channel, messages[0])
         del messages[0]
 
 
@@ -274,7 +274,7 @@ def _sqs_entries(channel: Channel, message: Outgoing) -> list[_SqsEntry]:
 
     hooks.SQS_CLIENT.wrap(channel, client_for)
     try:
-        _publish(channel, message)
+        publish_one(channel, message)
     finally:
         hooks.SQS_CLIENT.remove(channel)
     return entries
@@ -316,7 +316,7 @@ def _on_sqs_attempt(exception: Exception | None, response_dict: Any, **_: object
             entry.message.uncertain = True
 
 
-def _to_amqp(connection: Any, messages: list[Outgoing]) -> None:
+def to_amqp(connection: Any, messages: list[Outgoing]) -> None:
     # It is kept only after a send that went well, when no answer is still on its way.
     confirms = vars(connection).pop("batches_confirms", None) or _Confirms(connection)
     try:

@@ -187,6 +187,7 @@ def test_a_letter_that_fails_again_keeps_its_place_and_then_goes_alone(cluster):
     assert sent == [(0, True), (1, False), (2, False), (3, True)]
 
 
+@on("redis", "rabbitmq")
 def test_replayed_alone_the_good_requests_get_free_of_the_bad(cluster):
     for start in range(0, 300, 100):
         cluster.send("batch", [start], do="raise")

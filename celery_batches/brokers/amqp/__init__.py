@@ -14,7 +14,8 @@ from kombu.common import PREFETCH_COUNT_MAX
 from ...compat.types import Connection
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
-from ..base import PATIENCE, Broker, Host, publish_copy, shut_down
+from ..base import PATIENCE, Broker, Host, copy_message, shut_down
+from ..sending import to_amqp
 from .closing import Closing
 from .crash_log import AmqpCrashLog
 from .frames import decode, peek
@@ -160,28 +161,13 @@ class AmqpBroker(Broker):
         return bool(0 < limit <= 2 * count + 1)  # a lost connection may count more than once
 
     def publish(self, deliveries: list[Delivery]) -> None:
-        """Publish copies and wait for the confirms."""
-        unanswered = dict(enumerate(deliveries, 1))
-        refused: list[Delivery] = []
-
-        def answered(tag: int, multiple: bool) -> list[Delivery]:
-            tags = [earlier for earlier in unanswered if earlier <= tag] if multiple else [tag]
-            return [unanswered.pop(tag) for tag in tags]
-
-        with self._own_connection(PATIENCE) as own:
-            try:
-                channel = own.channel()
-                channel.events["basic_ack"].add(answered)
-                channel.events["basic_nack"].add(lambda *answer: refused.extend(answered(*answer)))
-                channel.confirm_select()
-                for delivery in deliveries:
-                    publish_copy(channel, delivery)
-                while unanswered:
-                    own.drain_events(timeout=PATIENCE)
-            finally:
-                deliveries[:] = [*refused, *unanswered.values()]
-        if refused:
-            raise MessageNacked(f"The broker refused {len(refused)} messages")
+        copies = {copy_message(delivery): delivery for delivery in deliveries}
+        left = list(copies)
+        try:
+            with self._own_connection(PATIENCE) as own:
+                to_amqp(own, left)
+        finally:
+            deliveries[:] = map(copies.__getitem__, left)
 
     def refuses_copies(self) -> str | None:
         try:

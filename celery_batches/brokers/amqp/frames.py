@@ -12,6 +12,7 @@ from typing import Any
 from amqp import serialization
 
 from ...message import Parts, inflated
+from ...request import ALONE
 
 _NULL, _TEXT = b"VS"
 _SIZED = b"SAFx"  # the types whose value begins with its length
@@ -20,10 +21,9 @@ _MOST_LAYOUTS = 1024
 _DELIVERY_MODE = 0x10
 _PRIORITY = 0x08
 _CORRELATION_ID = 0x04
-_PLAIN_TYPES = {
-    **dict.fromkeys(("eta", "expires", "stamped_headers", "compression", "redelivered"), "V"),
-    **{"retries": "I", "timelimit": "A"},
-}
+#: The headers that a plain message lacks, or in which it has null.
+_UNSET = dict.fromkeys(("stamped_headers", "compression", "redelivered", ALONE), "V")
+_PLAIN_TYPES = {**_UNSET, "eta": "V", "expires": "V", "retries": "I", "timelimit": "A"}
 
 #: The method, the content header and the body.
 Frames = tuple[bytes, bytes, bytes]
@@ -99,7 +99,7 @@ def _find_table(header: bytes) -> tuple[int, int]:
 
 class _Layout:
     def __init__(self, table: bytes) -> None:
-        kinds = dict.fromkeys(("stamped_headers", "compression", "redelivered"), "V")
+        kinds = dict(_UNSET)
         places = {}
         self._text_keys: list[str] = []
         #: The keys of the values that are neither text nor null, and where their items begin.

@@ -13,6 +13,7 @@ from kombu.utils.json import loads
 
 from ...compat.serialization import JSON_REFUSALS, TYPE_MARKER
 from ...message import Parts, inflated
+from ...request import ALONE
 
 #: Stands for a header that protocol 2 always has. Without it, the body may have the value.
 _ABSENT = "absent"
@@ -31,6 +32,7 @@ class _Headers(msgspec.Struct, gc=False):
     shadow: object = None
     stamped_headers: object = None
     redelivered: object = None
+    alone: object = msgspec.field(default=None, name=ALONE)
 
 
 class _Route(msgspec.Struct, gc=False):
@@ -75,7 +77,7 @@ def peek(envelope: bytes) -> tuple[str, str, bool] | None:
         and headers.expires is None
         and type(headers.retries) is int
         and headers.timelimit == _NO_LIMITS
-        and not (headers.shadow or headers.stamped_headers)
+        and not (headers.shadow or headers.stamped_headers or headers.alone)
         and not (headers.redelivered or properties.delivery_info.redelivered)
     )
     return headers.task, headers.id, plain
