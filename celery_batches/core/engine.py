@@ -88,6 +88,9 @@ class Engine:
         #: Says whether the broker gives a task no more until what it holds is done.
         self.is_withheld: Callable[[str], bool] = lambda task: False
         self._buffer_bytes = buffer_bytes
+        #: The bytes in all buffers, and each task's part of that sum.
+        self._buffered = 0
+        self._counted: dict[str, int] = {}
         #: While the buffers are full, the task that has most in them.
         self._largest: str | None = None
         self._stirred: dict[TaskQueue, None] = {}
@@ -211,7 +214,10 @@ class Engine:
         if not changed:
             return
         ready_bytes = self.registry.ready_bytes
-        is_full = sum(map(ready_bytes.__getitem__, self.queues)) >= self._buffer_bytes
+        for name in filter(self.queues.__contains__, changed):
+            self._buffered += ready_bytes[name] - self._counted.get(name, 0)
+            self._counted[name] = ready_bytes[name]
+        is_full = self._buffered >= self._buffer_bytes
         largest = max(self.queues, key=ready_bytes.__getitem__) if is_full else None
         if largest != self._largest:
             self._largest = largest

@@ -76,8 +76,7 @@ class Broker:
                 call.messages -= 1
                 is_safe = call.messages or call.is_accounted_for
                 require(is_safe or not call.task.config.policy.acks_late, "nothing lost", call)
-            else:
-                require(not self.kind.traits.returns_by_copy, "returned by copy", action, call)
+            elif not self.kind.traits.returns_by_copy:  # or it stays until the connection ends
                 self._restore(receipt, crashed=False, front=action is BrokerAction.HAND_BACK)
 
     def publish_copy(self, delivery: Delivery) -> None:

@@ -73,6 +73,8 @@ class Call:
     messages: int = field(default=0, repr=False)
     #: A fault struck the worker that had it, which that worker cannot tell from its own doing.
     unlucky: bool = field(default=False, repr=False)
+    #: It failed outside a run. If that cannot be stored it is requeued, and holds up nothing.
+    left_its_line: bool = field(default=False, repr=False)
 
     @property
     def is_accounted_for(self) -> bool:

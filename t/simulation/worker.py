@@ -5,6 +5,7 @@ second. This one does so only for a last chance or a shutdown, which have no tim
 anywhere else a wake-up that the engine has missed shows as a wedge.
 """
 
+import itertools
 import math
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING
@@ -215,6 +216,8 @@ class Worker:
                     self._claims.append(command.queue)
                 elif isinstance(command, Record):
                     self._write_notes()
+                    for delivery in command.run.deliveries:
+                        call_of(delivery).left_its_line = True
                     self.jobs.append(job := Job(command.queue, command.run))
                     self.after(0.02, self._conclude, job, command.outcomes)
                 else:
@@ -295,8 +298,10 @@ class Worker:
             self._abort(job)
             return
         wanted = self.engine.died(job.queue, job.run, Status.CRASHED, RuntimeError("Worker lost"))
+        newest = [job.run.deliveries[end - 1] for end in itertools.accumulate(job.alike)]
         for delivery, outcome in zip(job.run.deliveries, wanted, strict=True):
-            if outcome.status is Status.FAILED and policy.acks_late:
+            # Those that a killer has replaced share its outcome, as the manual says.
+            if outcome.status is Status.FAILED and policy.acks_late and delivery in newest:
                 self.world.blames(call_of(delivery))
         job.recording = True
         self.after(0.02, self._conclude, job, wanted)

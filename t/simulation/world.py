@@ -170,5 +170,5 @@ class World:
         for numbers in filter(None, self._done.values()):
             task = calls[numbers[0]].task
             if task.config.rules.max_batches_per_key == 1 and not task.coalesces:
-                in_line = [number for number in numbers if calls[number].eta is None]
+                in_line = [n for n in numbers if not (calls[n].eta or calls[n].left_its_line)]
                 require(in_line == sorted(in_line), "a key runs in order", in_line)

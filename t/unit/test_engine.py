@@ -1,0 +1,131 @@
+import math
+
+import pytest
+
+from celery_batches.core.buffer import Limits
+from celery_batches.core.clock import ManualClock
+from celery_batches.core.engine import Claim, Engine, Place
+from celery_batches.core.policy import Outcome, Status
+from celery_batches.core.registry import BrokerAction, Delivery, State
+from celery_batches.core.settlement import Outbox
+from celery_batches.core.task_queue import Config, TaskQueue
+
+SUCCEEDED = Outcome(Status.SUCCEEDED)
+FAILED = Outcome(Status.FAILED, "It raised")
+PAIRS = Config(Limits(size=2, interval=10, room=2))
+
+
+def engine_with(*tasks, config=PAIRS, **options):
+    engine = Engine(ManualClock(wall=1e9), lambda delivery: delivery.id, **options)
+    for task in tasks:
+        engine.configure(task, config)
+    assert engine.look() == []
+    return engine
+
+
+def receive(engine, task, id, **fields):
+    delivery = Delivery(task, id, None, engine.clock.now, claimed=True, **fields)
+    engine.registry.add(delivery)
+    engine.place(delivery, Place())
+    return delivery
+
+
+def start(engine):
+    """Begin the one batch that is due."""
+    (claim,) = engine.look()
+    run = engine.take(claim.queue)
+    assert engine.submit(claim.queue, run)
+    engine.start(run.deliveries)
+    return claim.queue, run
+
+
+def test_a_part_filled_batch_is_due_at_the_time_that_next_look_names():
+    engine = engine_with("a")
+    assert engine.next_look() == math.inf
+    receive(engine, "a", "1")
+    assert engine.look() == []
+    assert engine.next_look() == 10
+    engine.clock.now = 10
+    assert engine.look() == [Claim(engine.queues["a"])]
+
+
+def test_a_batch_is_formed_only_when_it_has_a_slot():
+    engine = engine_with("a")
+    first = receive(engine, "a", "1")
+    engine.clock.now = 10
+    (claim,) = engine.look()
+    second = receive(engine, "a", "2")
+    assert engine.look() == []
+    assert engine.take(claim.queue).flush.items == [first, second]
+
+
+def queues_looked_at(monkeypatch, tasks):
+    """Count each use of any task's queue, or of its figures, while ten messages go through."""
+    engine = engine_with(*map(str, range(tasks)), buffer_bytes=1000)
+    used = []
+
+    def spy(queue, name):
+        used.append(queue)
+        return object.__getattribute__(queue, name)
+
+    class Figures(dict):
+        def __getitem__(self, task):
+            used.append(task)
+            return super().__getitem__(task)
+
+    engine.registry.ready_bytes = Figures(engine.registry.ready_bytes)
+    with monkeypatch.context() as patch:
+        patch.setattr(TaskQueue, "__getattribute__", spy, raising=False)
+        for number in range(5):
+            receive(engine, "0", f"{number}a", size=1)
+            assert engine.look() == []
+            receive(engine, "0", f"{number}b", size=1)
+            engine.end(*start(engine), [SUCCEEDED] * 2)
+    assert len(engine.settlement.owed[BrokerAction.ACK]) == 10
+    return len(used)
+
+
+def test_the_work_for_a_message_does_not_grow_with_the_number_of_tasks(monkeypatch):
+    assert 0 < queues_looked_at(monkeypatch, 1) == queues_looked_at(monkeypatch, 200)
+
+
+@pytest.mark.parametrize("other", ["a", "b"])
+def test_a_refused_outbox_holds_up_no_ack(other):
+    engine = engine_with("a", "b")
+    settlement = engine.settlement
+    outbox = Outbox("a", letters=True)
+    bad = receive(engine, "a", "bad")
+    good = receive(engine, "a", "good")
+    engine.end(*start(engine), [FAILED, SUCCEEDED])
+    settlement.put_back(outbox, settlement.to_publish.pop(outbox))
+
+    later = [receive(engine, other, id) for id in "12"]
+    engine.end(*start(engine), [SUCCEEDED] * 2)
+    assert settlement.owed.pop(BrokerAction.ACK) == [good, *later]
+    assert (bad.state, bad.claimed) == (State.PUBLISHING, True)
+
+    settlement.published(outbox, settlement.to_publish.pop(outbox))
+    assert settlement.owed == {BrokerAction.ACK: [bad]}
+    assert not engine.registry
+
+
+def test_letters_that_wait_take_none_of_a_tasks_budget():
+    engine = engine_with("a")
+    engine.budget.queues["celery"].add("a")
+    room = engine.budget.room("celery")
+    for id in "12":
+        receive(engine, "a", id)
+    engine.end(*start(engine), [FAILED] * 2)
+    assert engine.budget.unacked() == 2
+    assert engine.budget.room("celery") == room
+
+
+def test_a_run_that_outlives_its_connection_acks_nothing_on_the_next():
+    engine = engine_with("a")
+    for id in "12":
+        receive(engine, "a", id)
+    queue, run = start(engine)
+    engine.disconnect()
+    engine.end(queue, run, [SUCCEEDED] * 2)
+    assert not engine.settlement.owed
+    assert all(engine.history.is_complete(engine.history.look_up(d, {})) for d in run.deliveries)
