@@ -30,7 +30,10 @@ BROKERS = {
 #: These last for a while. All other faults strike once.
 SPELLS = "outage", "backend down", "acks refused", "letters refused", "copies refused"
 _FAILURES = *SPELLS, "terminate"
-_CRASHES = "crash process", "kill", "lose connection", "lose leases", "stop warm", "stop cold"
+_CRASHES = (
+    *("crash process", "kill", "lose connection", "lose leases", "stop warm", "stop cold"),
+    *("pool drops a job", "consumer timeout nears"),
+)
 
 #: The faults that may happen, and what may be wrong with a call.
 WEATHERS = {

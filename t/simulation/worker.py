@@ -18,7 +18,7 @@ from celery_batches.core.engine import WITHDRAWN, Claim, Engine, Place, Record
 from celery_batches.core.flush import members
 from celery_batches.core.outage import Health
 from celery_batches.core.policy import Outcome, Status
-from celery_batches.core.registry import IN_POOL, BrokerAction, Delivery, State
+from celery_batches.core.registry import IN_POOL, WAITING, BrokerAction, Delivery, State
 from celery_batches.core.schedule import UNREAD, Run
 from celery_batches.core.settlement import Outbox
 from celery_batches.core.task_queue import TaskQueue
@@ -258,6 +258,11 @@ class Worker:
         self.engine.abort(job.queue, job.run)
         return live
 
+    def cancel(self, job: Job) -> None:
+        live = self._abort(job)
+        self.settlement.hand_back([each for each in live if each.returnable])
+        self.settlement.forget(live)
+
     # report.py, and the body in its pool process
 
     def _accepted(self, job: Job) -> None:
@@ -335,6 +340,13 @@ class Worker:
             delivery.lease_ends = min(delivery.lease_ends, self.world.now)
         self.broker.take_back(delivery.message for delivery in held)
         self.after(noticed_after, self._verify, held)
+
+    def copy_what_waits(self) -> None:
+        queues = self.engine.queues.values()
+        staying = {each for queue in queues for each in (*queue.schedule.kept(), *queue.failed)}
+        held = (each for each in self.engine.registry.snapshot() if each not in staying)
+        if self.connected and not self._drain:
+            self.settlement.copy([each for each in held if each.claimed and each.state in WAITING])
 
     def _verify(self, overdue: list[Delivery]) -> None:
         if lost := [delivery for delivery in overdue if delivery.claimed]:

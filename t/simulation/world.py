@@ -96,7 +96,11 @@ class World:
                 worker.stop(cold=fault.name == "stop cold")
             case "crash process" if jobs:
                 worker.crash(choose(jobs))
-            case "terminate" if jobs:
+            case "pool drops a job" if jobs:
+                worker.cancel(choose(jobs))
+            case "consumer timeout nears":
+                worker.copy_what_waits()
+            case "terminate" if jobs := [job for job in worker.jobs if job.live]:
                 job = choose(jobs)
                 worker.terminate(job, choose(job.live))
 
@@ -162,6 +166,9 @@ class World:
                 is_done = self._done[call.key].count(call.number) == 1
                 ran_once = call.runs == 1 or (task.coalesces and call.runs == 0)
                 require(is_done and ran_once, "a body runs once", call, call.runs)
+            isolates = task.config.rules.isolate_failures and task.config.policy.acks_late
+            if scenario.weather == "killers" and isolates and not (call.flaw or task.coalesces):
+                require(call.stored == {Status.SUCCEEDED}, "a bad request fails alone", call)
         if scenario.workers == 1 and scenario.weather in ("calm", "failures"):
             self._check_order()
 

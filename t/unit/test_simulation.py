@@ -98,7 +98,13 @@ def never_rests(stock, self):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "weather", "guarantee"),
     [
-        (Settlement, "dead_letter", acks_before_the_letter_is_confirmed, "failures", "nothing lost"),
+        (
+            Settlement,
+            "dead_letter",
+            acks_before_the_letter_is_confirmed,
+            "failures",
+            "nothing lost",
+        ),
         (Registry, "release", keeps_claims_that_it_has_settled, "calm", "settled once"),
         (Settlement, "lose_claims", acks_on_the_next_connection, "crashes", "no stale ack"),
         (Settlement, "put_back", drops_what_the_broker_refuses, "failures", "wedged|stranded"),
