@@ -99,7 +99,9 @@ class Schedule:
 
     def add_suspect(self, suspect: Suspect[Delivery], now: float) -> None:
         self._gathered.append(suspect)
-        self._gathered_until = min(self._gathered_until, now + GATHER)
+        # A copy on trial would be blamed for the crash of any batch that began meanwhile.
+        wait = 0 if suspect.crashes.on_trial else GATHER
+        self._gathered_until = min(self._gathered_until, now + wait)
 
     def add_alone(self, delivery: Delivery) -> None:
         self.reruns.append(Run(Flush([delivery], Reason.ISOLATION, 0), delivery.key))

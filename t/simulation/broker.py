@@ -28,6 +28,7 @@ class Message:
     count: int = 0
     #: The header in which a copy carries its crashes.
     crashes: Crashes | None = None
+    is_copy: bool = False
 
 
 @dataclass(eq=False)
@@ -80,8 +81,8 @@ class Broker:
                 self._restore(receipt, crashed=False, front=action is BrokerAction.HAND_BACK)
 
     def publish_copy(self, delivery: Delivery) -> None:
-        crashes = delivery.crashes if delivery.crashes and any(delivery.crashes) else None
-        self.send(Message(call_of(delivery), delivery.redelivered, crashes=crashes))
+        crashes = delivery.crashes if delivery.crashes and delivery.crashes.held else None
+        self.send(Message(call_of(delivery), delivery.redelivered, crashes=crashes, is_copy=True))
 
     def held_by(self, worker: object) -> list[Receipt]:
         return [receipt for receipt in self.claims if receipt.worker is worker]

@@ -1,8 +1,8 @@
 """One life of a worker: the real ``Engine``, driven as ``celery_batches.worker`` drives it.
 
 The sections are named for the modules that they mirror. The real worker also ticks four times a
-second. This one does so only for a last chance or a shutdown, which have no timers of their own, so
-anywhere else a wake-up that the engine has missed shows as a wedge.
+second. This one does so only to fetch, and for a last chance or a shutdown, which have no timers of
+their own. Anywhere else, a wake-up that the engine has missed shows as a wedge.
 """
 
 import itertools
@@ -114,7 +114,7 @@ class Worker:
             self._send()
             self.wake(self.engine.next_look())
             chances = self.engine.last_chances
-            if chances.queues or chances.reserved:
+            if chances.queues or chances.reserved or any(map(self._room, self.broker.queues)):
                 self.wake(now + TICK)
         else:
             self._send()
@@ -140,14 +140,17 @@ class Worker:
     # receive.py
 
     def _fetch(self) -> None:
-        budget = self.engine.budget
-        for name, messages in self.broker.queues.items():
-            while messages:
-                room = budget.room(name) if budget.queues.get(name) else 1
-                if room <= 0:
-                    break
-                for _ in range(min(room, len(messages))):
+        for name in self.broker.queues:
+            while room := self._room(name):
+                for _ in range(room):
                     self._admit(self.broker.fetch(name, self))
+
+    def _room(self, queue: str) -> int:
+        """Count the messages that are there to be fetched now."""
+        budget = self.engine.budget
+        waiting = len(self.broker.queues[queue])
+        room = budget.room(queue) if waiting and budget.queues.get(queue) else 1
+        return max(min(room, waiting), 0)
 
     def _admit(self, receipt: Receipt) -> None:
         message = receipt.message
@@ -175,7 +178,8 @@ class Worker:
         task = call.task
         place = Place(call.key if task.keys > 1 else None)
         if task.coalesces:
-            version = Version(call.value, delivery.serial, has_come_back=delivery.redelivered)
+            has_come_back = delivery.redelivered or delivery.message.message.is_copy
+            version = Version(call.value, delivery.serial, has_come_back=has_come_back)
             place = place._replace(version=version)
         crashes = delivery.crashes
         is_last_chance = crashes and crashes.is_last_chance(task.config.rules.max_crashes)
@@ -261,7 +265,7 @@ class Worker:
     def cancel(self, job: Job) -> None:
         live = self._abort(job)
         self.settlement.hand_back([each for each in live if each.returnable])
-        self.settlement.forget(live)
+        self.settlement.forget([each for each in live if each.state is not State.PUBLISHING])
 
     # report.py, and the body in its pool process
 
@@ -279,6 +283,7 @@ class Worker:
             return
         flaws = {call_of(item).flaw for item in job.run.flush.items}
         if "kills worker" in flaws:
+            self._excuse_trials(job)
             self.exit()
         elif "kills process" in flaws:
             self.crash(job)
@@ -294,6 +299,21 @@ class Worker:
                 is_withdrawn = len(wanted) + count - 1 in job.withdrawn
                 wanted += [Outcome(Status.SUSPECTED) if is_withdrawn else outcome] * count
             self._conclude(job, wanted, FAILED if raises else None)
+
+    def _excuse_trials(self, killer: Job) -> None:
+        """Without notes, a copy on trial is blamed for any death of the worker that has it.
+
+        The engine can help that only by beginning no other run while such a copy waits.
+        """
+        waiting = [
+            each.message
+            for each in self.engine.registry.snapshot()
+            if each.state is State.READY and each.received < killer.run.began
+        ]
+        for receipt in self.broker.held_by(self):
+            message = receipt.message
+            if message.crashes and message.crashes.on_trial and receipt not in waiting:
+                message.call.unlucky = True
 
     def crash(self, job: Job) -> None:
         policy = job.queue.config.policy

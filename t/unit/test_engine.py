@@ -1,12 +1,15 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 from celery_batches.core.buffer import Limits
 from celery_batches.core.clock import ManualClock
-from celery_batches.core.engine import Claim, Engine, Place
+from celery_batches.core.crashes import Crashes
+from celery_batches.core.engine import Claim, Engine, Place, RunAlone
 from celery_batches.core.policy import Outcome, Status
 from celery_batches.core.registry import BrokerAction, Delivery, State
+from celery_batches.core.schedule import Rules
 from celery_batches.core.settlement import Outbox
 from celery_batches.core.task_queue import Config, TaskQueue
 
@@ -129,3 +132,14 @@ def test_a_run_that_outlives_its_connection_acks_nothing_on_the_next():
     engine.end(queue, run, [SUCCEEDED] * 2)
     assert not engine.settlement.owed
     assert all(engine.history.is_complete(engine.history.look_up(d, {})) for d in run.deliveries)
+
+
+def test_no_batch_begins_beside_a_copy_that_is_on_trial():
+    """Where the broker keeps no notes, that copy would be blamed if the batch killed the worker."""
+    engine = engine_with("a", config=replace(PAIRS, rules=Rules(max_crashes=3)))
+    on_trial = receive(engine, "a", "suspect", crashes=Crashes(held=3, alone=2, on_trial=1))
+    for id in "12":
+        receive(engine, "a", id)
+    (command,) = engine.look()
+    assert isinstance(command, RunAlone)
+    assert command.run.flush.items == [on_trial]
