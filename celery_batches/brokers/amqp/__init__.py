@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import amqp
-from amqp.exceptions import AccessRefused, MessageNacked
+from amqp.exceptions import AccessRefused
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat.types import Connection
