@@ -39,21 +39,21 @@ def test_a_close_by_the_broker_at_each_step_of_a_tick_means_a_reconnect(cluster,
 @on("quorum")
 def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, proxy):
     cluster.queues[cluster.queue]["x-delivery-limit"] = 4
-    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 4})
-    cluster.send("batch", range(2))
-    cluster.send("batch", [2], {"countdown": NEVER})
-    cluster.send("single", [3], {"countdown": NEVER})
+    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 1000})
+    sent = cluster.send("batch", range(2))
+    sent += cluster.send("batch", [2], {"countdown": NEVER})
+    sent += cluster.send("single", [3], {"countdown": NEVER})
 
-    def is_at_rest():  # a cut between a copy and its ack would leave both
-        states = [each["state"] for each in worker.ask("inflight")]
-        return len(states) == 4 and "publishing" not in states
+    def holds_each():  # perhaps twice, for a cut between a copy and its ack leaves both
+        held = worker.ask("inflight")
+        is_at_rest = all(each["state"] != "publishing" for each in held)
+        return is_at_rest and {each["id"] for each in held} == {result.id for result in sent}
 
     for _ in range(6):
-        wait_for(is_at_rest)
+        wait_for(holds_each)
         worker.reconnect(proxy.cut)
-    wait_for(is_at_rest)
-    cluster.send("batch", range(4, 6))
-    assert cluster.wait(4) == [0, 1, 4, 5]
+    wait_for(holds_each)
+    wait_for(lambda: worker.ask("batches_flush", task="batch") and {*cluster.numbers()} == {0, 1})
 
 
 @on("quorum")
