@@ -65,9 +65,8 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
 
 def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:
     engine = Engine(ManualClock(), lambda delivery: str(delivery.serial))
-    size = len(requests) or 1
     rules = Rules(isolate_failures=Options.of(task).isolate_failures)
-    queue = engine.configure(task.name, Config(Limits(size, 0, room=size), rules))
+    queue = engine.configure(task.name, Config(Limits(len(requests) or 1, 0), rules))
     deliveries = [Delivery(task.name, request.id, request, 0) for request in requests]
     for delivery in deliveries:
         engine.registry.add(delivery)

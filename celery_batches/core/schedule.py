@@ -281,7 +281,7 @@ class Schedule:
         self.buffer.extra_room = paused
         full = self.buffer.count_full({*blocked, *halted})
         window = size * (slots + 1)
-        most = size * slots + int(self.buffer.limits.room)
+        most = size * slots + int(min(self.buffer.limits.room, 2**31))
         replaced = sum(len(old) for run in self.running for old in run.flush.replaced.values())
         limit = min(window + len(self.buffer) - paused - full + replaced, most)
         limit += min(paused + kept, most_paused) if halted else kept

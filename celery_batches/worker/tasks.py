@@ -17,7 +17,7 @@ from ..core.registry import Delivery
 from ..core.schedule import Rules
 from ..core.task_queue import MOST_WAITING, Config, TaskQueue
 from ..message import Parts
-from ..options import LIVE, Options
+from ..options import LIVE, Options, own_value
 
 #: Keys that may be filling at once, for each unit of ``worker_prefetch_multiplier``.
 _KEYS = 8
@@ -105,7 +105,7 @@ class BatchTask:
     def has_changed(self) -> bool:
         """Say whether a size, interval or limit was set on the task since this was last asked."""
         before = self.live_values
-        self.live_values = [getattr(self.task, name) for name in LIVE]
+        self.live_values = [own_value(self.task, name) for name in LIVE]
         return self.live_values != before
 
     def first_time(self, warning: str) -> bool:
