@@ -387,7 +387,8 @@ class Worker:
             deliveries = owed.pop(action)
             refused = not self.connected or self.world.has("acks refused")
             if refused and action is not BrokerAction.FORGET:
-                self._put_back(action, deliveries, longest=1)
+                self.settlement.put_back(action, deliveries)
+                self._back_off(action, longest=1)
             else:
                 self._trace(action.value, deliveries)
                 self.broker.settle(action, deliveries)
@@ -404,8 +405,7 @@ class Worker:
             self.wake(until)
         return until <= self.world.now
 
-    def _put_back(self, lane, deliveries: list[Delivery], longest: float | None = None) -> None:
-        self.settlement.put_back(lane, deliveries)
+    def _back_off(self, lane, longest: float | None) -> None:
         self._backoffs[lane].record(self.world.now, True, longest)
         self.wake(self._backoffs[lane].until)
 
@@ -413,7 +413,9 @@ class Worker:
         refused = self.world.has("letters refused" if outbox.letters else "copies refused")
         if deliveries and (refused or not (outbox.letters or self.connected)):
             self._publishing.remove(outbox)
-            self._put_back(outbox, deliveries)
+            for delivery in self.settlement.refused(outbox, deliveries, can_stay=True):
+                self._arrivals[delivery.task].append(delivery)
+            self._back_off(outbox, None if outbox.letters else 1)
             return
         self._trace("publishes letters" if outbox.letters else "publishes copies", deliveries)
         for delivery in deliveries:

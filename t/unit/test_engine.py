@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from celery_batches.core import redelivery
 from celery_batches.core.buffer import Limits
 from celery_batches.core.clock import ManualClock
 from celery_batches.core.crashes import Crashes
@@ -143,3 +144,29 @@ def test_no_batch_begins_beside_a_copy_that_is_on_trial():
     (command,) = engine.look()
     assert isinstance(command, RunAlone)
     assert command.run.flush.items == [on_trial]
+
+
+def test_a_far_eta_leaves_no_timer_behind_at_each_flush():
+    engine = engine_with("a")
+    receive(engine, "a", "far", eta=1e6)
+    for number in range(100):
+        receive(engine, "a", str(number))
+        engine.look()
+        engine.clock.now += 10
+        queue, run = start(engine)
+        engine.end(queue, run, [SUCCEEDED])
+        engine.look()
+    assert len(engine._timers) <= 5
+
+
+def test_a_request_whose_ack_is_refused_until_its_lease_ends_does_not_run_again():
+    engine = engine_with("a")
+    first = [receive(engine, "a", id, lease=3, lease_ends=3) for id in "xy"]
+    queue, run = start(engine)
+    engine.end(queue, run, [SUCCEEDED] * 2)
+    settlement = engine.settlement
+    settlement.put_back(BrokerAction.ACK, settlement.owed.pop(BrokerAction.ACK))
+    again = Delivery("a", "x", None, 4, claimed=True, crashes=Crashes())
+    engine.registry.add(again)
+    redelivery.sort_out(engine, queue, {again: 1}, {})
+    assert settlement.owed == {BrokerAction.ACK: [*first, again]}
