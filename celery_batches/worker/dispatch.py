@@ -206,7 +206,7 @@ class Dispatcher(Part):
     def _on_accepted(self, job: BatchJob, pid: int, time_accepted: float) -> None:
         if self._pool.inline:  # the next tick comes after the body
             self._reporter.accepted(job, pid)
-            self._settler.send()
+            self._settler.send_early_acks()
         else:
             self.loop.post(self._reporter.accepted, job, pid)
 

@@ -205,7 +205,7 @@ class Ordinary(Part):
             self.loop.call(self._started, job, pid)
             on_accepted(pid, at)
             if self._pool.inline:
-                self._settler.send()
+                self._settler.send_early_acks()
 
     def _started(self, job: OrdinaryJob, pid: int) -> None:
         if self._pool.accept(job, pid):

@@ -113,6 +113,14 @@ class Settler(Part):
             if outbox.letters or self._timed_out == before:
                 self._publish(broker, outbox)
 
+    def send_early_acks(self) -> None:
+        """On the solo pool the body is about to take this thread, and must not begin unacked."""
+        self._notes.write()
+        if deliveries := self.settlement.owed.pop(BrokerAction.ACK, None):
+            ack = partial(self.connector.broker.settle, BrokerAction.ACK)
+            self._start(BrokerAction.ACK, ack, deliveries, None)
+        self.send()
+
     def give_up(self) -> None:
         """Say what the broker was never told."""
         for name, deliveries in self.calls.values():

@@ -64,13 +64,13 @@ def front(cluster):
         front.shutdown()
 
 
-def start(cluster, front, retries=False, **options):
+def start(cluster, front, retries=False, pool="gevent", **options):
     options = {"flush_every": 25, "flush_interval": 300, "acks_late": True, **options}
     transport = dict(cluster.broker.options)
     if not retries:
         transport["client-config"] = {"retries": {"max_attempts": 0}}
     conf = {"broker_url": front.url, "broker_transport_options": transport}
-    return cluster.worker(pool="gevent", conf=conf, batch=options)
+    return cluster.worker(pool=pool, conf=conf, batch=options)
 
 
 def failing(call, code, sender_fault):
@@ -229,3 +229,35 @@ def test_a_long_poll_whose_connection_breaks_does_not_end_the_worker(cluster, fr
     front.answer = lambda action, call: None
     cluster.send("batch", [0])
     assert cluster.wait(1) == [0]
+
+
+def test_on_the_solo_pool_an_early_ack_is_answered_before_the_body_begins(cluster, front):
+    def answer(action, call):
+        if action == "DeleteMessageBatch":
+            time.sleep(0.5)  # a broker that is far away
+            begun.append(cluster.numbers("start"))
+
+    begun = []
+    front.answer = answer
+    start(cluster, front, pool="solo", flush_every=1, acks_late=False)
+    cluster.send("batch", [0])
+    cluster.wait(1)
+    cluster.assert_nothing_left()
+    assert begun == [[]]
+
+
+def test_the_worker_goes_on_while_sqs_takes_its_time_over_an_ack(cluster, front):
+    def answer(action, call):
+        if action == "DeleteMessageBatch":
+            wait_for(lambda: 1 in cluster.numbers(), "the next batch")
+            went_on.append(True)
+
+    went_on = []
+    front.answer = answer
+    start(cluster, front, flush_every=1)
+    cluster.send("batch", [0])
+    wait_for(lambda: "DeleteMessageBatch" in dict(front.calls), "the ack")
+    cluster.send("batch", [1])
+    cluster.assert_nothing_left()
+    assert went_on
+    assert "Could not ack" not in cluster.workers[0].logs()
