@@ -175,7 +175,11 @@ class FakeWorker:
 
         ending = aio.clear_of_loop(task, call)
         run.health = ending.health
-        self._engine.end(queue, run, ending.outcomes, Outcome(Status.FAILED, ending.cause))
+        outcomes = [
+            each._replace(traceback=None) if ending.errors.has_unlogged_cause(each) else each
+            for each in ending.outcomes
+        ]
+        self._engine.end(queue, run, outcomes, Outcome(Status.FAILED, ending.cause))
 
     def _record(self, queue: TaskQueue, run: Run, outcomes: list[Outcome]) -> None:
         task = self._tasks[queue.name]
@@ -191,7 +195,8 @@ class FakeWorker:
                 assert delivery.failure is not None
                 cause = cause_of(delivery.failure)
                 self.dead_letters.append((self._request(delivery), cause))
-                letter = letter_of(delivery, delivery.failure._replace(value=Errors()[cause].text))
+                failure = delivery.failure._replace(value=Errors()[cause].text)
+                letter = letter_of(delivery, failure, self._began)
                 self.letters.append((letter, self.now()))
             settlement.published(outbox, deliveries)
         for delivery in settlement.owed.get(BrokerAction.REQUEUE, ()):

@@ -28,15 +28,15 @@ else:
 RESENT = "x-batches-resent"
 #: The header that counts how often a dead letter has been sent back.
 REPLAYS = "x-batches-replays"
-#: The headers of a replayed request that is to run in a batch of its own, and of its first failure.
+#: The headers of a replayed request that is to run in a batch of its own, and of its first arrival.
 ALONE = "x-batches-alone"
-FIRST_FAILED_AT = "x-batches-first-failed-at"
+ARRIVAL = "x-batches-arrival"
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {
     *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
     *("stamped_headers", "stamps", "x-delivery-count", "x-acquired-count", HEADER, RESENT, REPLAYS),
-    *(ALONE, FIRST_FAILED_AT),
+    *(ALONE, ARRIVAL),
 }
 
 
@@ -267,8 +267,8 @@ def context_of(request: SimpleRequest, **overrides: Any) -> Any:
     """Build what ``self.request`` would be, were this an ordinary task."""
     own = {key: value for key, value in vars(request).items() if not key.startswith("_")}
     fields = {**request.request_dict, **own, "headers": request.headers, "called_directly": False}
-    if FIRST_FAILED_AT in fields:  # a retry of a replayed request is one too
-        replayed = {name: fields.get(name) for name in (ALONE, FIRST_FAILED_AT)}
+    if ARRIVAL in fields:  # a retry of a replayed request is one too
+        replayed = {name: fields.get(name) for name in (ALONE, ARRIVAL)}
         fields["headers"] = {**request.headers, **replayed}
     fields["kwargs"] = request.request_dict.get("kwargs", request.kwargs)
     return Context({**fields, **overrides})

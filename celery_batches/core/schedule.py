@@ -104,7 +104,14 @@ class Schedule:
         self._gathered_until = min(self._gathered_until, now + wait)
 
     def add_alone(self, delivery: Delivery) -> None:
-        self.reruns.append(Run(Flush([delivery], Reason.ISOLATION, 0), delivery.key))
+        key = delivery.key
+        if self.rules.keep_order and self.buffer.count([key]):
+            # Reruns go before the buffer, so the key's earlier requests must be among them.
+            self.buffer.force([key], Reason.ISOLATION)
+            others = set(self.buffer.waiting_keys()) - {key}
+            while flush := self.buffer.take(delivery.received, others):
+                self.reruns.append(Run(flush, key))
+        self.reruns.append(Run(Flush([delivery], Reason.ISOLATION, 0), key))
 
     def advance(self, now: float) -> list[Delivery]:
         """Let time pass, and return the requests whose ETA has come."""

@@ -11,12 +11,17 @@ from typing import NamedTuple
 from celery.utils.serialization import get_pickleable_exception
 
 from ..client import payloads
-from ..request import Outcome, Status
+from ..request import Outcome, Status, cause_of
 
 #: Characters of an error's text, and of its traceback.
 MOST_TEXT = 2000
 MOST_TRACEBACK = 10_000
-_PYDANTIC_INPUT = re.compile(r", input_value=.{0,200}?(?=, input_type=[\w.]+\])", re.DOTALL)
+#: As in the text of a ``ValidationError``, and as in the list that its ``errors`` returns.
+_PYDANTIC_INPUT = re.compile(
+    r", input_value=.{0,200}?(?=, input_type=)"
+    r"|, 'input': .{0,1000}?(?=, 'url': 'https://errors\.pydantic\.dev)",
+    re.DOTALL,
+)
 
 
 class Rendered(NamedTuple):
@@ -34,11 +39,21 @@ class Errors:
     def __init__(self) -> None:
         # The error is kept so that no other gets its id.
         self._known: dict[int, tuple[BaseException, Rendered]] = {}
+        #: The tracebacks that the log has shown.
+        self.logged: set[str] = set()
 
     def __getitem__(self, error: BaseException) -> Rendered:
         if id(error) not in self._known:
             self._known[id(error)] = error, _render(error)
         return self._known[id(error)][1]
+
+    def has_unlogged_cause(self, outcome: Outcome) -> bool:
+        """Say whether its traceback quotes another error, which the log has not shown."""
+        if not outcome.traceback:
+            return False
+        error = cause_of(outcome)
+        is_chained = error.__cause__ is not None or error.__context__ is not None
+        return is_chained and self[error].traceback not in self.logged
 
     def failure(self, error: BaseException) -> Outcome:
         """Return the outcome as it is stored. It keeps the error itself too, for the hooks."""

@@ -8,7 +8,7 @@ from ..compat.types import Task
 from ..core.chunks import abridged, chunks
 from ..request import Outcome, SimpleRequest, Status, failures_in
 from ..signals import request_failed
-from .errors import Errors, Rendered
+from .errors import Errors
 from .protocol import Batch
 
 logger = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def _log_failures(
                     level, "%d more requests of %s failed with %.1000s", more, task.name, text
                 )
             line = "Request of %s failed with %.1000s: %s", task.name, text, ", ".join(part)
-            _log(level if number < _LINES else logging.DEBUG, line, trace, errors[exc])
+            _log(level if number < _LINES else logging.DEBUG, line, trace, errors)
             trace = None
 
 
@@ -89,13 +89,15 @@ def log_batch(
     level = logging.INFO if expected else logging.ERROR if failed else logging.WARNING
     words = task.name, batch_id, errors[error].text, abridged(failed) or "none"
     line = "Batch %s[%s] raised %s; failed requests: %s", *words
-    _log(level, line, None if expected else error, errors[error])
+    _log(level, line, None if expected else error, errors)
 
 
-def _log(level: int, line: tuple[Any, ...], error: BaseException | None, shown: Rendered) -> None:
+def _log(level: int, line: tuple[Any, ...], error: BaseException | None, errors: Errors) -> None:
     """``logging`` would print all of a long error."""
-    if error is not None and shown.is_cut:
-        logger.log(level, f"{line[0]}\n%s", *line[1:], shown.traceback)
+    if error is not None:
+        errors.logged.add(errors[error].traceback)
+    if error is not None and errors[error].is_cut:
+        logger.log(level, f"{line[0]}\n%s", *line[1:], errors[error].traceback)
     else:
         logger.log(level, *line, exc_info=error)
 

@@ -121,7 +121,7 @@ class Report(NamedTuple):
     error: bytes | None = None
 
 
-#: In a report, the options of an outcome whose error is among the task's ``throws``.
+#: In a report, the options of an outcome whose traceback the log has not shown, as with ``throws``.
 EXPECTED = {"expected": True}
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
@@ -141,7 +141,8 @@ def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Repor
         cause = cause_of(outcome)
         text = "None" if isinstance(cause, Retry) else ending.errors[cause].text
         # The log shows no traceback for an error in ``throws``, so a dead letter has none either.
-        return Outcome(status, text, traceback, EXPECTED if isinstance(cause, throws) else None)
+        is_unlogged = isinstance(cause, throws) or ending.errors.has_unlogged_cause(outcome)
+        return Outcome(status, text, traceback, EXPECTED if is_unlogged else None)
 
     report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health)
     if ending.cause is None or ending.health is not Health.FAILED:

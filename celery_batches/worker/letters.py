@@ -2,7 +2,9 @@
 
 import logging
 import math
+import time
 from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 #: Seconds between two reminders that letters are waiting.
 _REMIND_EVERY = 3600
+#: When the monotonic clock stood at 0. It is taken once, so that equal arrivals stay equal.
+_EPOCH = datetime.now(timezone.utc) - timedelta(seconds=time.monotonic())
 
 
 @dataclass
@@ -30,7 +34,9 @@ class _Care:
     next_reminder: float = -math.inf
 
 
-def letter_of(delivery: Delivery, failure: Outcome | None = None) -> Letter:
+def letter_of(
+    delivery: Delivery, failure: Outcome | None = None, epoch: datetime = _EPOCH
+) -> Letter:
     failure = failure or delivery.failure
     assert failure is not None
     return Letter(
@@ -42,6 +48,7 @@ def letter_of(delivery: Delivery, failure: Outcome | None = None) -> Letter:
         delivery.key,
         None if failure.options == EXPECTED else failure.traceback,
         delivery.alone,
+        f"{(epoch + timedelta(seconds=delivery.received)).isoformat()} {delivery.serial}",
     )
 
 

@@ -8,11 +8,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from celery import chord
 
-from celery_batches.brokers.stored import Refused, sqs
+from celery_batches.brokers.stored import Refused, redis, sqs
+from celery_batches.client.dead_letters.connection import open_queue
 from t.harness import baseline
 from t.harness.letters import command, define, letter, publish
 from t.harness.marks import on
@@ -328,3 +330,93 @@ def test_a_look_loses_nothing_on_a_transport_that_restores_nothing(cluster):
     publish(cluster, [letter(cluster, n) for n in range(3)], task.dead_letter_queue)
     assert numbers(task) == numbers(task) == [0, 1, 2]
     assert (task.replay_dead_letters(limit=1), numbers(task), replayed(cluster)) == (1, [1, 2], [0])
+
+
+def publish_as_1_1(cluster, count, queue="batch.dead", error="ValueError()"):
+    """1.1 gave one time to all the letters of a batch."""
+    notes = {"error": error, "failed-at": "2026-01-01T00:00:00+00:00", "queue": cluster.queue}
+    headers = {f"x-batches-{name}": value for name, value in notes.items()}
+    with cluster.app.connection_for_write() as connection:
+        producer = cluster.app.amqp.Producer(connection, auto_declare=False)
+        for number in range(count):
+            message = cluster.app.amqp.as_task_v2(f"id-{number}", "batch", (number,), {})
+            producer.publish(message.body, routing_key=queue, headers=message.headers | headers)
+
+
+def test_a_replay_after_an_interrupted_put_back_loses_no_letter(cluster):
+    task = define(cluster)
+    publish_as_1_1(cluster, 600)
+    client = cluster.broker.client
+    with open_queue(task) as queue:
+        queue._repeat(redis._SET_ASIDE)
+        queue._remove({tag: True for tag, _ in list(queue._set_aside())[:100]})
+        while not client.llen("batch.dead"):
+            queue._run(redis._PUT_BACK, queue._lists)
+        client.delete(f"{queue._aside}:lock")
+    assert task.replay_dead_letters() == 500
+    assert replayed(cluster) == list(range(100, 600))
+
+
+def test_pydantics_inputs_in_a_letter_of_1_1_are_not_shown(cluster):
+    publish_as_1_1(cluster, 1, error="[type=int_parsing, input_value='hunter2', input_type=str]")
+    (found,) = define(cluster).dead_letters()
+    assert found.error == "[type=int_parsing, input_type=str]"
+
+
+def test_a_list_skips_no_letter_while_some_leave_and_others_arrive(cluster):
+    task = define(cluster)
+    publish(cluster, [letter(cluster, n) for n in range(1000)])
+    seen = []
+    for each in task.dead_letters():
+        seen.append(each.payload)
+        cluster.broker.client.rpop("batch.dead")
+        if each.payload == 0:
+            publish(cluster, [letter(cluster, n) for n in range(1000, 1100)])
+    assert seen == list(range(1100))
+
+
+def test_a_list_repeats_no_letter_after_a_purge_and_is_refused_if_it_loses_its_place(cluster):
+    task = define(cluster)
+    publish(cluster, [letter(cluster, n) for n in range(1000)])
+    letters = task.dead_letters()
+    next(letters)
+    assert task.purge_dead_letters(where=lambda each: each.payload >= 800) == 200
+    assert [each.payload for each in letters] == list(range(1, 800))
+    letters = task.dead_letters()
+    next(letters)
+    task.purge_dead_letters(where=lambda each: 100 < each.payload < 700)
+    with pytest.raises(Refused, match="while it was being read"):
+        list(letters)
+
+
+def test_a_pass_leaves_the_oldest_failure_where_expiry_and_the_metric_look(cluster):
+    task = define(cluster)
+    publish(cluster, [letter(cluster, n) for n in range(2)])
+    task.replay_dead_letters(limit=1)
+    publish(cluster, [letter(cluster, 0, headers=take_replayed(cluster)[0].headers)])
+    oldest = min(each.failed_at for each in task.dead_letters())
+    assert task.purge_dead_letters(id=[]) == 0
+    with open_queue(task) as queue:
+        assert queue.oldest() == oldest.timestamp()
+
+
+@on("redis", "rabbitmq")
+def test_the_serial_orders_the_letters_of_one_fetch(cluster):
+    arrivals = {n: f"2026-01-01T00:00:00+00:00 {n}" for n in (10, 9, 11)}
+    publish(cluster, [letter(cluster, n, arrival=text) for n, text in arrivals.items()])
+    define(cluster).replay_dead_letters()
+    assert replayed(cluster) == [9, 10, 11]
+
+
+@on("quorum")
+def test_an_interrupted_look_keeps_the_order_of_letters_with_one_time(cluster):
+    dead = cluster.add_queue("dead")
+    task = define(cluster, dead_letter_queue=dead)
+    publish_as_1_1(cluster, 10, dead)
+    wait_for(lambda: cluster.broker.depth(dead) == 10, "the letters")
+    assert numbers(task) == list(range(10))
+    wait_for(lambda: cluster.broker.depth(dead) == 10, "the letters to return")
+    with open_queue(task) as queue, pytest.raises(KeyboardInterrupt):
+        queue.on_progress = mock.Mock(side_effect=[None, None, KeyboardInterrupt])
+        queue.read()
+    assert numbers(task) == list(range(10))

@@ -1,12 +1,14 @@
 """Dead letters under ``fake_worker``, and what a letter may say of an error."""
 
+import uuid
 from datetime import timedelta
+from typing import Generic, TypeVar
 
 import pytest
 from celery import Celery
 from pydantic import BaseModel
 
-from celery_batches import SimpleRequest, batch_task
+from celery_batches import Batches, SimpleRequest, batch_task
 from celery_batches.testing import fake_worker
 
 
@@ -79,3 +81,91 @@ def test_neither_a_letter_nor_the_log_has_pydantics_inputs(app, caplog, how):
         (letter,) = parse.dead_letters()
     assert "valid integer" in letter.traceback and "valid integer" in caplog.text
     assert secret not in letter.error + letter.traceback + caplog.text
+
+
+T = TypeVar("T")
+
+
+class Box(BaseModel, Generic[T]):
+    content: T
+
+
+@pytest.mark.parametrize("how", ["generic", "listed"])
+def test_pydantics_inputs_are_left_out_in_their_other_forms(app, caplog, how):
+    @batch_task(app=app, flush_every=1, shared=False)
+    def parse(requests):
+        try:
+            Order(tenant="a", cents=Box[str](content=requests[0].payload))
+        except ValueError as exc:
+            raise ValueError(exc.errors() if how == "listed" else str(exc)) from None
+
+    secret = "hunter2"
+    with fake_worker(parse):
+        parse.delay(secret)
+        (letter,) = parse.dead_letters()
+    assert "valid integer" in letter.error
+    assert secret not in letter.error + letter.traceback + caplog.text
+
+
+def test_a_letter_has_no_chained_error_that_the_log_has_not(app, caplog):
+    @batch_task(app=app, flush_every=2, shared=False)
+    def parse(requests):
+        for request in requests:
+            try:
+                raise RuntimeError("bad row") from KeyError(request.payload)
+            except RuntimeError as exc:
+                request.fail(exc)
+
+    words = "alpha", "hunter2"
+    with fake_worker(parse):
+        for word in words:
+            parse.delay(word)
+        stored = "".join(letter.traceback or "" for letter in parse.dead_letters())
+    assert [w in stored for w in words] == [w in caplog.text for w in words] == [True, False]
+
+
+def test_an_id_may_be_a_uuid(app):
+    @batch_task(app=app, flush_every=1, shared=False)
+    def broken(requests):
+        raise ValueError
+
+    with fake_worker(broken):
+        ids = [uuid.UUID(broken.delay(n).id) for n in range(2)]
+        assert broken.purge_dead_letters(id=ids[0]) == broken.purge_dead_letters(id=ids) == 1
+
+
+ORDERED = {"base": Batches, "flush_every": 10, "flush_interval": 1, "max_batches_per_key": 1}
+
+
+def test_a_request_that_is_replayed_alone_keeps_its_place_in_its_key(app):
+    @app.task(**ORDERED, flush_key=lambda request: "k", max_outage=None, shared=False)
+    def broken(requests):
+        raise ValueError
+
+    with fake_worker(broken) as worker:
+        broken.delay(2)
+        worker.advance(2)
+        broken.delay(1)
+        broken.replay_dead_letters(alone=True)
+        broken.delay(3)
+        worker.advance(2)
+    assert [[each.payload for each in batch] for batch in worker.batches] == [[2], [1], [2], [3]]
+
+
+def test_letters_go_back_in_the_order_of_arrival_and_not_of_failure(app):
+    @app.task(**ORDERED, flush_key=lambda request: "k", isolate_failures=True, shared=False)
+    def broken(requests):
+        for request in requests:
+            if request.payload == 3:
+                request.fail(KeyError())
+        if requests[0].payload == 1:
+            raise ValueError
+
+    with fake_worker(broken) as worker:
+        for number in 1, 2, 3:
+            broken.delay(number)
+        worker.advance(2000)
+        assert [each.payload for each in broken.dead_letters()] == [1, 3]
+        broken.replay_dead_letters(limit=1)
+        worker.advance(2000)
+        assert [each.payload for each in broken.dead_letters()] == [1, 3]

@@ -11,8 +11,9 @@ import amqp
 
 from ...core.chunks import CHUNK, chunks
 from ...message import Parts
+from ...request import ARRIVAL
 from ..sending import Outgoing
-from .base import Refused, Stored, StoredQueue, failed_at, outgoing
+from .base import FAILED_AT, Refused, Stored, StoredQueue, failed_at, outgoing
 
 #: In a copy, the time in seconds at which the letter expires, for RabbitMQ counts from its arrival.
 EXPIRES_AT = "x-batches-expires-at"
@@ -52,6 +53,11 @@ class AmqpQueue(StoredQueue):
     def _give_back(self, held: list[Stored]) -> None:
         """What is not acked returns when the channel closes."""
         if any(parts.headers.get("x-delivery-count") for _, parts in held):
+            # After an interrupted read the copies go behind the unread letters. Those that 1.1 gave
+            # one time would lose their order, so each gets a serial, and later passes higher ones.
+            for serial, (_, parts) in enumerate(held, time.time_ns()):
+                if FAILED_AT in parts.headers:
+                    parts.headers.setdefault(ARRIVAL, f"{parts.headers[FAILED_AT]} {serial}")
             for some in chunks(held, CHUNK):
                 self._remove({message: self._copy(parts) for message, parts in some})
 

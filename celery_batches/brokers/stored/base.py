@@ -1,12 +1,13 @@
 """What all stored queues have in common.
 
 Most brokers show a message only by delivering it, and do not all return it to its place. So a pass
-takes delivery of the whole queue, puts it in the order of first failure, and returns what it has
+takes delivery of the whole queue, puts it in the order of first arrival, and returns what it has
 not removed. A request that fails again during the pass is thus no part of it.
 """
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
@@ -17,7 +18,7 @@ from kombu import Producer
 from ...compat import confirms
 from ...core.chunks import CHUNK
 from ...message import Parts, RawMessage, copy_of
-from ...request import FIRST_FAILED_AT
+from ...request import ARRIVAL
 from ..sending import Outgoing, Route, send
 
 FAILED_AT = "x-batches-failed-at"
@@ -36,17 +37,26 @@ class Refused(Exception):
     """The broker cannot do this with the queue, as it is set up or while another has it."""
 
 
-def failed_at(parts: Parts, header: str = FAILED_AT) -> float:
+def failed_at(parts: Parts) -> float:
     """Return the time in seconds, or 0 for a message that is no letter."""
     try:
-        return datetime.fromisoformat(parts.headers[header]).timestamp()
+        return datetime.fromisoformat(parts.headers[FAILED_AT]).timestamp()
     except (KeyError, TypeError, ValueError):
         return 0
 
 
 def in_order(messages: Iterable[Stored]) -> list[Stored]:
-    """A letter that has failed again keeps the place of its first failure."""
-    return sorted(messages, key=lambda m: failed_at(m[1], FIRST_FAILED_AT) or failed_at(m[1]))
+    """A letter that has failed again keeps the place of its first arrival."""
+    return sorted(messages, key=lambda message: _arrival(message[1]))
+
+
+def _arrival(parts: Parts) -> tuple[float, float]:
+    """A letter of 1.1 has only the time of its failure, and no serial."""
+    try:
+        moment, _, serial = str(parts.headers[ARRIVAL]).partition(" ")
+        return datetime.fromisoformat(moment).timestamp(), int(serial) if serial else math.inf
+    except (KeyError, ValueError):
+        return failed_at(parts), math.inf
 
 
 class StoredQueue:

@@ -1,8 +1,8 @@
 """A stored queue on Redis: a list for each priority, with the oldest letter on the right.
 
 Removing from the middle of a list takes time in proportion to its length. So a replay or a purge
-first sets all letters aside in a sorted set, in the order of their first failure, and at its end
-puts back those that are left. If it is killed, the next pass or a worker does that.
+first sets all letters aside in a sorted set, in the order of their first arrival, and at its end
+puts back those that are left, as they were. If it is killed, the next pass or a worker does that.
 
 A lock keeps passes apart. Each step is one script, so no letter is ever in two places or in none.
 """
@@ -30,15 +30,17 @@ redis.call('DEL', lock)
 redis.call('SET', lock, owner, 'EX', 30)
 """
 # The members all have one score, and so are sorted by how they begin: 18 digits of microseconds,
-# 12 of a serial number that keeps equal times in order, and 2 for the list's place in KEYS.
-_PREFIX = 32
+# 12 of the worker's serial, 12 of the letter's place in the queue, and 2 of its list's in KEYS.
+_PREFIX = 44
 _SET_ASIDE = """
-local function microseconds(letter)
-    local _, at = string.find(letter, '"x-batches-first-failed-at": "', 1, true)
+local function arrival(letter)
+    local _, at = string.find(letter, '"x-batches-arrival": "', 1, true)
     if not at then _, at = string.find(letter, '"x-batches-failed-at": "', 1, true) end
+    return at and string.sub(letter, at + 1, at + 50) or ''
+end
+local function microseconds(text)
     local year, month, day, hour, minute, second, sign, zone_hour, zone_minute = string.match(
-        at and string.sub(letter, at + 1, at + 40) or '',
-        '^(%d%d%d%d)-(%d%d)-(%d%d)T(%d%d):(%d%d):(%d%d%.?%d*)([+-])(%d%d):(%d%d)')
+        text, '^(%d%d%d%d)-(%d%d)-(%d%d)T(%d%d):(%d%d):(%d%d%.?%d*)([+-])(%d%d):(%d%d)')
     if not year then return 0 end
     -- A year that begins in March has its leap day last.
     month = tonumber(month)
@@ -47,12 +49,15 @@ local function microseconds(letter)
     local minutes = (days * 24 + hour) * 60 + minute - (sign .. 1) * (zone_hour * 60 + zone_minute)
     return math.max(minutes * 6e7 + second * 1e6, 0)
 end
-local serial = redis.call('ZCARD', aside)
+local place = redis.call('ZCARD', aside)
 for list = 3, #KEYS do
     local letters = redis.call('LRANGE', KEYS[list], -most, -1)
     for at = #letters, 1, -1 do
-        serial = serial + 1
-        local prefix = string.format('%018.0f%012d%02d', microseconds(letters[at]), serial, list)
+        place = place + 1
+        local text = arrival(letters[at])
+        local serial = string.match(text, '^[^"]* (%d+)"') or 0
+        local prefix = string.format(
+            '%018.0f%012.0f%012d%02d', microseconds(text), serial % 1e12, place, list)
         redis.call('ZADD', aside, 0, prefix .. letters[at])
     end
     redis.call('LTRIM', KEYS[list], 0, -#letters - 1)
@@ -61,9 +66,10 @@ end
 return 0
 """
 # A member is found by its prefix, for ":" follows the digits. The copy is written first, because a
-# script that fails is not rolled back.
+# script that fails is not rolled back. Once a member has a score, they are being put back.
 _REMOVE = """
 local removed = 0
+if redis.call('ZCOUNT', aside, 1, '+inf') > 0 then return 0 end
 for at = 1, #KEYS - 2 do
     local list, prefix, copy = KEYS[at + 2], ARGV[2 * at + 1], ARGV[2 * at + 2]
     local from, to = '[' .. prefix, '(' .. string.sub(prefix, 1, -2) .. ':'
@@ -74,14 +80,24 @@ for at = 1, #KEYS - 2 do
 end
 return removed
 """
+# Each first gets its old place as its score, for expiry needs the oldest failure on the right.
 _PUT_BACK = """
+local unsorted = redis.call('ZRANGEBYSCORE', aside, 0, 0, 'LIMIT', 0, most)
+for _, member in ipairs(unsorted) do
+    redis.call('ZADD', aside, string.sub(member, 31, 42), member)
+end
+if #unsorted > 0 then return #unsorted end
 local members = redis.call('ZREVRANGE', aside, 0, most - 1)
 for _, member in ipairs(members) do
-    redis.call('RPUSH', KEYS[tonumber(string.sub(member, 31, 32))], string.sub(member, 33))
+    redis.call('RPUSH', KEYS[tonumber(string.sub(member, 43, 44))], string.sub(member, 45))
 end
 redis.call('ZREMRANGEBYRANK', aside, -most, -1)
 if #members == 0 then redis.call('DEL', lock) end
 return #members
+"""
+_READ = """
+if redis.call('EXISTS', KEYS[1]) == 1 then return false end
+return redis.call('LRANGE', KEYS[2], ARGV[1], ARGV[2])
 """
 
 
@@ -121,18 +137,38 @@ class RedisQueue(StoredQueue):
 
     def read(self) -> Iterator[Parts]:
         for key in self._lists:
-            place = length = 0
-            while True:
-                self._wait_for(self._is_whole)
-                # If the list has shrunk, the caller has removed some that it had been given.
-                before = length
-                length = self._client.llen(key)
-                place = max(place - max(before - length, 0), 0)
-                if not (letters := self._client.lrange(key, -place - CHUNK, -place - 1)):
-                    break
-                place += len(letters)
+            letters = self._slice(key, 0, CHUNK)
+            end = CHUNK
+            while letters:
+                following: list[bytes] = []
+                # These are fetched first, for the caller may remove all that it is given.
+                if len(letters) == CHUNK:
+                    end, following = self._after(key, set(letters), end)
                 self.on_progress(len(letters))
-                yield from map(_parts, reversed(letters))
+                yield from map(_parts, letters)
+                letters = following
+
+    def _after(self, key: str, known: set[bytes], end: int) -> tuple[int, list[bytes]]:
+        """Return where the next chunk ends, and its letters. ``known`` was last seen at ``end``.
+
+        Letters keep their order, and only ever move towards the list's old end.
+        """
+        while end:
+            letters = self._slice(key, end - 1, end + CHUNK)
+            if letters and letters[0] in known:
+                return end + CHUNK, letters[1:]
+            start = max(end - CHUNK, 0)
+            older = enumerate(self._slice(key, start, end), start + 1)
+            end = max((place for place, letter in older if letter in known), default=start)
+        if self._slice(key, 0, 1):
+            raise Refused(f"Too many letters left {self.name} while it was being read. Try again")
+        return 0, []
+
+    def _slice(self, key: str, start: int, end: int) -> list[bytes]:
+        """Return letters, oldest first, as they stand between two passes."""
+        while (letters := self._client.eval(_READ, 2, self._aside, key, -end, -start - 1)) is None:
+            self._wait_for(self._is_whole)
+        return list(reversed(letters))
 
     def _is_whole(self) -> bool:
         """Say whether all letters are in the lists, having put back those of a killed pass."""
@@ -141,7 +177,8 @@ class RedisQueue(StoredQueue):
     @contextlib.contextmanager
     def _holding(self) -> Iterator[Iterator[Stored]]:
         try:
-            self._wait_for(lambda: self._repeat(_SET_ASIDE))
+            # The places of a killed pass's letters would be given out a second time.
+            self._wait_for(lambda: self._is_whole() and self._repeat(_SET_ASIDE))
             yield self._set_aside()
         finally:
             self._repeat(_PUT_BACK)

@@ -16,7 +16,7 @@ from ...brokers.stored.amqp import EXPIRES_AT
 from ...core.crashes import HEADER as CRASHES
 from ...message import Parts, RawMessage, build_request, read_call
 from ...options import Options
-from ...request import ALONE, FIRST_FAILED_AT, REPLAYS, SimpleRequest
+from ...request import ALONE, ARRIVAL, REPLAYS, SimpleRequest
 from ...run.errors import shorten, without_inputs
 
 ERROR = "x-batches-error"
@@ -47,6 +47,8 @@ class Letter(NamedTuple):
     traceback: str | None = None
     #: Whether the run that failed had no other request.
     alone: bool = False
+    #: When the worker received it, and its serial, which orders those of one fetch.
+    arrival: str | None = None
 
 
 def key_text(key: object) -> str | None:
@@ -67,6 +69,8 @@ def written(letter: Letter, now: datetime, properties: dict[str, Any]) -> Parts:
     if FAILED_AT in parts.headers:
         # A worker consumes the dead-letter queue, and would take this letter straight back.
         notes.update({PARKED: True, "eta": (now + _PARKED_FOR).isoformat(), "expires": None})
+    elif ARRIVAL not in parts.headers:
+        notes[ARRIVAL] = letter.arrival or now.isoformat()
     return _afresh(parts, notes, properties)
 
 
@@ -74,7 +78,7 @@ def replayed(parts: Parts, alone: bool) -> Parts:
     """Return the request that a letter stands for."""
     headers = parts.headers
     # Sent back in company once more, it would fail with the same others for ever.
-    has_failed_again = REPLAYS in headers or FIRST_FAILED_AT in headers
+    has_failed_again = any(name in headers for name in (REPLAYS, ALONE, PARKED))
     changes = {
         "retries": 0,
         "expires": None,
@@ -87,11 +91,11 @@ def replayed(parts: Parts, alone: bool) -> Parts:
 
 
 def _afresh(parts: Parts, changes: dict[str, Any], more: dict[str, Any]) -> Parts:
-    """Leave out what an earlier failure or a delivery has added, but the time of the first."""
+    """Leave out what an earlier failure or a delivery has added, but the first arrival."""
     headers = dict(parts.headers)
     properties = dict(parts.properties)
     if FAILED_AT in headers:
-        headers.setdefault(FIRST_FAILED_AT, headers[FAILED_AT])
+        headers.setdefault(ARRIVAL, headers[FAILED_AT])
     for name in *_NOTES, CRASHES, "redelivered", "expiration":
         headers.pop(name, None)
         properties.pop(name, None)
@@ -108,6 +112,8 @@ class DeadLetter:
         if "task" not in headers:  # protocol 1 has them in the body
             with contextlib.suppress(Exception):
                 headers = {**read_call(parts, self._accept)[0], **headers}
+        if ERROR in headers:  # 1.1 stored pydantic's inputs
+            headers = {**headers, ERROR: without_inputs(str(headers[ERROR]))}
         #: All of the message's headers.
         self.headers: dict[str, Any] = headers
         #: The task's name.

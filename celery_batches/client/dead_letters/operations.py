@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -36,7 +36,7 @@ class Filter:
 
     error: str | None = None
     key: object = None
-    id: str | Collection[str] | None = None
+    id: object = None
     since: datetime | timedelta | None = None
     until: datetime | timedelta | None = None
     where: Callable[[DeadLetter], object] | None = None
@@ -45,7 +45,9 @@ class Filter:
         if self.error == "":  # as from a variable that is not set
             raise ValueError("error is empty, and would match every letter")
         key = key_text(self.key)
-        ids = {self.id} if isinstance(self.id, str) else set(map(str, self.id or ()))
+        ids = {str(self.id)}
+        if isinstance(self.id, Iterable) and not isinstance(self.id, str):
+            ids = set(map(str, self.id))
         since = _moment(task.app, self.since)
         until = _moment(task.app, self.until)
         if since and until and since > until:
