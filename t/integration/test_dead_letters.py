@@ -8,7 +8,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 from celery import chord
@@ -332,7 +331,7 @@ def test_a_look_loses_nothing_on_a_transport_that_restores_nothing(cluster):
     assert (task.replay_dead_letters(limit=1), numbers(task), replayed(cluster)) == (1, [1, 2], [0])
 
 
-def publish_as_1_1(cluster, count, queue="batch.dead", error="ValueError()"):
+def publish_as_1_1(cluster, count, error="ValueError()"):
     """1.1 gave one time to all the letters of a batch."""
     notes = {"error": error, "failed-at": "2026-01-01T00:00:00+00:00", "queue": cluster.queue}
     headers = {f"x-batches-{name}": value for name, value in notes.items()}
@@ -340,7 +339,7 @@ def publish_as_1_1(cluster, count, queue="batch.dead", error="ValueError()"):
         producer = cluster.app.amqp.Producer(connection, auto_declare=False)
         for number in range(count):
             message = cluster.app.amqp.as_task_v2(f"id-{number}", "batch", (number,), {})
-            producer.publish(message.body, routing_key=queue, headers=message.headers | headers)
+            producer.publish(message.body, "batch.dead", headers=message.headers | headers)
 
 
 def test_a_replay_after_an_interrupted_put_back_loses_no_letter(cluster):
@@ -406,17 +405,3 @@ def test_the_serial_orders_the_letters_of_one_fetch(cluster):
     publish(cluster, [letter(cluster, n, arrival=text) for n, text in arrivals.items()])
     define(cluster).replay_dead_letters()
     assert replayed(cluster) == [9, 10, 11]
-
-
-@on("quorum")
-def test_an_interrupted_look_keeps_the_order_of_letters_with_one_time(cluster):
-    dead = cluster.add_queue("dead")
-    task = define(cluster, dead_letter_queue=dead)
-    publish_as_1_1(cluster, 10, dead)
-    wait_for(lambda: cluster.broker.depth(dead) == 10, "the letters")
-    assert numbers(task) == list(range(10))
-    wait_for(lambda: cluster.broker.depth(dead) == 10, "the letters to return")
-    with open_queue(task) as queue, pytest.raises(KeyboardInterrupt):
-        queue.on_progress = mock.Mock(side_effect=[None, None, KeyboardInterrupt])
-        queue.read()
-    assert numbers(task) == list(range(10))

@@ -3,12 +3,17 @@
 import uuid
 from datetime import timedelta
 from typing import Generic, TypeVar
+from unittest import mock
 
 import pytest
 from celery import Celery
+from kombu import Queue
 from pydantic import BaseModel
 
 from celery_batches import Batches, SimpleRequest, batch_task
+from celery_batches.brokers.stored.amqp import AmqpQueue
+from celery_batches.brokers.stored.base import FAILED_AT, in_order
+from celery_batches.message import Parts
 from celery_batches.testing import fake_worker
 
 
@@ -169,3 +174,19 @@ def test_letters_go_back_in_the_order_of_arrival_and_not_of_failure(app):
         broken.replay_dead_letters(limit=1)
         worker.advance(2000)
         assert [each.payload for each in broken.dead_letters()] == [1, 3]
+
+
+def test_interrupted_looks_at_a_quorum_queue_keep_the_order_of_letters_with_one_time():
+    """1.1 gave one time to a whole batch. The copies of what was read go behind the rest."""
+    headers = {FAILED_AT: "2026-01-01T00:00:00+00:00", "x-delivery-count": 1}
+    stored = [(n, Parts(dict(headers), {}, {}, None, None, b"")) for n in range(10)]
+
+    def to_the_back(copies):
+        stored.extend((n, stored[0][1]._replace(headers=c.headers)) for n, c in copies.items())
+        del stored[: len(copies)]
+
+    queue = AmqpQueue(None, Queue("dead"))
+    with mock.patch.object(queue, "_remove", to_the_back):
+        for read in 3, 4, 5:
+            queue._give_back(stored[:read])
+            assert [number for number, _ in in_order(stored)] == list(range(10))
