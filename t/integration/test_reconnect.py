@@ -38,9 +38,10 @@ def test_a_part_filled_buffer_survives_a_rabbitmq_restart(cluster, case):
     """With ``BASELINE=1`` the worker runs 0.11, to show how that fails."""
     cluster.configure(worker_prefetch_multiplier=1, batches_auto_prefetch=case != "timer only")
     cluster.send("batch", range(2))
+    by_size = {"flush_every": 4, "flush_interval": 3600}  # for to raise an alarm takes seconds
     worker = cluster.worker(
         concurrency=2,
-        batch={"flush_every": 100, "flush_interval": 5},
+        batch=by_size if case in ALARMS else {"flush_every": 100, "flush_interval": 5},
         env=baseline.environment() if "BASELINE" in os.environ else None,
     )
     wait_for(lambda: cluster.broker.depth(cluster.queue) == 0, "the worker to take them")
