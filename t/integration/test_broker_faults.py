@@ -6,7 +6,7 @@ import pytest
 
 from t.harness.brokers import RabbitMQ
 from t.harness.marks import CELERY, KAFKA, across, on
-from t.harness.options import NEVER, never_run
+from t.harness.options import NEVER
 from t.harness.process import wait_for
 
 MEDDLING = "t.integration.apps.meddling"
@@ -39,7 +39,9 @@ def test_a_close_by_the_broker_at_each_step_of_a_tick_means_a_reconnect(cluster,
 @on("quorum")
 def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, proxy):
     cluster.queues[cluster.queue]["x-delivery-limit"] = 4
-    worker = cluster.worker(conf=cluster.behind(proxy), batch=never_run())
+    worker = cluster.worker(
+        conf=cluster.behind(proxy), batch={"flush_every": 1000, "flush_interval": NEVER}
+    )
     sent = cluster.send("batch", range(2))
     sent += cluster.send("batch", [2], {"countdown": NEVER})
     sent += cluster.send("single", [3], {"countdown": NEVER})

@@ -201,9 +201,8 @@ class Missing:
     """The worker has no class of this name."""
 
 
-@pytest.mark.core
-@on("redis", "rabbitmq", "sqs")
-def test_an_undecodable_message_is_kept_as_it_came_and_its_caller_is_told(cluster, backend):
+@across("*redis/prefork", "*rabbitmq/prefork", "sqs/prefork")
+def test_an_undecodable_message_is_kept_as_it_came_and_its_caller_is_told(cluster, backend, pool):
     cluster.configure(accept_content=["json", "pickle"])
     lacking = pickle.dumps(([Missing()], {}, {}), 0).replace(b"Missing", b"Nothing")
     bad = {

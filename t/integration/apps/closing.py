@@ -11,6 +11,7 @@ from celery.worker.control import control_command
 from celery_batches.brokers.amqp import AmqpBroker
 from celery_batches.brokers.amqp.reader import Reader
 from celery_batches.brokers.amqp.windows import Windows
+from celery_batches.options import Settings
 from celery_batches.worker.dispatch import Dispatcher
 from celery_batches.worker.leases import Leases
 from celery_batches.worker.loop import Loop
@@ -63,7 +64,8 @@ for name, place in STEPS.items():
 
 @control_command()
 def list_steps(state):
-    return list(STEPS)
+    is_buffered = Settings.of(app).fast_path
+    return [step for step in STEPS if is_buffered or step != "read"]
 
 
 @control_command()
