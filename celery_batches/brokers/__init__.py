@@ -2,6 +2,7 @@
 
 from ..compat.types import App, Connection, Consumer
 from .base import LOST, PATIENCE, Broker, CrashLog, Host, LeaseClient, NotesRefused, Receive
+from .sending import modules_of
 
 __all__ = [
     "LOST",
@@ -79,20 +80,16 @@ def set_timeouts(app: App) -> None:
 
 def _redis_lacks(consumer: Consumer) -> str | None:
     """Say what keeps the adapter for Redis from working, if this is a Redis that is set up so."""
-    if "kombu.transport.redis" not in _modules(consumer.connection):
+    if "kombu.transport.redis" not in modules_of(consumer.connection.transport):
         return None
     from .redis import lacks
 
     return lacks(consumer)
 
 
-def _modules(connection: Connection) -> set[str]:
-    return {cls.__module__ for cls in type(connection.transport).__mro__}
-
-
 def _adapter(connection: Connection) -> type[Broker]:
     # These import the transport's client library, which only its users have.
-    modules = _modules(connection)
+    modules = modules_of(connection.transport)
     if "kombu.transport.redis" in modules:
         from .redis import RedisBroker
 

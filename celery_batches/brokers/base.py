@@ -15,14 +15,14 @@ from typing import Any, Protocol
 from kombu.utils.objects import cached_property
 
 from ..compat import hooks
-from ..compat.producer import Outgoing, Route
+from ..compat.producer import Outgoing
 from ..compat.types import Connection, Consumer
 from ..core.crashes import HEADER
 from ..core.prefetch import PrefetchBudget
 from ..core.registry import BrokerAction, Delivery
-from ..message import Parts, RawMessage, copy_of
+from ..message import Parts, RawMessage
 from ..options import Settings
-from .sending import publish_one
+from .sending import copy_to, publish_one
 
 #: Seconds to wait for a broker that has stopped answering.
 PATIENCE = 5
@@ -289,9 +289,7 @@ def copy_message(delivery: Delivery) -> Outgoing:
     else:
         exchange = parts.delivery_info["exchange"]
         key = parts.delivery_info["routing_key"]
-    body, priority, content_type, encoding, headers, properties = copy_of(parts, changes)
-    route = Route(exchange, key, priority, content_type, encoding, timeout=PATIENCE)
-    return Outgoing(body, headers, properties, route)
+    return copy_to(exchange, key, parts, changes, PATIENCE)
 
 
 def shut_down(sock: Any) -> None:

@@ -26,6 +26,7 @@ from kombu.utils.json import dumps
 from ..compat import hooks
 from ..compat.producer import OWN_HEADERS, Outgoing, Route
 from ..compat.types import AmqpChannel, Channel, Producer, VirtualChannel
+from ..message import Parts, copy_of
 
 __all__ = ["Outgoing", "Route", "giving_up_after", "send"]
 
@@ -36,6 +37,24 @@ _SQS_BYTES = 200_000
 _SCHEDULE = "max_retries", "interval_start", "interval_step", "interval_max"
 _FRAME = struct.Struct(">BHI").pack
 _SIZE = struct.Struct(">I").pack
+
+
+def modules_of(instance: object) -> set[str]:
+    """Name the modules of a transport's or channel's classes, which tell its kind of broker."""
+    return {cls.__module__ for cls in type(instance).__mro__}
+
+
+def copy_to(
+    exchange: str, key: str, parts: Parts, changes: dict[str, Any], timeout: float
+) -> Outgoing:
+    body, priority, content_type, encoding, headers, properties = copy_of(parts, changes)
+    route = Route(exchange, key, priority, content_type, encoding, timeout=timeout)
+    return Outgoing(body, headers, properties, route)
+
+
+def is_final_on_sqs(failure: dict[str, Any]) -> bool:
+    """Say whether an entry of a batch call would fail again."""
+    return bool(failure["SenderFault"]) and "Throttl" not in failure["Code"]
 
 
 def send(producer: Producer, messages: list[Outgoing]) -> None:
@@ -66,7 +85,7 @@ def _send_once(producer: Producer, messages: list[Outgoing]) -> None:
     with giving_up_after(messages[0].route.timeout, producer):
         for entity in {entity for m in messages if not m.like for entity in m.route.declare}:
             producer.maybe_declare(entity)  # again after a reconnect
-        modules = {cls.__module__ for cls in type(channel).__mro__}
+        modules = modules_of(channel)
         to_lists = not any(m.route.exchange for m in messages) and not getattr(
             channel, "_expires", ()
         )
@@ -240,7 +259,7 @@ def _to_sqs(channel: Channel, messages: list[Outgoing]) -> None:
             if failure is None:
                 unsent[entry.message].remove(entry)
                 entry.message.uncertain = True  # until each of its queues has it
-            elif failure["SenderFault"] and "Throttl" not in failure["Code"]:
+            elif is_final_on_sqs(failure):
                 refusals.append(failure["Code"])
             else:
                 again.append(entry)

@@ -15,6 +15,7 @@ from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
 from .base import LOST, PATIENCE, Broker, Host, open_channel
+from .sending import is_final_on_sqs
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class SqsClient:
         return {
             delivery: LOST if failure else now + entries[delivery]["VisibilityTimeout"]
             for delivery, failure in self.call("change_message_visibility_batch", entries)
-            if failure is None or _is_final(failure)
+            if failure is None or is_final_on_sqs(failure)
         }
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
@@ -91,10 +92,6 @@ class SqsClient:
 
 def _is_fifo(queue: str) -> bool:
     return queue.endswith(".fifo")
-
-
-def _is_final(failure: dict[str, Any]) -> bool:
-    return bool(failure["SenderFault"]) and "Throttl" not in failure["Code"]
 
 
 def _ask_for_count(request: Any, **_: object) -> None:
@@ -186,7 +183,7 @@ class SqsBroker(Broker):
         todo = {delivery: entry for delivery in deliveries if delivery.lease_ends > now}
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):
-                if failure is None or _is_final(failure):
+                if failure is None or is_final_on_sqs(failure):
                     del todo[delivery]
                 if failure:
                     logger.warning(

@@ -284,3 +284,11 @@ class Sqs(Broker):
 
     def held(self, queue):
         return self._count(queue, "ApproximateNumberOfMessagesNotVisible")
+
+
+def rabbitmq_with_timeout(folder, milliseconds):
+    """Return a RabbitMQ that has this consumer timeout, and looks at it often."""
+    (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
+    server = RabbitMQ(folder, f"consumer_timeout = {milliseconds}\n")
+    server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
+    return server

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from t.harness.brokers import RabbitMQ
+from t.harness.brokers import rabbitmq_with_timeout
 from t.harness.marks import CELERY, KAFKA, across, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
@@ -109,10 +109,7 @@ def test_a_dead_letter_that_kafka_does_not_take_is_not_counted_as_sent(cluster):
 
 @pytest.fixture(scope="module")
 def hasty_rabbitmq(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rabbitmq")
-    (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
-    server = RabbitMQ(folder, "consumer_timeout = 3000\n")
-    server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
+    server = rabbitmq_with_timeout(tmp_path_factory.mktemp("rabbitmq"), 3000)
     yield server.start()
     server.teardown()
 

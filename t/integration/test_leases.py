@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from t.harness.brokers import RabbitMQ, Redis
+from t.harness.brokers import Redis, rabbitmq_with_timeout
 from t.harness.cluster import Cluster
 from t.harness.marks import QUORUM, SQS, across, on
 from t.harness.options import both
@@ -195,10 +195,7 @@ def test_another_transport_says_that_leases_do_nothing(cluster):
 
 @pytest.fixture
 def impatient_rabbitmq(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rabbitmq")
-    (folder / "advanced.config").write_text("[{rabbit, [{channel_tick_interval, 300}]}].")
-    server = RabbitMQ(folder, "consumer_timeout = 6000\n")
-    server.container.env["RABBITMQ_ADVANCED_CONFIG_FILE"] = str(folder / "advanced.config")
+    server = rabbitmq_with_timeout(tmp_path_factory.mktemp("rabbitmq"), 6000)
     yield server.start()
     server.teardown()
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import amqp as pyamqp
 
+from ..sending import modules_of
 from .amqp import AmqpQueue
 from .base import FAILED_AT, Fate, KafkaQueue, Refused, StoredQueue, failed_at, outgoing
 from .sqs import SqsQueue
@@ -14,7 +15,7 @@ __all__ = ["FAILED_AT", "Fate", "Refused", "StoredQueue", "failed_at", "outgoing
 def stored_queue(channel: Any, queue: Any) -> StoredQueue:
     if isinstance(channel, pyamqp.Channel):
         return AmqpQueue(channel, queue)
-    modules = {cls.__module__ for cls in type(channel).__mro__}
+    modules = modules_of(channel)
     kind = StoredQueue
     if "kombu.transport.redis" in modules:
         from .redis import RedisQueue  # which needs the redis package

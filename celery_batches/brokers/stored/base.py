@@ -17,9 +17,9 @@ from kombu import Producer
 
 from ...compat import confirms
 from ...core.chunks import CHUNK
-from ...message import Parts, RawMessage, copy_of
+from ...message import Parts, RawMessage
 from ...request import ARRIVAL
-from ..sending import Outgoing, Route, send
+from ..sending import Outgoing, copy_to, send
 
 FAILED_AT = "x-batches-failed-at"
 #: What stands for a message that is not in kombu's format.
@@ -151,9 +151,7 @@ class StoredQueue:
 
 
 def outgoing(parts: Parts, queue: str) -> Outgoing:
-    body, priority, content_type, encoding, headers, properties = copy_of(parts, {})
-    route = Route("", queue, priority, content_type, encoding, timeout=confirms.TIMEOUT)
-    return Outgoing(body, headers, properties, route)
+    return copy_to("", queue, parts, {}, confirms.TIMEOUT)
 
 
 class KafkaQueue(StoredQueue):
