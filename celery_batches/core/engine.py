@@ -24,7 +24,7 @@ from .flush import Flush, Reason, members, only, swapped
 from .history import History
 from .last_chance import LastChances
 from .outage import Health
-from .policy import Action, Outcome, Status, decide
+from .policy import WITHDRAWN, Action, Outcome, Status, decide
 from .prefetch import PrefetchBudget
 from .registry import GONE, IN_POOL, BrokerAction, Delivery, Event, Registry, State
 from .schedule import Run
@@ -34,7 +34,6 @@ from .versions import Version
 
 #: Seconds of running after which the connection may have ended unnoticed, as on the solo pool.
 _LONG_RUN = 5
-WITHDRAWN = Outcome(Status.WITHDRAWN)
 
 
 class Place(NamedTuple):

@@ -51,6 +51,10 @@ class Outcome(NamedTuple):
     options: dict[str, Any] | None = None
 
 
+#: It is told from other outcomes by identity, so there must be only this one.
+WITHDRAWN = Outcome(Status.WITHDRAWN)
+
+
 class Action(Enum):
     ACK = "ack"
     REJECT = "reject"

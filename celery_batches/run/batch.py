@@ -25,13 +25,12 @@ from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
 from ..compat.types import Task
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
-from ..core.policy import PASSES
+from ..core.policy import PASSES, WITHDRAWN
 from ..message import build_request, unreadable_request
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures
 from .failures import safely
-from .outcomes import WITHDRAWN
 from .protocol import Batch, Ending, Report, report_of
 from .record import Mode, Recorder
 

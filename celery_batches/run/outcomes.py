@@ -13,7 +13,6 @@ from .errors import Errors
 
 ACKED = Outcome(Status.ACKED)
 SUSPECTED = Outcome(Status.SUSPECTED)
-WITHDRAWN = Outcome(Status.WITHDRAWN)
 
 
 def choose(

@@ -30,12 +30,12 @@ from ..compat import REJECT_IS_A_FAILURE
 from ..compat.confirms import confirming
 from ..compat.tasks import ignores_result, raise_soft_limit_in
 from ..compat.types import Task
+from ..core.policy import WITHDRAWN
 from ..request import Outcome, SimpleRequest, Status, context_of
 from . import bulk
 from .backend import Watch, keeps_states
 from .bulk import Write
 from .errors import Errors
-from .outcomes import WITHDRAWN as WITHDRAWN
 from .outcomes import choose, has_links, outcome_of, share
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from celery_batches.core import redelivery
 from celery_batches.core.clock import Backoff
 from celery_batches.core.crashes import Crashes
 from celery_batches.core.drain import Drain, JobAction, Phase
-from celery_batches.core.engine import WITHDRAWN, Claim, Engine, Place, Record
+from celery_batches.core.engine import Claim, Engine, Place, Record
 from celery_batches.core.flush import members
 from celery_batches.core.outage import Health
-from celery_batches.core.policy import Outcome, Status
+from celery_batches.core.policy import WITHDRAWN, Outcome, Status
 from celery_batches.core.registry import IN_POOL, WAITING, BrokerAction, Delivery, State
 from celery_batches.core.schedule import UNREAD, Run
 from celery_batches.core.settlement import Outbox

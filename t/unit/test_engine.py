@@ -13,6 +13,7 @@ from celery_batches.core.registry import BrokerAction, Delivery, State
 from celery_batches.core.schedule import Rules
 from celery_batches.core.settlement import Outbox
 from celery_batches.core.task_queue import Config, TaskQueue
+from celery_batches.run import batch
 
 SUCCEEDED = Outcome(Status.SUCCEEDED)
 FAILED = Outcome(Status.FAILED, "It raised")
@@ -170,3 +171,12 @@ def test_a_request_whose_ack_is_refused_until_its_lease_ends_does_not_run_again(
     engine.registry.add(again)
     redelivery.sort_out(engine, queue, {again: 1}, {})
     assert settlement.owed == {BrokerAction.ACK: [*first, again]}
+
+
+def test_a_run_that_dies_marks_a_terminated_request_as_one_that_recording_skips():
+    engine = engine_with("a")
+    terminated, _ = [receive(engine, "a", id) for id in "xy"]
+    queue, run = start(engine)
+    engine.withdraw(run, {terminated}, Outcome(Status.TERMINATED))
+    wanted = engine.died(queue, run, Status.TIMED_OUT, TimeoutError())
+    assert [outcome is batch.WITHDRAWN for outcome in wanted] == [True, False]
