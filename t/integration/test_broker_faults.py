@@ -40,17 +40,16 @@ def test_a_close_by_the_broker_at_each_step_of_a_tick_means_a_reconnect(cluster,
 def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, proxy):
     cluster.queues[cluster.queue]["x-delivery-limit"] = 4
     worker = cluster.worker(
-        conf=cluster.behind(proxy), batch={"flush_every": 1000, "flush_interval": NEVER}
+        module="t.integration.apps.near_limit",
+        conf=cluster.behind(proxy),
+        batch={"flush_every": 1000, "flush_interval": NEVER},
     )
     sent = cluster.send("batch", range(2))
     sent += cluster.send("batch", [2], {"countdown": NEVER})
     sent += cluster.send("single", [3], {"countdown": NEVER})
 
     def holds_each():  # perhaps twice, for a cut between a copy and its ack leaves both
-        before = worker.ask("inflight")  # a copy begins in the tick that follows a delivery
-        held = worker.ask("inflight")
-        is_at_rest = len(before) == len(held) and all(d["state"] != "publishing" for d in held)
-        return is_at_rest and {each["id"] for each in held} == {result.id for result in sent}
+        return set(worker.ask("at_rest")) == {result.id for result in sent}
 
     for _ in range(6):
         wait_for(holds_each)

@@ -149,15 +149,15 @@ def test_a_replay_that_is_interrupted_loses_nothing(cluster, proxy, monkeypatch)
     from celery_batches.brokers.stored import base
 
     monkeypatch.setattr(base, "CHUNK", 2)
-    copy_of, copies = base.copy_of, []
+    copy_to, copies = base.copy_to, []
 
     def cut_at_the_third(*args):
         if len(copies) == 2:
             proxy.close()
         copies.append(args)
-        return copy_of(*args)
+        return copy_to(*args)
 
-    monkeypatch.setattr(base, "copy_of", cut_at_the_third)
+    monkeypatch.setattr(base, "copy_to", cut_at_the_third)
     with Celery(set_as_current=False, changes=cluster.conf | cluster.behind(proxy)) as app:
         task = app.task(name="batch", base=Batches, shared=False, dead_letter_queue=dead)(never_run)
         with pytest.raises(Exception, match=r"(?i)connect|closed|pipe"):
