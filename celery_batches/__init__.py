@@ -3,6 +3,7 @@
 from .client.dead_letters import DeadLetter
 from .client.payloads import InvalidPayload
 from .client.publishing import PublishError
+from .exceptions import PauseKey
 from .mixins import LeaseMixin, RescheduleMixin
 from .request import SimpleRequest
 from .task import Batches
@@ -14,6 +15,7 @@ __all__ = [
     "DeadLetter",
     "InvalidPayload",
     "LeaseMixin",
+    "PauseKey",
     "PublishError",
     "RescheduleMixin",
     "SimpleRequest",

@@ -28,6 +28,7 @@ from .core.flush import members
 from .core.registry import BrokerAction, Delivery
 from .core.schedule import Run
 from .core.task_queue import TaskQueue
+from .core.waits import ALL, name_of
 from .message import Parts, RawMessage, as_parts, build_request, read_call, time_in
 from .options import Options
 from .request import ALONE, Outcome, SimpleRequest, Status, cause_of
@@ -90,6 +91,16 @@ class FakeWorker:
             clock.now = max(clock.now, when)
             self._work()
         clock.now = max(clock.now, end)
+
+    def pause(self, task: Any, key: object = None) -> None:
+        """Do ``control batches_pause``, for a task or for one of its keys."""
+        self._engine.queues[task.name].waits.pause(ALL if key is None else name_of(key))
+
+    def resume(self, task: Any, key: object = None) -> None:
+        """Do ``control batches_resume``, and run what is due."""
+        self._engine.queues[task.name].waits.resume(ALL if key is None else name_of(key))
+        self._engine.stir(task.name)
+        self._work()
 
     def now(self) -> Any:
         """Return the time on the clock, as ``app.now()`` does meanwhile."""
@@ -164,7 +175,7 @@ class FakeWorker:
         if not self._engine.submit(queue, run):
             return
         batch = _batch_of(run)
-        batch.plan(run.flush, *queue.schedule.leaves_failures_open(run))
+        batch.plan(queue, run)
         if valid := [each for each in map(self._request, run.flush.items) if not each._invalid]:
             self.batches.append(valid)
             self.reasons.append(batch.reason)
@@ -175,6 +186,8 @@ class FakeWorker:
 
         ending = aio.clear_of_loop(task, call)
         run.health = ending.health
+        if ending.pause:
+            self._engine.pause_key(queue, run.key, ending.pause)
         outcomes = [
             each._replace(traceback=None) if ending.errors.has_unlogged_cause(each) else each
             for each in ending.outcomes
@@ -207,7 +220,9 @@ class FakeWorker:
 
     def _request(self, delivery: Delivery) -> SimpleRequest:
         task = self._tasks[delivery.task]
-        return build_request(delivery.message.parts(), task, "fake", self._accept)
+        request = build_request(delivery.message.parts(), task, "fake", self._accept)
+        request.retries += delivery.retries
+        return request
 
 
 def _batch_of(run: Run) -> Batch:

@@ -11,12 +11,13 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from celery.exceptions import ImproperlyConfigured
 from celery.utils.serialization import strtobool
+from celery.utils.time import rate
 
 C = TypeVar("C", bound=type)
 
@@ -27,6 +28,12 @@ class Kind:
 
     description: str
     convert: Callable[[Any], Any]
+
+    def read(self, value: object) -> Any:
+        try:
+            return self.convert(value)
+        except (TypeError, ValueError, OverflowError, KeyError):
+            return None
 
 
 def _number(value: Any) -> float:
@@ -50,6 +57,9 @@ COUNT = Kind(
 AMOUNT = Kind("a number above 0", lambda v: n if (n := _number(v)) > 0 else None)
 DELAY = Kind("seconds or a timedelta, 0 or more", lambda v: n if (n := _seconds(v)) >= 0 else None)
 PERIOD = Kind("seconds or a timedelta, above 0", lambda v: n if (n := _seconds(v)) > 0 else None)
+RATE = Kind(
+    'a rate such as "10/s", "30/m" or "100/h"', lambda v: n if (n := _number(rate(v))) > 0 else None
+)
 FLAG = Kind("true or false", _flag)
 NAME = Kind("a queue's name", lambda v: v if v and isinstance(v, str) else None)
 FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
@@ -126,6 +136,17 @@ class Options:
         COUNT,
         "The same for each key. With 1, a key's batches run in their order of arrival.",
     )
+    partitions: int | None = _option(
+        None,
+        COUNT,
+        "Spread the keys over this many queues, which the workers share out among themselves. "
+        "Each key's batches then run in order, one at a time, across all workers.",
+    )
+    key_rate_limit: float | None = _option(
+        None,
+        RATE,
+        "How often a key's batch may begin. With ``partitions``, that is on all workers.",
+    )
     acks_late: bool = _option(
         True,
         FLAG,
@@ -197,7 +218,23 @@ class Options:
         """Read a task's options as they are now, and refuse a bad one."""
         prefix = f"Task {task.name!r}: "
         names = (name for name in OPTIONS if takes(task, name))
-        return cls(**{name: checked(name, _lookup(task, name), prefix) for name in names})
+        options = cls(**{name: checked(name, _lookup(task, name), prefix) for name in names})
+        if not (options.flush_key or own_value(task, "partitions")):  # the setting is not for it
+            return replace(options, partitions=None) if options.partitions else options
+        return _partitioned(options, prefix) if options.partitions else options
+
+
+def _partitioned(options: Options, prefix: str) -> Options:
+    needs = {
+        "flush_key": options.flush_key,
+        "acks_late": options.acks_late,
+        "a lease": options.lease,
+        "lease_max=None": not options.lease_max,
+        "max_batches_per_key=1": options.max_batches_per_key in (None, 1),
+    }
+    if lacking := [what for what, is_met in needs.items() if not is_met]:
+        raise ImproperlyConfigured(f"{prefix}partitions needs {' and '.join(lacking)}")
+    return replace(options, max_batches_per_key=1)
 
 
 OPTIONS = {option.name: option for option in fields(Options)}
@@ -314,10 +351,7 @@ def _check(option: Field[Any], value: object, prefix: str) -> Any:
     if option.default is None and (value is None or value in ("None", "none")):
         return None
     kind = option.metadata["kind"]
-    try:
-        converted = kind.convert(value)
-    except (TypeError, ValueError, OverflowError):
-        converted = None
+    converted = kind.read(value)
     if converted is None:
         raise ImproperlyConfigured(
             f"{prefix}{option.name} must be {kind.description}, not {value!r}"

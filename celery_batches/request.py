@@ -48,6 +48,7 @@ STATES = {
     Status.INVALID: states.FAILURE,
     Status.UNRECORDED: states.FAILURE,
     Status.RETRIED: states.RETRY,
+    Status.PAUSED: states.RETRY,
     Status.REJECTED: states.REJECTED,
     Status.REQUEUED: states.REJECTED,
     Status.IGNORED: states.IGNORED,

@@ -14,6 +14,7 @@ from celery.exceptions import ImproperlyConfigured, Retry
 from .client import dead_letters
 from .client.dead_letters import DeadLetter, Filter
 from .client.publishing import publish_many
+from .client.routing import Router
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
 from .options import with_options
@@ -56,6 +57,8 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     debounce: Duration | None
     max_batches: int | None
     max_batches_per_key: int | None
+    partitions: int | None
+    key_rate_limit: str | float | None
     acks_late: bool
     max_outage: Duration | None
     max_crashes: int | None
@@ -152,6 +155,20 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         """Delete the letters that pass the filters, oldest first, and count them."""
         return dead_letters.purge(self, Filter(**filters), limit)
 
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        """Send a call as Celery does, but with ``partitions``, to the queue of its key."""
+        options.update(self._route(args, kwargs, options))
+        return super().apply_async(args, kwargs, *more, **options)
+
+    def _route(self, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
+        if not self.partitions or self.app.conf.task_always_eager:
+            return {}
+        return self._router.options_for(args, kwargs, options)
+
+    @functools.cached_property
+    def _router(self) -> Router:
+        return Router(self)
+
     def apply(
         self,
         args: Sequence[Any] | None = None,
@@ -235,7 +252,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         # A bulk send goes past ``apply_async``, which it may do only if nobody has overridden that.
         owners = [each for each in (self, *type(self).__mro__) if "apply_async" in vars(each)]
         stock = all(each is not self and each.__module__.startswith(_OURS) for each in owners)
-        return publish_many(self, calls, options, self._dumped if stock else None)
+        return publish_many(self, calls, options, self._dumped if stock else None, self._route)
 
     def _dumped(self, args: Any) -> Any:
         """Return a call's arguments as they are sent."""

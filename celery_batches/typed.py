@@ -74,6 +74,8 @@ class TaskOptions(TypedDict, total=False):
     debounce: Duration | None
     max_batches: int | None
     max_batches_per_key: int | None
+    partitions: int | None
+    key_rate_limit: str | float | None
     max_crashes: int | None
     max_outage: Duration | None
     isolate_failures: bool

@@ -16,8 +16,9 @@ from kombu.utils.objects import cached_property
 
 from ..compat import hooks
 from ..compat.producer import Outgoing
-from ..compat.types import Connection, Consumer
+from ..compat.types import Connection, Consumer, Queue
 from ..core.crashes import HEADER
+from ..core.partitions import Locks
 from ..core.prefetch import PrefetchBudget
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts, RawMessage
@@ -52,6 +53,8 @@ class Host:
     receivers: Callable[[], dict[bytes, Receive]]
     #: Left by one adapter for the next: what the broker holds for nobody, and if it was ours.
     orphaned_tags: list[tuple[str, bool]] = field(default_factory=list)
+    #: The same: what Redis knows this worker's locks by, for each task.
+    tokens: dict[str, Any] = field(default_factory=dict)
     #: The same: RabbitMQ's consumer timeout, for the queues on which it has been met.
     consumer_timeouts: dict[str | None, float] = field(default_factory=dict)
 
@@ -64,7 +67,7 @@ class CrashLog(Protocol):
     """Where the workers share the notes of ``core.history``, by a request's fingerprint."""
 
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
-        """Return at least the notes on these."""
+        """Return at least the notes on these, and all the task's waits."""
 
     def write(self, task: str, notes: Mapping[str, Any]) -> None:
         """A note that is ``None`` is erased."""
@@ -111,6 +114,8 @@ class Broker:
     #: Whether ``settle``, and ``publish``, wait for answers, and so are called on another thread.
     settles_slowly = False
     publishes_slowly = False
+    #: Whether it can give all messages of a key to one worker at a time.
+    has_partitions = False
     crash_log: CrashLog | None = None
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
@@ -229,6 +234,13 @@ class Broker:
         if error:
             raise error
 
+    def locks(self, task: str, queue: Callable[[int], Queue]) -> Locks | None:
+        """Return the locks of a task's partitions, unless the broker shares the keys out itself."""
+        return None
+
+    def consume(self, queue: Queue, only_if_there: bool) -> None:
+        """Where there are no locks: take messages from a task's one partition too."""
+
     def restore_orphans(self) -> None:
         """Return the messages that an earlier connection left held for nobody."""
 
@@ -281,8 +293,16 @@ class Broker:
 def copy_message(delivery: Delivery) -> Outgoing:
     parts = delivery.message.readable_parts(delivery.task, delivery.id)
     changes: dict[str, Any] = {"redelivered": True} if delivery.redelivered else {}
+    if delivery.retries:  # or its note would not be read
+        changes = {"redelivered": True}
     if delivery.crashes and delivery.crashes.held:
-        changes = {HEADER: list(delivery.crashes), "redelivered": True}  # or it would not be read
+        changes = {HEADER: list(delivery.crashes), "redelivered": True}
+    if delivery.passed_to:
+        key, properties = delivery.passed_to
+        parts = parts._replace(properties={**parts.properties, **properties})
+        passed = copy_to("", key, parts, changes, PATIENCE)
+        passed.route = passed.route._replace(flags=["mandatory"])  # the partition may not exist yet
+        return passed
     if delivery.queue:  # its exchange might route it to other queues as well
         exchange = ""
         key = delivery.queue

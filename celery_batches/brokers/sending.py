@@ -112,11 +112,27 @@ def giving_up_after(seconds: float | None, producer: Producer) -> Iterator[None]
         yield
         return
 
+    timeouts: list[TimeoutError] = []
+    try:
+        with waiting_at_most(seconds, connection, timeouts.append):
+            yield
+    except TimeoutError as exc:  # of a write
+        timeouts.append(exc)
+        raise
+    finally:
+        if timeouts:  # kombu may have turned it into another error
+            client.collect()
+            producer.revive(client)  # which connects when it is next used
+
+
+@contextlib.contextmanager
+def waiting_at_most(
+    seconds: float, connection: Any, on_timeout: Callable[[TimeoutError], object] = id
+) -> Iterator[None]:
+    """Limit py-amqp's waits for an answer."""
     outer = connection.drain_events
-    timed_out = False
 
     def wait(timeout: float | None = None) -> None:
-        nonlocal timed_out
         if timeout is not None:  # its caller has a limit, and may only be polling
             outer(timeout)
             return
@@ -125,21 +141,12 @@ def giving_up_after(seconds: float | None, producer: Producer) -> Iterator[None]
         try:
             while not connection.blocking_read(max(deadline - time.monotonic(), 0.001)):
                 continue
-        except TimeoutError:
-            timed_out = True  # kombu may turn it into another error before we see it again
+        except TimeoutError as exc:
+            on_timeout(exc)
             raise
 
-    hooks.AMQP_WAIT.replace(connection, wait)
-    try:
+    with hooks.AMQP_WAIT.replaced(connection, wait):
         yield
-    except TimeoutError:  # of a write
-        timed_out = True
-        raise
-    finally:
-        hooks.AMQP_WAIT.replace(connection, outer)
-        if timed_out:
-            client.collect()
-            producer.revive(client)  # which connects when it is next used
 
 
 def _prepared(channel: Channel, message: Outgoing) -> Any:

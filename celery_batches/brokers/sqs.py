@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..compat import hooks
-from ..compat.types import Connection
+from ..compat.types import Connection, Queue
 from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
@@ -113,6 +113,7 @@ def _counting_client(client_for: Callable[..., Any], queue: str | None = None) -
 
 class SqsBroker(Broker):
     keeps_claims = True
+    has_partitions = True
     settles_slowly = True
     publishes_slowly = True
 
@@ -174,13 +175,13 @@ class SqsBroker(Broker):
             super().settle(action, [d for d in deliveries if d.message.channel is self.channel])
             return
         now = time.monotonic()
-        if action is BrokerAction.ACK:
-            operation = "delete_message_batch"
-            entry = {}
-        else:  # kombu's requeue waits for as long as a poll
+        todo: dict[Delivery, dict[str, Any]] = {d: {} for d in deliveries if d.lease_ends > now}
+        operation = "delete_message_batch"
+        if action is not BrokerAction.ACK:  # kombu's requeue waits for as long as a poll
             operation = "change_message_visibility_batch"
-            entry = {"VisibilityTimeout": 0}
-        todo = {delivery: entry for delivery in deliveries if delivery.lease_ends > now}
+            for delivery, entry in todo.items():  # SQS keeps no notes, so it keeps the wait itself
+                wait = min(delivery.not_before, delivery.received + _LONGEST) - now
+                entry["VisibilityTimeout"] = math.ceil(max(wait, 0))
         try:
             for delivery, failure in self._client.call(operation, dict(todo)):
                 if failure is None or is_final_on_sqs(failure):
@@ -200,6 +201,12 @@ class SqsBroker(Broker):
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:  # or kombu would go on counting them against the prefetch
             self.channel.qos._delivered.pop(delivery.message.tag, None)
+
+    def consume(self, queue: Queue, only_if_there: bool) -> None:
+        known = self.channel.canonical_queue_name(queue.name) in self.channel._queue_cache
+        if known or not only_if_there:
+            self.consumer.add_queue(queue)
+            self.consumer.consume()
 
     def limit_wait(self, seconds: float) -> None:
         self.channel.wait_time_seconds = min(self._long_poll, 1) if seconds < 1 else self._long_poll

@@ -8,7 +8,7 @@ go by itself, and then that code goes on once the broker has confirmed it.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any
 
 from amqp.exceptions import MessageNacked
@@ -39,8 +39,10 @@ def publish_many(
     calls: Iterable[tuple[Any, Any]],
     options: dict[str, Any],
     dumped: Callable[[Any], Any] | None,
+    route: Callable[[Any, Any, dict[str, Any]], dict[str, Any]],
 ) -> list[Any]:
-    """``dumped`` does to a call's arguments all that the task's ``apply_async`` does, if known."""
+    """``dumped`` and ``route`` do to a call's arguments and options all that the task's
+    ``apply_async`` does, unless that is not known."""
     app = task.app
     if app.conf.task_always_eager:
         return [task.apply_async(args, kwargs, **options) for args, kwargs in calls]
@@ -51,17 +53,26 @@ def publish_many(
         singly = dumped is None or bool(signals.after_task_publish.receivers)
         publisher = _Publisher(task, producer, options, singly)
         copies = dumped is not None and is_plain_call(task, options)
+        is_routed = bool(task.partitions)
         try:
             for args, kwargs in calls:
-                if publisher.template and dumped and copies:
-                    publisher.add_copy(dumped(args), kwargs)
+                place = None
+                if dumped and copies:
+                    args = dumped(args)
+                    place = _place(route(args, kwargs, options)) if is_routed else None
+                if copies and place in publisher.templates:
+                    publisher.add_copy(args, kwargs, publisher.templates[place])
                 else:
-                    publisher.add(args, kwargs)
+                    publisher.add(args, kwargs, place)
                 if len(publisher.waiting) >= CHUNK or publisher.size > CHUNK_BYTES:
                     publisher.flush()
         finally:  # the calls before a bad one are sent
             publisher.flush()
     return publisher.results
+
+
+def _place(route: dict[str, Any]) -> Hashable:
+    return route.get("routing_key"), route.get("MessageGroupId")
 
 
 class _Publisher:
@@ -72,14 +83,15 @@ class _Publisher:
         #: The messages that have yet to be sent, each with its call's position.
         self.waiting: list[tuple[int, Outgoing]] = []
         self.size = 0
-        self.template: Outgoing | None = None
+        #: A message that Celery has built, for each partition that the chunk goes to.
+        self.templates: dict[Hashable, Outgoing] = {}
         self._result_class: Any = None
         self._backend, self._parent = task.backend, task.app.current_worker_task
         args, kwargs, levels = repr_options(task.app)
         self._args_repr = functools.partial(saferepr, maxlen=args, **levels)
         self._kwargs_repr = functools.partial(saferepr, maxlen=kwargs, **levels)
 
-    def add(self, args: Any, kwargs: Any) -> None:
+    def add(self, args: Any, kwargs: Any, place: Hashable) -> None:
         producer = self._producer
         position = len(self.results)
         failed: list[Outgoing] = []
@@ -106,12 +118,13 @@ class _Publisher:
         if not self._singly:
             self.waiting += [(position, message) for message in built]
             self.size += sum(len(message.body) for message in built)
-            self.template = built[0] if len(built) == 1 else None
+            if len(built) == 1:
+                self.templates[place] = built[0]
         self.results.append(result)
 
-    def add_copy(self, args: Any, kwargs: Any) -> None:
-        like, first, id = self.template, self.results[-1], uuid()
-        assert like is not None
+    def add_copy(self, args: Any, kwargs: Any, like: Outgoing) -> None:
+        first = self.results[-1]
+        id = uuid()
         body = dumps((args, kwargs or {}, like.payload[2]), like.serializer)[2]
         if compression := like.headers.get("compression"):
             body = compress(body, compression)[0]
@@ -131,7 +144,10 @@ class _Publisher:
         self.results.append(result)
 
     def flush(self) -> None:
-        waiting, self.waiting, self.size, self.template = self.waiting, [], 0, None
+        waiting = self.waiting
+        self.waiting = []
+        self.size = 0
+        self.templates = {}
         left = [message for _, message in waiting]
         try:
             if left:

@@ -26,7 +26,7 @@ from kombu.exceptions import OperationalError
 from ..core.chunks import CHUNK
 from . import NEWEST_TESTED, VERSION, hooks
 from .check import require, warn_once
-from .types import App, Connection, Consumer, EventSender, Hub, WorkerRequest
+from .types import App, Connection, Consumer, EventSender, Hub, Queue, Task, WorkerRequest
 
 _SIGTERM_IS_COLD = REMAP_SIGTERM == "SIGQUIT"
 
@@ -61,17 +61,23 @@ def _wrap_signal(name: str, wrapper: Callable[..., None]) -> None:
             signal.signal(number, partial(wrapper, handler))
 
 
-def queues_by_task(app: App) -> dict[str, str]:
-    """Return the queue to which each of the user's tasks is sent, as far as that can be told."""
+def home_queue(task: Task) -> Queue | None:
+    """Return the queue to which a task is sent, unless its router needs a call's arguments."""
+    amqp = task.app.amqp
     # Routing adds to the queues, and with the app's own, the worker would consume what it adds.
-    router = app.amqp.Router(app.amqp.Queues(list(app.amqp.queues.values()), create_missing=True))
-    queues = {}
-    for name, task in app.tasks.items():
-        with contextlib.suppress(Exception):  # a router may need a call's arguments
-            if not name.startswith("celery."):
-                options = {"queue": task.queue} if getattr(task, "queue", None) else {}
-                queues[name] = router.route(options, name, (), {}, task)["queue"].name
-    return queues
+    router = amqp.Router(amqp.Queues(list(amqp.queues.values()), create_missing=True))
+    options = {"queue": task.queue} if getattr(task, "queue", None) else {}
+    try:
+        queue: Queue = router.route(options, task.name, (), {}, task)["queue"]
+    except Exception:
+        return None
+    return queue
+
+
+def queues_by_task(app: App) -> dict[str, str]:
+    """Return the same for each of the user's tasks."""
+    own = {name: task for name, task in app.tasks.items() if not name.startswith("celery.")}
+    return {name: queue.name for name, task in own.items() if (queue := home_queue(task))}
 
 
 def control_nodes(consumer: Consumer) -> list[Any]:

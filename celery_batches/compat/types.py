@@ -6,7 +6,7 @@ transport, pool or result backend has is left out, and so the code for that one 
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any, Protocol
 
 from ..core.registry import Delivery
@@ -214,6 +214,7 @@ class App(Protocol):
 
     conf: Configuration
     namespace: str | None
+    timezone: tzinfo
     tasks: Mapping[str, "Task"]
     steps: Mapping[str, set[type]]
     backend: Backend
@@ -224,6 +225,7 @@ class App(Protocol):
     send_task: Callable[..., object]
     _local: threading.local
 
+    def now(self) -> datetime: ...
     def set_current(self) -> None: ...
     def uses_utc_timezone(self) -> bool: ...
     def connection_for_read(self, **options: object) -> Connection: ...
@@ -257,6 +259,7 @@ class Task(Protocol):
     send_events: bool
     typing: bool
     max_retries: int | None
+    default_retry_delay: float
     resultrepr_maxsize: int
     throws: Errors
     run: Callable[..., object]

@@ -3,6 +3,7 @@
 Requests wait in a group for each key. A key is *due* when it is full, when its oldest request has
 waited for the interval, when it has been quiet for the debounce, or when it is flushed by hand.
 Keys that are due take turns. The caller names the keys that are *blocked*, which keep their place.
+A key that is *held* until some time is not due, whatever it has, and takes no room.
 A request that replaces another takes its place too, or a value that keeps coming would never go.
 """
 
@@ -68,6 +69,8 @@ class _Group(Generic[T]):
     reason: Reason = Reason.CONTROL
     #: The number of its timer that counts.
     timer: int | None = None
+    #: How many requests it has, with those that have been replaced.
+    size: int = 0
 
     def since(self) -> float:
         return next(iter(self.entries.values())).since
@@ -82,6 +85,10 @@ class Buffer(Generic[T]):
         self.pressure: Reason | None = None
         #: How many of the ready requests take none of ``limits.room``.
         self.extra_room = 0
+        #: Until when each key is held, and how many requests those keys have.
+        self.held: dict[Hashable, float] = {}
+        self.on_hold = 0
+        self._holds: list[tuple[float, int, Hashable]] = []
         self._ready: dict[T, _Entry[T]] = {}
         self._groups: OrderedDict[Hashable, _Group[T]] = OrderedDict()
         self._due: OrderedDict[Hashable, None] = OrderedDict()
@@ -99,11 +106,15 @@ class Buffer(Generic[T]):
     def waiting_keys(self) -> list[Hashable]:
         return list(self._groups)
 
+    def keys(self) -> set[Hashable]:
+        """Return the waiting keys, and those of the requests that have an ETA."""
+        return {*self._groups, *(place[0] for place in self._scheduled.values())}
+
     def is_due(self, key: Hashable) -> bool:
         return key in self._due
 
     def count(self, keys: Iterable[Hashable]) -> int:
-        return sum(len(self._groups[key].entries) for key in keys if key in self._groups)
+        return sum(self._groups[key].size for key in keys if key in self._groups)
 
     def count_replaced(self) -> int:
         return len(self._ready) - sum(len(group.entries) for group in self._groups.values())
@@ -142,6 +153,10 @@ class Buffer(Generic[T]):
         if weight > group.heaviest:
             group.heaviest = weight
         group.last_arrival = now
+        group.size += 1
+        if self.held and key in self.held:
+            self.on_hold += 1
+            return False
         limits = self.limits
         full = len(group.entries) >= limits.size or (group.weight > 0 and self._is_heavy(group))
         if full != (key in self._full) or (group.timer is None and key not in self._due):
@@ -208,8 +223,30 @@ class Buffer(Generic[T]):
             if place := self._scheduled.pop(item, None):
                 self.add(item, now, *place)
                 arrived.append(item)
+        while self._holds and self._holds[0][0] <= now:
+            until, _, key = heapq.heappop(self._holds)
+            if self.held.get(key) == until:
+                self.release(key)
         self._fire_timers(now)
         return arrived
+
+    def hold(self, key: Hashable, until: float) -> None:
+        """Keep a key back until this time, or until a later one that it has already."""
+        if until <= self.held.get(key, -math.inf):
+            return
+        if key not in self.held:
+            self.on_hold += self.count([key])
+        self.held[key] = until
+        if until < math.inf:
+            heapq.heappush(self._holds, (until, next(self._numbers), key))
+        if group := self._groups.get(key):
+            self._review(group)
+
+    def release(self, key: Hashable) -> None:
+        del self.held[key]
+        if group := self._groups.get(key):
+            self.on_hold -= group.size
+            self._review(group)
 
     def force(self, keys: Iterable[Hashable], reason: Reason) -> int:
         """Make due, and count, the requests that these keys have now."""
@@ -222,6 +259,8 @@ class Buffer(Generic[T]):
     def discard(self, item: T) -> None:
         if entry := self._ready.pop(item, None):
             group = self._groups[entry.key]
+            group.size -= 1
+            self.on_hold -= entry.key in self.held
             if entry.older and item in entry.older:
                 del entry.older[item]
                 return
@@ -241,8 +280,9 @@ class Buffer(Generic[T]):
         """When the oldest ready request became ready."""
         return next(iter(self._ready.values())).since if self._ready else math.inf
 
-    def next_eta(self) -> float:
-        return self._etas[0][0] if self._etas else math.inf
+    def next_event(self) -> float:
+        """Return when the next ETA comes, or the next hold ends."""
+        return min((heap[0][0] for heap in (self._etas, self._holds) if heap), default=math.inf)
 
     def next_flush(self, blocked: Container[Hashable] = ()) -> float:
         """Return a time before which ``take`` has no batch, unless something is added."""
@@ -279,9 +319,11 @@ class Buffer(Generic[T]):
             self._remove(group, entry)
             del self._ready[entry.item]
             if entry.older:
+                group.size -= len(entry.older)
                 flush.replaced[entry.item] = list(entry.older)
                 for item in entry.older:
                     del self._ready[item]
+        group.size -= len(taken)
         group.forced = max(group.forced - len(taken), 0)
         self._due.pop(group.key, None)
         self._groups.move_to_end(group.key)
@@ -313,7 +355,7 @@ class Buffer(Generic[T]):
     def _next_group(self, blocked: Container[Hashable]) -> _Group[T] | None:
         pressed = self.pressure or len(self._ready) >= self.limits.room + self.extra_room
         for key in itertools.chain(self._due, self._groups if pressed else ()):
-            if key not in blocked:
+            if key not in blocked and key not in self.held:
                 return self._groups[key]
         return None
 
@@ -335,6 +377,11 @@ class Buffer(Generic[T]):
         key, count = group.key, len(group.entries)
         if self.limits.padded and count < self.limits.size:
             group.heaviest = max((entry.weight for entry in group.entries.values()), default=0)
+        if count and key in self.held:
+            group.timer = None
+            self._full.discard(key)
+            self._due.pop(key, None)
+            return
         full = count >= self.limits.size or (count and self._is_heavy(group))
         (self._full.add if full else self._full.discard)(key)
         if full or group.forced:

@@ -34,6 +34,15 @@ from .versions import Version
 
 #: Seconds of running after which the connection may have ended unnoticed, as on the solo pool.
 _LONG_RUN = 5
+#: The share of ``buffer_bytes`` that waiting keys may fill. The rest keeps other tasks going.
+_FOR_WAITING = 0.9
+#: Seconds between a key's batches up to which a partition's new owner just waits that long.
+#: Beyond that, each wait is noted in the broker.
+LONGEST_UNSHARED = 1
+
+
+#: The outcomes that may come with a wait.
+_WAITS = {Status.RETRIED, Status.PAUSED, Status.REQUEUED}
 
 
 class Place(NamedTuple):
@@ -97,7 +106,7 @@ class Engine:
         self._numbers = itertools.count()
 
     def configure(self, name: str, config: Config) -> TaskQueue:
-        queue = self.queues.get(name) or TaskQueue(name, config)
+        queue = self.queues.get(name) or TaskQueue(name, config, self.clock, self.history)
         self.queues[name] = queue
         queue.configure(config)
         self.stir(name)
@@ -114,6 +123,11 @@ class Engine:
         """Have a request wait for its batch, and say whether that calls for a ``look`` now."""
         queue = self.queues[delivery.task]
         delivery.key = place.key
+        if delivery.queue in self.settlement.leaving:
+            self.settlement.hand_back([delivery])
+            return False
+        if queue.waits.named:
+            queue.waits.on_arrival(place.key)
         if delivery.eta is not None:
             self.registry.move([delivery], Event.DEFER)
             queue.buffer.schedule(delivery, delivery.eta, *place)
@@ -231,10 +245,12 @@ class Engine:
 
     def _set_share(self, queue: TaskQueue) -> None:
         name = queue.name
-        publishing = self.registry.counts[name][State.PUBLISHING]
-        share = queue.share(
-            self.slots, self.registry.ready_bytes[name], self._buffer_bytes, publishing
-        )
+        counts = self.registry.counts[name]
+        ready_bytes = self.registry.ready_bytes[name]
+        share = queue.share(self.slots, ready_bytes, self._buffer_bytes, counts[State.PUBLISHING])
+        used = counts[State.READY] + counts[State.DISPATCHED] + counts[State.RUNNING]
+        spare_bytes = _FOR_WAITING * self._buffer_bytes - self._buffered
+        share = queue.past_waiting(share, self.slots, used, spare_bytes)
         self.budget.update(name, share._replace(limit=0) if self._largest else share)
         pressures = {
             Reason.SHUTDOWN: self.flushing is not None,
@@ -261,6 +277,8 @@ class Engine:
 
         Says whether any is left. The broker must have the ``history`` before the run begins.
         """
+        if leaving := self.settlement.leaving:
+            self.settlement.hand_back([d for d in members(run.flush) if d.queue in leaving])
         run.flush = only(run.flush, is_held)
         run.deliveries = self.registry.move(members(run.flush), Event.DISPATCH)
         if not run.deliveries:
@@ -268,7 +286,16 @@ class Engine:
             return False
         short_of = None if self.last_chances.reserved else queue.config.rules.max_crashes
         self.history.write_ahead(run.deliveries, len(run.flush.items) == 1, short_of)
+        self.limit_rate(queue, run)
         return True
+
+    def limit_rate(self, queue: TaskQueue, run: Run) -> None:
+        """Count a key's rate limit from now. Call it again if the run turns out to begin later."""
+        rules = queue.config.rules
+        if rules.key_interval:
+            shared = rules.is_partitioned and rules.key_interval > LONGEST_UNSHARED
+            queue.waits.hold(run.key, rules.key_interval, shared)
+            self.stir(queue.name)
 
     def start(self, deliveries: Sequence[Delivery], ack: bool = False) -> list[Delivery]:
         """Note that the pool has accepted a job, and return the deliveries that now run."""
@@ -321,15 +348,42 @@ class Engine:
         if not run.ran or self.flushing is not None:
             policy = replace(policy, reruns_in_place=False)
         by_action: dict[Action, list[Delivery]] = {}
+        waiting = self._keep_in_place(queue, run, outcomes) if _WAITS & by_status.keys() else set()
         for status, group in by_status.items():
             verdict = run.verdict if run.verdict and run.verdict.status is status else None
             if status is not Status.WITHDRAWN:
-                by_action.setdefault((verdict or decide(status, policy)).action, []).extend(group)
+                others = [each for each in group if each not in waiting] if waiting else group
+                by_action.setdefault((verdict or decide(status, policy)).action, []).extend(others)
+        if waiting:
+            by_action.setdefault(Action.RERUN, []).extend(waiting)
         if run.ran:
-            in_place = unrecorded and policy.reruns_in_place
-            self._rerun(queue, run, by_action.get(Action.RERUN, []), error, in_place)
+            whole = bool(waiting) or (unrecorded and policy.reruns_in_place)
+            self._rerun(queue, run, by_action.get(Action.RERUN, []), error, whole)
         self._settle(queue, run, outcomes, by_action)
         return by_action
+
+    def _keep_in_place(
+        self, queue: TaskQueue, run: Run, outcomes: Sequence[Outcome]
+    ) -> set[Delivery]:
+        """Count the retries that keep their place, and return all the requests that do."""
+        pairs = zip(run.deliveries, outcomes, strict=True)
+        waiting = {delivery: outcome for delivery, outcome in pairs if outcome.wait is not None}
+        if not waiting:
+            return set()
+        longest = max(outcome.wait or 0 for outcome in waiting.values())
+        self.pause_key(queue, run.key, longest)
+        for delivery, outcome in waiting.items():
+            delivery.not_before = self.clock.now + longest
+            delivery.requeued = delivery.requeued or outcome.status is Status.REQUEUED
+            if outcome.status is Status.RETRIED and delivery.claimed:
+                delivery.retries += 1
+                delivery.crashes = delivery.crashes or Crashes()  # so that its note is shared
+        self.history.remember(each for each in waiting if each.retries and each.claimed)
+        return set(waiting)
+
+    def pause_key(self, queue: TaskQueue, key: Hashable, seconds: float) -> None:
+        queue.waits.hold(key, seconds)
+        self.stir(queue.name)
 
     def _release(self, queue: TaskQueue, run: Run) -> None:
         self.stir(queue.name)
@@ -372,10 +426,12 @@ class Engine:
         settlement.finish(by_action.get(Action.ACK, []), BrokerAction.ACK, ran_long)
         settlement.finish(by_action.get(Action.REJECT, []), BrokerAction.REJECT, ran_long)
         if requeued := by_action.get(Action.REQUEUE):
+            self.history.remember(each for each in requeued if each.claimed)
             if self.flushing is not None and queue.keeps_order:
                 queue.returned_keys.update(each.key for each in requeued)
-            self.history.remember(each for each in requeued if each.claimed)
-            settlement.requeue(requeued)
+                settlement.hand_back(requeued)  # to the front, where the rest of its key has gone
+            else:
+                settlement.requeue(requeued)
         if dead := set(by_action.get(Action.DEAD_LETTER, ())):
             for delivery, outcome in zip(run.deliveries, outcomes, strict=True):
                 if delivery in dead:
@@ -416,7 +472,8 @@ class Engine:
             if delivery.task not in paused or delivery.state is State.SCHEDULED:
                 return False
             queue = self.queues[delivery.task]
-            held_up = delivery.key in paused[queue.name] or delivery.key in queue.returned_keys
+            keys = paused[queue.name], queue.returned_keys, queue.buffer.held
+            held_up = any(delivery.key in each for each in keys)
             suspected = delivery.crashes and delivery.crashes.held
             if (
                 delivery.state is State.READY

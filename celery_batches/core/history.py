@@ -2,6 +2,7 @@
 
 It is kept as a note for each request, in this worker's memory, and for the other workers in the
 broker, where that has a place for notes. Only a request that has come back is ever looked up.
+The waits of keys are shared in the same way.
 """
 
 from collections import OrderedDict, deque
@@ -13,6 +14,8 @@ from .crashes import Crashes
 from .registry import Delivery
 
 MOST_NOTES = 50_000
+#: Begins the name of a note that is no request's, but the time at which a key's wait ends.
+WAIT = "wait:"
 #: Seconds for which a completed run ends its redelivery. Later, that may be a new call.
 _COMPLETED_FOR = 600
 #: An ack that was sent this many seconds before a connection broke may not have arrived.
@@ -26,6 +29,7 @@ class Note(NamedTuple):
     completed: float = 0
     #: The error of that run, if its dead letter is still to be published.
     error: str | None = None
+    retries: int = 0
 
 
 class History:
@@ -37,7 +41,7 @@ class History:
         #: The tasks whose notes the broker keeps.
         self.shared: set[str] = set()
         #: What it has yet to be told, by task and fingerprint. ``None`` erases a note.
-        self.unsent: dict[str, dict[str, Note | None]] = {}
+        self.unsent: dict[str, dict[str, Note | float | None]] = {}
 
     def key(self, delivery: Delivery) -> str:
         delivery.fingerprint = delivery.fingerprint or self._fingerprint(delivery)
@@ -46,7 +50,7 @@ class History:
     def look_up(self, delivery: Delivery, in_broker: Mapping[str, Any]) -> Note | None:
         own = self._own.get(self.key(delivery))
         theirs = in_broker.get(self.key(delivery))
-        return Note(*theirs[:4]) if theirs and not self.is_complete(own) else own
+        return Note(*theirs[:5]) if theirs and not self.is_complete(own) else own
 
     def is_complete(self, note: Note | None) -> bool:
         return bool(note and note.completed and self._clock.wall < note.completed + _COMPLETED_FOR)
@@ -58,16 +62,21 @@ class History:
         for delivery in deliveries:
             if delivery.crashes and delivery.claimed:
                 crashes = delivery.crashes.after_crash(alone, short_of)
-                self._share(delivery.task, self.key(delivery), Note(crashes.held, crashes.alone))
+                note = Note(crashes.held, crashes.alone, retries=delivery.retries)
+                self._share(delivery.task, self.key(delivery), note)
 
     def remember(self, deliveries: Iterable[Delivery]) -> None:
-        """Note their crashes as they are, for whoever gets them next."""
+        """Note their crashes and retries as they are, for whoever gets them next."""
         for delivery in deliveries:
             crashes = delivery.crashes or Crashes()
-            note = Note(crashes.held, crashes.alone)
+            note = Note(crashes.held, crashes.alone, retries=delivery.retries)
             self._keep(self.key(delivery), note)
             if delivery.crashes:
-                self._share(delivery.task, self.key(delivery), note if note.held else None)
+                self._share(delivery.task, self.key(delivery), note if any(note) else None)
+
+    def share_waits(self, task: str, ends: Mapping[str, float | None]) -> None:
+        for name, end in ends.items():
+            self._share(task, WAIT + name, end)
 
     def erase(self, deliveries: Iterable[Delivery]) -> None:
         for delivery in deliveries:
@@ -106,6 +115,10 @@ class History:
         if len(self._own) > MOST_NOTES:
             self._own.popitem(last=False)
 
-    def _share(self, task: str, key: str, note: Note | None) -> None:
+    def _share(self, task: str, key: str, note: Note | float | None) -> None:
         if task in self.shared:
             self.unsent.setdefault(task, {})[key] = note
+
+
+def waits_in(notes: Mapping[str, Any]) -> dict[str, float]:
+    return {key[len(WAIT) :]: end for key, end in notes.items() if end and key.startswith(WAIT)}

@@ -20,6 +20,7 @@ class Status(str, Enum):
     FAILED = "failed"
     MARKED_FAILED = "marked failed"  # by the body, through the backend
     RETRIED = "retried"
+    PAUSED = "paused"  # the body raised ``PauseKey``
     REJECTED = "rejected"
     REQUEUED = "requeued"
     IGNORED = "ignored"
@@ -49,6 +50,8 @@ class Outcome(NamedTuple):
     traceback: str | None = None
     #: The keywords for ``Task.retry``; once it is recorded, the "error" as it was raised.
     options: dict[str, Any] | None = None
+    #: If set, the request keeps its place and runs again, and its key waits for these seconds.
+    wait: float | None = None
 
 
 #: It is told from other outcomes by identity, so there must be only this one.
@@ -79,6 +82,8 @@ class Policy:
     isolate_failures: bool = False
     #: A request must not go back to its queue, where it would be overtaken.
     reruns_in_place: bool = False
+    #: The same for a retry or a requeue that the body asks for.
+    retries_in_place: bool = False
     acks_on_failure: bool = True
     acks_on_timeout: bool = True
     requeues_on_timeout: bool = False
@@ -91,6 +96,7 @@ _ACTIONS = {
     Status.REJECTED: Action.REJECT,
     Status.REQUEUED: Action.REQUEUE,
     Status.SUSPECTED: Action.RERUN,
+    Status.PAUSED: Action.RERUN,
 }
 
 

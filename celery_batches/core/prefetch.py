@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from .partitions import Partition
 from .registry import Registry, State
 
 
@@ -29,6 +30,7 @@ class Need(NamedTuple):
     """What the batch tasks of one queue need of it."""
 
     window: int
+    most: int
     room: int
     used: int
     exempt: int
@@ -58,7 +60,7 @@ class PrefetchBudget:
         exempt = counts[State.SCHEDULED] + counts[State.HELD] + counts[State.PUBLISHING]
         self.tasks[task] = share
         self._rooms[task] = room = share.limit - used
-        self._needs[task] = Need(share.window, room, used, exempt, share.backlog)
+        self._needs[task] = Need(share.window, share.most, room, used, exempt, share.backlog)
         self._beyond[task] = (
             max(claims + min(room, 0), 0) if self.automatic else min(exempt, claims)
         )
@@ -72,9 +74,9 @@ class PrefetchBudget:
         """The next messages are likeliest for the task that holds most, so the window is its."""
         self._refresh()
         needs = map(self._needs.__getitem__, self.queues[queue])
-        windows, rooms, used, exempt, backlogs = zip(*needs, strict=True)
+        windows, mosts, rooms, used, exempt, backlogs = zip(*needs, strict=True)
         window = max(zip(used, windows, strict=True))[1]
-        return Need(window, min(rooms), sum(used), sum(exempt), any(backlogs))
+        return Need(window, max(mosts), min(rooms), sum(used), sum(exempt), any(backlogs))
 
     def unacked(self) -> int:
         return sum(self._registry.claims.values())
@@ -135,3 +137,15 @@ class Window:
         # A new window is filled at once, so wait until the last one's work is used up.
         wanted = need.room > 0 and reserved < need.window and (has_etas or not need.backlog)
         return WindowState.STARVED if wanted else WindowState.USED_UP
+
+    def next_for(self, partition: Partition, need: Need, partitions: int) -> "Window | None":
+        """Return the window that is to follow one of a partition's, if that is due.
+
+        A quorum queue takes back a message that is on its way at a cancel, and a later one could
+        overtake it. So a partition's window is replaced only when it is used up.
+        """
+        budget = -(-need.most // partitions)
+        is_clogged = partition.waiting and partition.flowing < budget
+        if self.unacked < self.size or not (is_clogged or (need.room > 0 and not need.backlog)):
+            return None
+        return Window(max(budget, min(partition.waiting, self.MOST_FOR_ETAS)), self.slack)

@@ -9,7 +9,7 @@ from typing import Any
 
 from .crashes import Crashes, Suspect, narrow
 from .engine import Engine
-from .history import Note
+from .history import Note, waits_in
 from .policy import Outcome, Status
 from .registry import Delivery, Event
 from .schedule import Run
@@ -25,6 +25,7 @@ def sort_out(
     broker has of the ``history``.
     """
     history = engine.history
+    queue.waits.learn(waits_in(notes))
     running = _lost_runs(engine, queue)
     killers = []
     for delivery, count in counts.items():
@@ -34,6 +35,7 @@ def sort_out(
         elif note and history.is_complete(note):
             end_unrun(engine, delivery, note.error)
         else:
+            delivery.retries = note.retries if note else 0
             delivery.crashes = crashes = _crashes(engine, queue, delivery, count, note)
             most = queue.config.rules.max_crashes
             if most and crashes.alone >= most:
@@ -75,6 +77,7 @@ def _rejoin(engine: Engine, delivery: Delivery, run: Run, position: int) -> None
     run.deliveries[position] = delivery
     delivery.key = old.key
     delivery.started = old.started
+    delivery.retries = old.retries
     delivery.crashes = old.crashes or delivery.crashes
     for event in Event.TAKE, Event.DISPATCH, *[Event.START] * run.accepted:
         engine.registry.move([delivery], event)

@@ -118,6 +118,13 @@ class Delivery:
 
     #: It has been delivered before, or is being sent back.
     redelivered: bool = False
+    #: How often it has been retried in place, which its message does not say.
+    retries: int = 0
+    #: Whether it has been requeued in place, and when its latest wait ends.
+    requeued: bool = False
+    not_before: float = -math.inf
+    #: If it came from a plain queue: its partition, and the properties that it needs there.
+    passed_to: tuple[str, dict[str, str]] | None = None
     #: The broker would drop it after a few more deliveries.
     near_limit: bool = False
     #: Set if it may have run before, and its crashes are counted.

@@ -45,6 +45,9 @@ class Rules:
     isolate_failures: bool = False
     max_crashes: int | None = None
     max_outage: float | None = None
+    #: Seconds from the start of a key's batch to the start of its next.
+    key_interval: float = 0
+    is_partitioned: bool = False
 
 
 @dataclass(eq=False)
@@ -91,6 +94,8 @@ class Schedule:
         self.outages = Outages()
         self.running: set[Run] = set()
         self.reruns: list[Run] = []
+        #: Until when the whole task is paused by hand.
+        self.not_before = -math.inf
         self._gathered: list[Suspect[Delivery]] = []
         self._gathered_until = math.inf
         self._repeated = False
@@ -153,16 +158,17 @@ class Schedule:
             times.append(max(gate, self.buffer.next_flush({*blocked, *paused})))
             due = (key for key in paused if key not in blocked and self.buffer.is_due(key))
             times += [max(gate, paused[key]) for key in due]
-        return min(times, default=math.inf)
+        return max(min(times, default=math.inf), self.not_before)
 
     def next_event(self) -> float:
         """Return when ``advance`` next has something to do, apart from a flush."""
         deadlines = (run.search.deadline for run in self.reruns if run.search is not None)
-        return min(self.buffer.next_eta(), self._gathered_until, *deadlines)
+        return min(self.buffer.next_event(), self._gathered_until, *deadlines)
 
     def last_chance(self, now: float) -> Run | None:
         """Return the run that is to have the worker to itself now, if any."""
-        due = [run for run in self.reruns if run.last_chance and run.not_before <= now]
+        reruns = self.reruns if self.not_before <= now else ()
+        due = [run for run in reruns if run.last_chance and run.not_before <= now]
         return min(due, key=lambda run: not is_on_trial(run.flush.items[0]), default=None)
 
     def take(self, now: float) -> Run | None:
@@ -233,7 +239,7 @@ class Schedule:
                 blocked.add(run.key)
             when = run.not_before if run.search is None else run.search.not_before
             gate = self.outages.not_before(run.key) if self._obeys_pause(run) else when
-            yield max(when, gate), run
+            yield max(when, gate, self.buffer.held.get(run.key, when)), run
 
     def _busy_keys(self) -> set[Hashable]:
         counts = Counter(run.key for run in self.running)
@@ -267,9 +273,14 @@ class Schedule:
         runs = (run for run in (*self.reruns, *self.running) if run.key == key)
         return Condition.KEPT if any(map(_is_kept, runs)) else Condition.WELL
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether all keys wait, for an outage to end or for an operator."""
+        return self.outages.task_is_paused or self.not_before > -math.inf
+
     def waiting_out(self) -> set[Hashable]:
-        """Return the keys that wait for an outage to end."""
-        if self.outages.task_is_paused:
+        """Return the keys that wait for an outage to end, or for the task to be resumed."""
+        if self.is_paused:
             return {*self.buffer.waiting_keys(), *(run.key for run in self.reruns)}
         return {*self.outages.paused_keys(), *(run.key for run in self.reruns if _is_kept(run))}
 
@@ -277,22 +288,29 @@ class Schedule:
         """The budget is a batch for every slot and one more. Requests that no free slot could run
         yet, because their key is part-filled or blocked, have room beside that, as have those that
         were replaced, those that a search keeps, and ``most_paused`` that wait out an outage."""
-        size = self.buffer.limits.size
+        buffer = self.buffer
+        size = buffer.limits.size
         slots = int(min(slots, self.rules.max_batches))
         blocked = self.blocked() if len(self.running) < slots else ()
-        halts = self.outages or (self.reruns and self.rules.keep_order)
+        halts = self.outages or self.is_paused or (self.reruns and self.rules.keep_order)
         halted = self.waiting_out() if halts else set()
         idle = [run for run in self.reruns if run.key in halted or _is_kept(run)]
         kept = sum(len(run.flush.items) + len(run.search or ()) for run in idle)
-        paused = self.buffer.count(halted)
-        self.buffer.extra_room = paused
-        full = self.buffer.count_full({*blocked, *halted})
+        paused = buffer.count(halted)
+        stuck = {*blocked, *halted}
+        buffer.extra_room = buffer.on_hold + buffer.count(k for k in stuck if k not in buffer.held)
+        full = buffer.count_full(stuck)
         window = size * (slots + 1)
-        most = size * slots + int(min(self.buffer.limits.room, 2**31))
+        most = size * slots + int(min(buffer.limits.room, 2**31))
         replaced = sum(len(old) for run in self.running for old in run.flush.replaced.values())
-        limit = min(window + len(self.buffer) - paused - full + replaced, most)
+        limit = min(window + len(buffer) - paused - full + replaced, most)
         limit += min(paused + kept, most_paused) if halted else kept
         return Share(limit, window, most, backlog=full > 0 or paused > most_paused)
+
+    def count_on_hold(self) -> int:
+        held = self.buffer.held
+        reruns = (run for run in self.reruns if run.key in held) if held else ()
+        return self.buffer.on_hold + sum(len(members(run.flush)) for run in reruns)
 
     # What has ended
 

@@ -5,7 +5,7 @@ be published first, a dead letter or a copy, and the ack follows the broker's co
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +56,9 @@ class Settlement:
         # These two are the commands. Whoever carries one out takes it from here.
         self.owed: defaultdict[BrokerAction, list[Delivery]] = defaultdict(list)
         self.to_publish: defaultdict[Outbox, list[Delivery]] = defaultdict(list)
+        #: The queues that are this worker's partitions, and those of them that it is leaving.
+        self.partitions: set[str] = set()
+        self.leaving: set[str] = set()
         #: Has a delivery's ``Request`` settle it, which calls ``settle``. False if that fails.
         self.ask_request: Callable[[Delivery, BrokerAction], bool] = lambda *_: False
 
@@ -107,10 +110,29 @@ class Settlement:
     def hand_back(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Return work to the front of its queue, and list what was still there to be returned."""
         present = [each for each in deliveries if each.state not in GONE]
+        self._history.remember(each for each in present if each.retries and not each.finished)
         self._copy_back(present)
         staying = [each for each in present if each.state is not State.PUBLISHING]
         self._owe(self._leave(staying, Event.LET_GO), BrokerAction.HAND_BACK)
         return present
+
+    def leave(self, partitions: Collection[str], again: bool = False) -> None:
+        """Hand back all that waits of these partitions. See ``core.partitions``."""
+        queues = set(partitions) if again else set(partitions) - self.leaving
+        self.leaving |= queues
+        held = self._registry.snapshot() if queues else ()
+        # A request that is HELD may be just between two states, unless a round asks.
+        states = (*WAITING, State.HELD) if again else WAITING
+        self.hand_back([each for each in held if each.queue in queues and each.state in states])
+
+    def lose(self, deliveries: Sequence[Delivery]) -> None:
+        """Let go of a lost partition's deliveries, though they may be running.
+
+        They are handed back, which does nothing to those that the next owner has restored. If the
+        broker has lost its data, the others are nowhere else.
+        """
+        self._note_lost(deliveries)
+        self._owe(self._leave(deliveries, Event.LET_GO), BrokerAction.HAND_BACK)
 
     def copy(self, deliveries: Sequence[Delivery], returns: bool = False) -> None:
         """Replace messages by copies, which join the back of their queue."""
@@ -170,10 +192,7 @@ class Settlement:
 
     def forget(self, deliveries: Sequence[Delivery]) -> None:
         """Drop deliveries that are no longer this worker's to settle."""
-        for delivery in deliveries:
-            if delivery.claimed:
-                delivery.lost = True
-                self._leave_note(delivery)
+        self._note_lost(deliveries)
         self._owe(self._leave(deliveries, Event.LET_GO), BrokerAction.FORGET)
 
     def lose_claims(self) -> None:
@@ -200,6 +219,12 @@ class Settlement:
         self._owe(self._leave(waiting, Event.LET_GO), BrokerAction.HAND_BACK)
         return acked
 
+    def _note_lost(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            if delivery.claimed:
+                delivery.lost = True
+                self._leave_note(delivery)
+
     def _leave_note(self, delivery: Delivery) -> None:
         """Tell whoever gets a request next what its redelivery would not."""
         if delivery.state is State.PUBLISHING and delivery.failure:  # only its letter is left to do
@@ -224,5 +249,10 @@ class Settlement:
         return self._registry.move(deliveries, event)
 
     def _owe(self, deliveries: Sequence[Delivery], action: BrokerAction) -> None:
-        if claimed := self._registry.release(deliveries):
-            self.owed[action] += claimed
+        if not (claimed := self._registry.release(deliveries)):
+            return
+        self.owed[action] += claimed
+        if self.partitions and action not in (BrokerAction.ACK, BrokerAction.REJECT):
+            queues = self.partitions.intersection(each.queue for each in claimed)
+            if queues - self.leaving:
+                self.leave(queues)

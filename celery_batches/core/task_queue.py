@@ -5,11 +5,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from .buffer import Limits
-from .clock import Backoff
+from .clock import Backoff, Clock
+from .history import History
 from .policy import Outcome, Policy
 from .prefetch import Share
 from .registry import Delivery
 from .schedule import Rules, Schedule
+from .waits import Waits
 
 #: Half of the largest AMQP prefetch, so that what only waits cannot use it all.
 MOST_WAITING = 32_768
@@ -27,11 +29,13 @@ class Config:
 
 
 class TaskQueue:
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, config: Config, clock: Clock, history: History) -> None:
+        self._clock = clock
         self.name = name
         self.config = config
         self.schedule = Schedule(config.limits, config.rules)
         self.buffer = self.schedule.buffer
+        self.waits = Waits(name, self.schedule, clock, history)
         #: The requests that failed or expired before they could run, and whether some of them are
         #: being recorded now.
         self.failed: dict[Delivery, Outcome] = {}
@@ -47,6 +51,9 @@ class TaskQueue:
         self.returned_keys: set[Hashable] = set()
         #: When it is next to be looked at, if nothing happens to it.
         self.timer = math.inf
+        #: Whether what waits may take more memory, and whether a slot is idle because it may not.
+        self.has_spare = False
+        self.is_full = False
         self._message_size = 1.0
 
     def configure(self, config: Config) -> None:
@@ -67,7 +74,30 @@ class TaskQueue:
         share = self.schedule.share(slots, most_paused)
         # Letters that the broker refuses take no room, but memory is not endless.
         limit = share.limit if publishing < min(fit, MOST_WAITING) else 0
-        return share._replace(window=min(share.window, fit), limit=limit)
+        return Share(limit, min(share.window, fit), min(share.most, fit), share.backlog)
+
+    def past_waiting(self, share: Share, slots: int, used: int, spare_bytes: float) -> Share:
+        """Widen a share, so that what has to wait keeps nothing behind it from being fetched."""
+        schedule = self.schedule
+        buffer = self.buffer
+        debounces = buffer.limits.debounce < math.inf
+        self.has_spare = self.is_full = False
+        if schedule.is_paused or not (self.config.in_the_way or debounces) or not share.limit:
+            return share
+        spare = math.ceil(min(spare_bytes / self._message_size, share.window))
+        on_hold = schedule.count_on_hold()
+        is_waiting = on_hold or buffer.extra_room or (debounces and len(buffer))
+        if debounces and spare > 0:  # a key that went early would have to run again
+            buffer.extra_room = len(buffer)
+        is_idle = len(schedule.running) < min(slots, schedule.rules.max_batches)
+        is_starved = bool(is_waiting and is_idle and schedule.next_flush() > self._clock.now)
+        if spare <= 0:
+            self.is_full = is_starved
+            return share
+        self.has_spare = True
+        if is_starved:
+            return share._replace(limit=max(share.limit, used + spare), backlog=False)
+        return share._replace(limit=max(share.limit, min(share.limit, share.window) + on_hold))
 
     def next_flush(self) -> float:
         return max(self.schedule.next_flush(), self.backoff.until, self.not_before)

@@ -26,6 +26,7 @@ from ..compat.types import Task
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
 from ..core.policy import PASSES, WITHDRAWN
+from ..exceptions import PauseKey
 from ..message import build_request, unreadable_request
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
@@ -110,7 +111,7 @@ def record_unfinished(
     outcomes = [WITHDRAWN] * len(wanted)
     places: dict[int, SimpleRequest] = {}
     every: dict[SimpleRequest, Outcome] = {}
-    recorder = Recorder(task, pipeline=batch.fast_path)
+    recorder = Recorder(task, pipeline=batch.fast_path, in_place=batch.in_place)
     for part in chunks([n for n, outcome in enumerate(wanted) if outcome is not WITHDRAWN], CHUNK):
         with lock, recorder.watch:
             requests = _build(task, batch, part)
@@ -153,6 +154,12 @@ def _build(task: Task, batch: Batch, positions: Iterable[int]) -> dict[int, Simp
                     raise_soft_limit_in(exc)
                     about = batch.ids[position], task, batch.hostname, exc
                     requests[position] = unreadable_request((decode, data), *about)
+    for position in batch.returns.keys() & requests.keys():
+        request = requests[position]
+        retries, is_requeued = batch.returns[position]
+        request.retries = request.request_dict["retries"] = request.retries + retries
+        if is_requeued:
+            request.redelivered = request.delivery_info["redelivered"] = True
     return requests
 
 
@@ -230,7 +237,7 @@ def _run(
     withdrawn: Callable[[], set[SimpleRequest]],
 ) -> Ending:
     """Do the part of a run that comes between ``task_prerun`` and the hooks of its end."""
-    recorder = Recorder(task, requests, mode, pipeline=batch.fast_path)
+    recorder = Recorder(task, requests, mode, batch.fast_path, batch.in_place)
     run = Ending([], errors=recorder.errors)
     given = list(args[0])
     error: Exception | None = None
@@ -247,7 +254,7 @@ def _run(
         elif error is None and mode is Mode.EAGER and requests[0]._outcome is None:
             requests[0].succeed(run.retval)
         run.error = error
-        expected = (Ignore, Reject, *task.throws)
+        expected = (Ignore, Reject, PauseKey, *task.throws)
         unexpected = run.cause is not None and not isinstance(run.cause, expected)
         split = batch.split or (batch.keep and unexpected)
         run.every = recorder.record(requests, error, split, withdrawn())
@@ -310,6 +317,8 @@ def _announce(task: Task, context: Any, run: Ending, runtime: float) -> tuple[st
         return states.SUCCESS, run.retval
     if isinstance(error, Ignore):
         return states.IGNORED, error
+    if isinstance(error, PauseKey):
+        return states.RETRY, error
     if isinstance(error, Reject):
         logger.warning("Batch %s[%s] rejected: %s", task.name, context.id, error)
         return states.REJECTED, error

@@ -40,7 +40,7 @@ def apply(task: Task, args: Any, kwargs: dict[str, Any], options: dict[str, Any]
     )
     payloads.load(task, request)
     run = aio.clear_of_loop(task, lambda: trace(task, local_batch(id), [request], Mode.EAGER))
-    status, value, traceback, _ = run.outcomes[0]
+    status, value, traceback, *_ = run.outcomes[0]
     throw = options.get("throw")
     if status is Status.RETRIED:
         return value.sig.apply(retries=retries + 1, throw=throw)

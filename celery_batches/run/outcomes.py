@@ -4,15 +4,20 @@ A state that the body stored through the backend stands. Next comes the outcome 
 the request, and last what the body raised.
 """
 
+from typing import Any
+
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
-from celery.utils.time import get_exponential_backoff_interval
+from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601, maybe_make_aware
 
 from ..compat.types import Task
+from ..exceptions import PauseKey
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from .errors import Errors
 
 ACKED = Outcome(Status.ACKED)
 SUSPECTED = Outcome(Status.SUSPECTED)
+#: Seconds. A body that always asks to run again at once would otherwise spin.
+SHORTEST_WAIT = 0.05
 
 
 def choose(
@@ -45,6 +50,8 @@ def outcome_of(error: Exception, task: Task, retries: int) -> Outcome:
     # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
     if isinstance(error, (Ignore, Retry)):
         return Outcome(Status.IGNORED)
+    if isinstance(error, PauseKey):
+        return Outcome(Status.PAUSED, error, wait=max(error.seconds, SHORTEST_WAIT))
     if isinstance(error, Reject):
         return Outcome(Status.REQUEUED if error.requeue else Status.REJECTED, error)
     retried = tuple(getattr(task, "autoretry_for", ()))
@@ -73,6 +80,17 @@ def share(outcome: Outcome, older: SimpleRequest, errors: Errors) -> Outcome:
     if status is Status.MARKED_FAILED:  # the body stored that for the newest alone
         return errors.failure(cause_of(outcome))
     return SUSPECTED if status is Status.WITHDRAWN else outcome
+
+
+def wait_in_place(task: Task, options: dict[str, Any]) -> float | None:
+    """Return the seconds until a retry, unless it changes the message and so must be published."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.keys() - {"countdown", "eta", "max_retries"}:
+        return None
+    if "countdown" in given or "eta" not in given:
+        return max(float(given.get("countdown", task.default_retry_delay)), 0)
+    eta = maybe_make_aware(maybe_iso8601(given["eta"]), task.app.timezone)
+    return max(float((eta - task.app.now()).total_seconds()), 0)
 
 
 def has_links(request: SimpleRequest) -> bool:

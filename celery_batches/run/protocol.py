@@ -12,8 +12,10 @@ from celery.exceptions import Retry
 from celery.utils.saferepr import saferepr
 
 from ..compat.types import Task
-from ..core.flush import Flush
 from ..core.outage import Health
+from ..core.schedule import Run
+from ..core.task_queue import TaskQueue
+from ..exceptions import PauseKey
 from ..message import Item
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from .errors import Errors
@@ -68,6 +70,10 @@ class Batch:
     split: bool = False
     #: The same for a batch of one, which is kept until it is known that something else passes.
     keep: bool = False
+    #: Retries and requeues keep their place, and so are not published.
+    in_place: bool = False
+    #: By position: how often a request has been retried that way, and whether it was requeued.
+    returns: dict[int, tuple[int, bool]] = field(default_factory=dict, repr=False)
     #: Events are on, so the report needs the reprs of results.
     events: bool = False
     fast_path: bool = False
@@ -78,11 +84,15 @@ class Batch:
     fill: float | None = None
     lag: float | None = None
 
-    def plan(self, flush: Flush[Any], split: bool, keep: bool) -> None:
+    def plan(self, queue: TaskQueue, run: Run) -> None:
+        flush = run.flush
         self.reason = flush.reason.value
         self.wait = flush.wait
-        self.split = split
-        self.keep = keep
+        self.split, self.keep = queue.schedule.leaves_failures_open(run)
+        self.in_place = queue.config.policy.retries_in_place
+        for position, delivery in enumerate(run.deliveries) if self.in_place else ():
+            if delivery.retries or delivery.requeued:
+                self.returns[position] = delivery.retries, delivery.requeued
         if flush.replaced:
             self.alike = [len(flush.replaced.get(item, ())) + 1 for item in flush.items]
 
@@ -105,6 +115,10 @@ class Ending:
     errors: Errors = field(default_factory=Errors)
 
     @property
+    def pause(self) -> float:
+        return self.error.seconds if isinstance(self.error, PauseKey) else 0
+
+    @property
     def cause(self) -> BaseException | None:
         """The error, or what ``self.retry`` was given."""
         return self.error.exc if isinstance(self.error, Retry) else self.error
@@ -119,6 +133,8 @@ class Report(NamedTuple):
     #: What it failed with, as text, and pickled if its request is kept.
     cause: str | None = None
     error: bytes | None = None
+    #: The seconds of the ``PauseKey`` that it raised.
+    pause: float = 0
 
 
 #: In a report, the options of an outcome whose traceback the log has not shown, as with ``throws``.
@@ -130,7 +146,7 @@ def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Repor
     throws = tuple(task.throws)
 
     def as_text(outcome: Outcome) -> Outcome:
-        status, value, traceback, _ = outcome
+        status, value, traceback, _, wait = outcome
         if status is Status.SUCCEEDED:
             shown = batch.events and value is not None
             return (
@@ -142,9 +158,9 @@ def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Repor
         text = "None" if isinstance(cause, Retry) else ending.errors[cause].text
         # The log shows no traceback for an error in ``throws``, so a dead letter has none either.
         is_unlogged = isinstance(cause, throws) or ending.errors.has_unlogged_cause(outcome)
-        return Outcome(status, text, traceback, EXPECTED if is_unlogged else None)
+        return Outcome(status, text, traceback, EXPECTED if is_unlogged else None, wait)
 
-    report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health)
+    report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health, pause=ending.pause)
     if ending.cause is None or ending.health is not Health.FAILED:
         return report
     rendered = ending.errors[ending.cause]

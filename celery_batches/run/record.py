@@ -21,7 +21,7 @@ import celery
 from celery import signals, states
 from celery.backends.base import DisabledBackend
 from celery.canvas import maybe_signature
-from celery.exceptions import Reject
+from celery.exceptions import Reject, Retry
 from celery.utils.time import maybe_iso8601
 from kombu.exceptions import EncodeError
 
@@ -36,7 +36,7 @@ from . import bulk
 from .backend import Watch, keeps_states
 from .bulk import Write
 from .errors import Errors
-from .outcomes import choose, has_links, outcome_of, share
+from .outcomes import SHORTEST_WAIT, choose, has_links, outcome_of, share, wait_in_place
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,9 @@ class Recorder:
         requests: Sequence[SimpleRequest] = (),
         mode: Mode = Mode.WORKER,
         pipeline: bool = False,
+        in_place: bool = False,
     ) -> None:
+        self._in_place = in_place
         self.task = task
         self.mode = mode
         self.backend = task.backend
@@ -199,6 +201,8 @@ class Recorder:
             return self._dumped(request, outcome)
         if outcome.status in (Status.FAILED, Status.INVALID):
             return self._failure(outcome.value)._replace(status=outcome.status)
+        if outcome.status is Status.REQUEUED and self._in_place:
+            return outcome._replace(wait=SHORTEST_WAIT)
         return outcome
 
     def _dumped(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
@@ -273,7 +277,7 @@ class Recorder:
         return outcome
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        _, exc, text, _ = outcome
+        _, exc, text, *_ = outcome
         if self.mode is not Mode.DRY and request.id not in self._by_body:
             store = self._keeps_error(request) and request not in self._stored
             with self._as_current(request) as context:
@@ -285,7 +289,7 @@ class Recorder:
         return outcome
 
     def _retry(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        _, exc, text, about = self._failure(outcome.value) if outcome.value else _NO_CAUSE
+        _, exc, text, about, _ = self._failure(outcome.value) if outcome.value else _NO_CAUSE
         with self._as_current(request) as context:
             try:  # RETRY goes in first, or it could overwrite what the next run stores
                 if self._keeps_error(request) and not self._outage:
@@ -297,6 +301,8 @@ class Recorder:
                 if cause is self.watch.outage:
                     self._outage = Outcome(Status.UNRECORDED, cause)
             options = dict(outcome.options or {})
+            if self._in_place and (wait := wait_in_place(self.task, options)) is not None:
+                return Outcome(Status.RETRIED, Retry(exc=exc, when=wait), text, about, wait)
             if isinstance(request.expires, str):  # which Celery 5.2 cannot send again
                 options.setdefault("expires", maybe_iso8601(request.expires))
             try:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from celery.exceptions import Ignore, Reject, Retry
 
 from ..compat.types import Task
+from ..exceptions import PauseKey
 from ..request import Outcome, SimpleRequest, Status
 from ..run.protocol import Batch, Observer
 from .otel import batch_span, has_opentelemetry
@@ -42,6 +43,6 @@ def observe(
                     (o.value for o in outcomes.values() if o.status is Status.FAILED), None
                 )
             for observer in observers:
-                observer(None if isinstance(error, (Ignore, Reject)) else error, outcomes)
+                observer(None if isinstance(error, (Ignore, Reject, PauseKey)) else error, outcomes)
 
         yield tell

@@ -92,6 +92,33 @@ def _held_gauge() -> None:
     )
 
 
+_LEVELS = {
+    "partitions": ("{partition}", "Partitions that the worker owns"),
+    "waiting_keys": ("{key}", "Keys that wait for a retry, a pause or their rate limit"),
+}
+
+
+def note_level(name: str, task: str, value: int) -> None:
+    if has_opentelemetry():
+        _level_gauge(name, os.getpid())[task] = value
+
+
+@functools.cache
+def _level_gauge(name: str, pid: int) -> dict[str, int]:
+    """Return the gauge's values by task, for the caller to keep up to date."""
+    from opentelemetry import metrics
+
+    values: dict[str, int] = {}
+
+    def observe(options: object) -> Iterator[Any]:
+        for task, value in list(values.items()) if pid == os.getpid() else ():
+            yield metrics.Observation(value, {"celery.task_name": task})
+
+    create = metrics.get_meter("celery_batches").create_observable_gauge
+    create(f"celery_batches.{name}", [observe], *_LEVELS[name])
+    return values
+
+
 #: By process and task: how many dead letters wait, and when the oldest failed.
 _dead_letters: dict[tuple[int, str], tuple[int, float | None]] = {}
 

@@ -132,9 +132,8 @@ signals.celeryd_init.connect(startup.note_chosen_queues, weak=False)
 signals.worker_init.connect(_add_step, weak=False)
 inspect_command()(control.inflight)
 inspect_command()(control.batches)
-control_command(args=[("task", str), ("key", str)], signature="<task> [key]")(
-    steering.batches_flush
-)
+for _command in steering.batches_flush, steering.batches_pause, steering.batches_resume:
+    control_command(args=[("task", str), ("key", str)], signature="<task> [key]")(_command)
 control_command(args=[("task", str)], variadic="options", signature="<task> <name=value>...")(
     steering.batches_set
 )

@@ -1,6 +1,7 @@
 """Remote control: Celery's commands, made to cover batches, and our own."""
 
 import logging
+import math
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from ..core.policy import Outcome, Status
 from ..core.registry import IN_POOL, Delivery, State
 from ..options import Options
 from .context import Context, Part
+from .partitions import Partitions
 from .pool import Pool
 from .report import BatchJob
 from .requests import Requests
@@ -47,8 +49,11 @@ def _commands(panel: Panel) -> "Commands | None":
 
 
 class Commands(Part):
-    def __init__(self, context: Context, pool: Pool, requests: Requests) -> None:
+    def __init__(
+        self, context: Context, pool: Pool, requests: Requests, partitions: Partitions
+    ) -> None:
         super().__init__(context)
+        self._partitions = partitions
         self._pool = pool
         self._requests = requests
         for node in control_nodes(self.consumer):
@@ -83,6 +88,9 @@ class Commands(Part):
             "blocked_keys": len(
                 set(queue.buffer.waiting_keys()).intersection(queue.schedule.blocked())
             ),
+            "paused": queue.schedule.not_before == math.inf,
+            "waiting_keys": len(queue.buffer.held),
+            "partitions": self._partitions.describe(queue.name),
             "coalesced": queue.buffer.count_replaced(),
             "running_batches": len(queue.schedule.running),
             "batches": runs,

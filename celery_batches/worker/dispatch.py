@@ -143,7 +143,7 @@ class Dispatcher(Part):
         job = self._reporter.new_job(batch_task, run, list(map(items.__getitem__, run.deliveries)))
         job.grace = self._pool.grace(queue.name)
         job.batch.withdrawals = Withdrawals(None if self._pool.in_process else job.id)
-        job.batch.plan(run.flush, *queue.schedule.leaves_failures_open(run))
+        job.batch.plan(queue, run)
         job.batch.fill = len(run.flush.items) / batch_task.options.flush_every
         if len(queue.schedule.running) > 1:
             self._warn_of_overlap(batch_task)

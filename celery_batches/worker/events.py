@@ -62,7 +62,7 @@ def ended(
     batch_id: str | None,
 ) -> None:
     def each() -> Iterator[_Event]:
-        for delivery, (status, value, traceback, _) in pairs:
+        for delivery, (status, value, traceback, _, _) in pairs:
             fields: dict[str, Any] = {"uuid": delivery.id, "batch_id": batch_id}
             if status in (Status.ACKED, Status.SUCCEEDED, Status.UNANSWERED):
                 fields["result"] = value or "None"

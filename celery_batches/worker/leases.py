@@ -29,8 +29,6 @@ FLUSH_SHARE = 0.4
 _REPLACE = 0.5
 _WARN = 0.8
 _END = 0.95
-#: After this many, a request that keeps its order is copied after all.
-_MOST_REQUEUES = 10
 
 
 class Leases(Part):
@@ -114,7 +112,7 @@ class Leases(Part):
                 self.engine.stir(queue.name)
             waiting = [d for d in waiting if d not in kept and d not in queue.failed]
         if waiting:
-            self._requeue_ordered(broker, waiting)
+            self._requeue_ordered(waiting)
             self.settlement.copy(waiting)
             self._cancel_etas()
 
@@ -143,13 +141,13 @@ class Leases(Part):
                     if delivery.lost:  # it has yet to come back
                         self.history.complete(delivery, repr(failure.value))
 
-    def _requeue_ordered(self, broker: Broker, old: list[Delivery]) -> None:
+    def _requeue_ordered(self, old: list[Delivery]) -> None:
         """A copy would lose its place, so where order matters, all that is ready is requeued."""
         for name in {delivery.task for delivery in old if delivery.state is State.READY}:
             if (queue := self.engine.queues.get(name)) and queue.keeps_order:
                 held = self.registry.snapshot()
                 ready = [d for d in held if d.task == name and d.state is State.READY and d.claimed]
-                if all(broker.redeliveries(d.message.parts()) < _MOST_REQUEUES for d in ready):
+                if not any(delivery.near_limit for delivery in ready):
                     self._settler.hand_back(ready)
 
     def _lost(self, lost: list[Delivery]) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 from ..brokers import CrashLog, NotesRefused
 from ..compat.check import warn_once
 from ..core.clock import Backoff
-from ..core.history import MOST_NOTES
+from ..core.history import MOST_NOTES, waits_in
 from ..core.registry import Delivery
+from ..core.task_queue import TaskQueue
 from ..request import REPLAYS
 from .context import Context, Part
 
@@ -44,6 +45,10 @@ class Notes(Part):
         self.write()
         keys = list(map(self.history.key, deliveries))
         return self._call(task, lambda log: log.read(task, keys)) or {}
+
+    def read_waits(self, queue: TaskQueue) -> None:
+        queue.waits.learn(waits_in(self.read(queue.name, ())))
+        self.engine.stir(queue.name)
 
     def write(self) -> None:
         for task in list(self.history.unsent):

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from numbers import Real
 from operator import length_hint
 
+from ..client.routing import key_bytes
 from ..core.engine import Place
 from ..core.registry import Delivery
 from ..core.versions import Version
@@ -26,6 +27,8 @@ def place_of(
     if request._invalid:
         raise request._invalid
     key = options.flush_key(request) if options.flush_key else None
+    if options.partitions:
+        key_bytes(key)  # one that could not be routed is to fail, whichever queue it came from
     version = None
     if options.coalesce:
         version = _version(options.coalesce(request), request, delivery, parts)

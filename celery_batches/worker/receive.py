@@ -30,6 +30,7 @@ from ..request import ALONE
 from . import events, startup
 from .context import Context, Part
 from .notes import Notes
+from .partitions import Partitions
 from .places import place_of, reads_requests
 from .requests import Requests, may_be_revoked
 from .tasks import BatchTask
@@ -48,10 +49,13 @@ class Needs(NamedTuple):
 
 
 class Receiver(Part):
-    def __init__(self, context: Context, requests: Requests, notes: Notes) -> None:
+    def __init__(
+        self, context: Context, requests: Requests, notes: Notes, partitions: Partitions
+    ) -> None:
         super().__init__(context)
         self._requests = requests
         self._notes = notes
+        self._partitions = partitions
         self._strategies: dict[str, Callable[..., None]] = {}
         self._receivers: dict[bytes, Receive] = {}
         #: What those were made for.
@@ -226,12 +230,18 @@ class Receiver(Part):
             return None
 
     def _place(self, batch_task: BatchTask, delivery: Delivery, place: Place) -> None:
+        if batch_task.options.partitions and self._pass_on(delivery, place):
+            return
         if self.engine.place(delivery, place):
             self.loop.wake()
         if delivery.eta and (wait := delivery.eta - delivery.received) > batch_task.longest_eta:
             batch_task.longest_eta = wait + 0.1
             broker = self.connector.broker
             startup.warn_of_wait(broker, batch_task.name, batch_task.options, wait, "an ETA")
+
+    def _pass_on(self, delivery: Delivery, place: Place) -> bool:
+        """One whose ``flush_key`` may be fatal has its last chance where it is."""
+        return place.key is not UNREAD and self._partitions.pass_on(delivery, place.key)
 
     # Arrivals
 

@@ -89,6 +89,7 @@ class Reporter(Part):
         if not self._pool.accept(job, pid):
             return
         job.run.accepted = True
+        self.engine.limit_rate(job.batch_task.queue, job.run)
         first_runs = sum(delivery.started is None for delivery in job.deliveries)
         started = self.engine.start(job.deliveries, ack=not job.batch_task.options.acks_late)
         state.total_count[job.task.name] += first_runs
@@ -105,6 +106,8 @@ class Reporter(Part):
             self.died(job, error)
         elif not job.recording:
             job.run.health = result.health
+            if result.pause:  # even if it has left no request to wait
+                self.engine.pause_key(job.batch_task.queue, job.run.key, result.pause)
             self._conclude(job, result)
 
     def died(self, job: BatchJob, error: Exception) -> None:
@@ -226,7 +229,8 @@ def _log_outage(job: BatchJob, before: Condition, cause: str | None) -> None:
     """Say what a run has changed. The key is left out, for it is an argument."""
     after = job.batch_task.queue.schedule.condition(job.run.key)
     is_whole_task = job.run.key is None or Condition.TASK_PAUSED in (before, after)
-    who = job.task.name if is_whole_task else f"A key of {job.task.name}"
+    where = f" in {job.deliveries[0].queue}" if job.batch_task.options.partitions else ""
+    who = job.task.name if is_whole_task else f"A key of {job.task.name}{where}"
     if after > before and after is Condition.KEPT:
         text = "%s: nothing of a batch passes, so it is kept for up to %gs. The cause is %s"
         logger.warning(text, who, job.batch_task.options.max_outage, cause)

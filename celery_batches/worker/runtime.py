@@ -29,6 +29,7 @@ from .letters import Letters
 from .loop import TICK, Loop
 from .notes import Notes, fingerprint
 from .ordinary import Ordinary
+from .partitions import Partitions
 from .pool import Pool
 from .receive import Receiver
 from .renewal import Renewer
@@ -72,16 +73,17 @@ class Runtime(Part):
         self._pool = pool = Pool(context, settler)
         requests = Requests(context)
         self._leases = leases = Leases(context, renewer, pool, settler, requests)
-        self._receiver = receiver = Receiver(context, requests, notes)
+        self._partitions = partitions = Partitions(context, notes)
+        self._receiver = receiver = Receiver(context, requests, notes, partitions)
         settler.readmit = receiver.readmit
         reporter = Reporter(context, pool, settler, notes, requests, letters)
         self._dispatcher = Dispatcher(
             context, pool, settler, notes, requests, receiver, leases, reporter
         )
         self._ordinary = Ordinary(context, pool, settler, requests, leases)
-        self.shutdown = Shutdown(context, pool, settler, requests, self.disconnect)
+        self.shutdown = Shutdown(context, pool, settler, requests, partitions, self.disconnect)
         self.shutdown.watchdog.connections = connections
-        self.commands = Commands(context, pool, requests)
+        self.commands = Commands(context, pool, requests, partitions)
 
         self._next_round = 0.0
         self._prefetch_owed: deque[None] = deque()
@@ -151,6 +153,7 @@ class Runtime(Part):
         self.engine.slots = self._pool.most_slots
         self.engine.configure(name, config)
         self._notes.share(name)
+        self._partitions.add(batch_task)
         self._receiver.reset()
         self.loop.wake()
 
@@ -192,6 +195,7 @@ class Runtime(Part):
             consumers.cancel_etas(self.consumer, lambda request: True)
             self.loop.run_posted()
             self.engine.disconnect()
+            self._partitions.disconnect(broker)
         if broker or flushed:  # it may be lost again before we have joined it
             self._pool.recover(flushed)
         if broker and not self.loop.stopping:
@@ -214,6 +218,7 @@ class Runtime(Part):
         for name, batch_task in self.tasks.batches.items():
             batch_task.shares_queue = tasks_in[routes.get(name, "")] > 1
         ours = (each for each in self.tasks.batches.values() if routes.get(each.name) in consumed)
+        self._partitions.check(broker, lacking)
         self._letters.check([each for each in ours if each.options.dead_letter_queue], lacking)
         if lacking:
             logger.warning(
@@ -256,6 +261,8 @@ class Runtime(Part):
                 self._receiver.sort_out_arrivals()
                 self._dispatcher.dispatch()
             self._settler.send()
+            if broker:
+                self._partitions.go_round()
             return
         # Any step may read the connection, and so be the one at which it turns out to be closed.
         # The steps after that fail in all kinds of ways, on which Celery would end the worker.
@@ -271,7 +278,9 @@ class Runtime(Part):
     def _work(self, broker: Broker) -> None:
         if time.monotonic() >= self._next_round:
             self._go_round()
+        self._partitions.prepare(broker)  # before anything is passed on to them
         self._settler.send(fatal=broker.connection_errors)
+        self._partitions.go_round()
         if self.tasks.batches and not self.engine.budget.automatic:
             self._prefetch_owed.append(None)
         while self._prefetch_owed:
@@ -302,5 +311,18 @@ class Runtime(Part):
         self.engine.slots = self._pool.most_slots
         for batch_task in self.tasks.batches.values():
             self.follow_options(batch_task)
+            self._review_waits(batch_task, now)
             if is_resized or len(batch_task.queue.buffer):  # the broker may have begun to withhold
                 self.engine.stir(batch_task.name)
+
+    def _review_waits(self, batch_task: BatchTask, now: float) -> None:
+        queue = batch_task.queue
+        queue.waits.review()
+        metrics.note_level("waiting_keys", queue.name, len(queue.buffer.held))
+        if queue.is_full and now >= batch_task.next_full_warning:
+            batch_task.next_full_warning = now + 60
+            logger.warning(
+                "%s: %d requests that have to wait have filled batches_buffer_bytes. A pool slot "
+                "is idle, but what is behind them in the broker cannot be fetched.",
+                *(queue.name, len(queue.buffer)),
+            )

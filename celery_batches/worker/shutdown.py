@@ -26,6 +26,7 @@ from ..core.task_queue import TaskQueue
 from ..run import stop_signals
 from ..signals import task_rescheduled
 from .context import Context, Part
+from .partitions import Partitions
 from .pool import Job, Pool
 from .requests import Requests
 from .settle import Settler, describe
@@ -49,9 +50,11 @@ class Shutdown(Part):
         pool: Pool,
         settler: Settler,
         requests: Requests,
+        partitions: Partitions,
         disconnect: Callable[[bool], None],
     ) -> None:
         super().__init__(context)
+        self._partitions = partitions
         self._pool = pool
         self._settler = settler
         self._requests = requests
@@ -113,6 +116,7 @@ class Shutdown(Part):
         try:
             if broker and not settler.has_timed_out:
                 broker.restore_orphans()
+                self._partitions.close(broker)
         except Exception as exc:
             logger.error("Other messages stay held until their visibility timeout: %r", exc)
 

@@ -1,11 +1,13 @@
-"""``control batches_flush`` and ``control batches_set``."""
+"""The commands that flush, pause, resume and change a batch task."""
 
+from collections.abc import Callable
 from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
 
 from ..compat.types import Panel
 from ..core.flush import Reason
+from ..core.waits import ALL, Waits, name_of
 from ..options import LIVE, checked
 from .tasks import BatchTask
 
@@ -17,12 +19,43 @@ def batches_flush(
     if not (batch_task := _find(panel, task)):
         return _unknown(task)
     buffer = batch_task.queue.buffer
-    wanted = str(tuple(key) if isinstance(key, list) else key)  # it has come as text or JSON
+    wanted = _text_of(key)
     keys = [each for each in buffer.waiting_keys() if key is None or str(each) == wanted]
     count = buffer.force(keys, Reason.CONTROL)
     runtime = panel.consumer.batches_step.runtime
     runtime.loop.call(runtime.engine.stir, batch_task.name)
     return {"ok": f"flushing {count} requests of {task}"}
+
+
+def batches_pause(
+    panel: Panel, task: str | None = None, key: Any = None, **_: object
+) -> dict[str, str]:
+    """Begin no more batches of a task, or of one of its keys, until it is resumed."""
+    return _change_wait(panel, task, key, Waits.pause, "paused")
+
+
+def batches_resume(
+    panel: Panel, task: str | None = None, key: Any = None, **_: object
+) -> dict[str, str]:
+    """End the wait of one key, or of a task and all its keys."""
+    return _change_wait(panel, task, key, Waits.resume, "resumed")
+
+
+def _change_wait(
+    panel: Panel, task: str | None, key: Any, change: Callable[[Waits, str], None], done: str
+) -> dict[str, str]:
+    if not (batch_task := _find(panel, task)):
+        return _unknown(task)
+    runtime = panel.consumer.batches_step.runtime
+    name = ALL if key is None else name_of(_text_of(key))
+    runtime.loop.call(change, batch_task.queue.waits, name)
+    runtime.loop.call(runtime.engine.stir, batch_task.name)
+    return {"ok": f"{done} {task}" if key is None else f"{done} a key of {task}"}
+
+
+def _text_of(key: Any) -> str:
+    """A key comes as text or as JSON, which has no tuples."""
+    return str(tuple(key) if isinstance(key, list) else key)
 
 
 def batches_set(

@@ -48,6 +48,8 @@ def config_of(
         isolate_failures=options.isolate_failures,
         max_crashes=options.max_crashes,
         max_outage=options.max_outage,
+        key_interval=1 / options.key_rate_limit if options.key_rate_limit else 0,
+        is_partitioned=bool(options.partitions),
     )
     return Config(limits, rules, policy_of(task, options), shares_queue or bool(options.flush_key))
 
@@ -59,6 +61,8 @@ def policy_of(task: Task, options: Options) -> Policy:
         max_crashes=options.max_crashes,
         isolate_failures=options.isolate_failures,
         reruns_in_place=bool(options.max_batches_per_key),
+        # One that is acked already has nothing but its published retry to outlast a crash.
+        retries_in_place=options.max_batches_per_key == 1 and options.acks_late,
         acks_on_failure=acks_on(task, "failure"),
         acks_on_timeout=acks_on(task, "timeout"),
         requeues_on_timeout=TIMEOUT_REQUEUES,
@@ -87,6 +91,8 @@ class BatchTask:
     outcomes: Counter[Status] = field(default_factory=Counter)
     flushed: int = 0
     longest_eta: float = 0
+    #: When it is next said that its waiting requests have filled the buffer.
+    next_full_warning: float = 0
     _warned: set[str] = field(default_factory=set)
 
     @property

@@ -1,5 +1,6 @@
 """Private brokers on loopback ports. Each keeps its messages through a restart."""
 
+import itertools
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import amqp
 import kombu
 import psutil
 import redis
@@ -160,6 +162,8 @@ class RabbitMQ(Broker):
         with self.connect() as connection:
             for name in (f"{task}.{kind}" for task in TASKS for kind in ("dead", "crashes")):
                 connection.default_channel.queue_delete(name)
+            for task in TASKS:
+                _delete_partitions(connection.default_channel, task)
 
     def restart(self):
         self.stop()
@@ -196,6 +200,16 @@ class SharedRabbitMQ(RabbitMQ):
 
     def reset(self):
         self.delete_task_queues()
+
+
+def _delete_partitions(channel, task):
+    channel.queue_delete(f"{task}.workers")
+    for number in itertools.count():
+        try:
+            channel.queue_declare(f"{task}.{number}", passive=True)
+        except amqp.NotFound:
+            return
+        channel.queue_delete(f"{task}.{number}")
 
 
 def _definitions(vhosts):
@@ -271,7 +285,7 @@ class Sqs(Broker):
     def reset(self):
         super().reset()
         for url in self.client.list_queues().get("QueueUrls", ()):
-            if url.endswith("-dead"):
+            if url.endswith(("-dead", *(f"/{task}.fifo" for task in TASKS))):
                 self.client.delete_queue(QueueUrl=url)
 
     def _count(self, queue, attribute):

@@ -142,7 +142,7 @@ class BufferMachine(RuleBasedStateMachine):
         assert len(self.buffer) == self.count()
         if any(map(self.is_due, KEYS)):
             assert self.buffer.next_flush() <= self.now
-        assert self.buffer.next_eta() <= min(self.etas.values(), default=math.inf)
+        assert self.buffer.next_event() <= min(self.etas.values(), default=math.inf)
 
 
 TestBuffer = BufferMachine.TestCase

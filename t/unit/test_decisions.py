@@ -44,7 +44,7 @@ def test_only_a_green_pool_is_kept_from_blocking_and_only_while_we_hold_somethin
 @given(st.integers(1, 500), st.integers(1, 16), st.integers(0, 5000), st.integers(0, 5000))
 def test_a_flood_of_etas_never_leaves_a_task_without_its_budget(budget, prefetch, flood, earlier):
     def need(exempt):
-        return Need(budget, room=budget, used=0, exempt=exempt, backlog=False)
+        return Need(budget, budget, room=budget, used=0, exempt=exempt, backlog=False)
 
     window, exempt, subscriptions = Window.after(None, need(earlier), prefetch), 0, 1
     while True:
@@ -62,12 +62,12 @@ def test_a_flood_of_etas_never_leaves_a_task_without_its_budget(budget, prefetch
 
 def test_a_window_is_renewed_only_for_tasks_with_room_and_no_full_batch():
     window = Window(20, 4, unacked=24)
-    part_filled = Need(20, room=20, used=24, exempt=0, backlog=False)
+    part_filled = Need(20, 20, room=20, used=24, exempt=0, backlog=False)
     assert window.state(part_filled, reserved=0) is WindowState.STARVED
     assert window.state(part_filled, reserved=20) is WindowState.USED_UP
     assert window.state(part_filled._replace(backlog=True), reserved=0) is WindowState.USED_UP
     assert window.state(part_filled._replace(room=-4), reserved=0) is WindowState.USED_UP
-    assert window.state(Need(5, -19, 24, 0, True), reserved=0) is WindowState.TOO_LARGE
+    assert window.state(Need(5, 5, -19, 24, 0, True), reserved=0) is WindowState.TOO_LARGE
 
 
 @steady

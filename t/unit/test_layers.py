@@ -63,6 +63,7 @@ def test_the_core_has_no_io_no_clock_and_no_celery():
         "dataclasses",
         "enum",
         "functools",
+        "hashlib",
         "heapq",
         "itertools",
         "operator",

@@ -11,7 +11,8 @@ import amqp
 from amqp.exceptions import AccessRefused
 from kombu.common import PREFETCH_COUNT_MAX
 
-from ...compat.types import Connection
+from ...compat.types import Connection, Queue
+from ...core.partitions import Locks
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, copy_message, shut_down
@@ -19,6 +20,7 @@ from ..sending import to_amqp
 from .closing import Closing
 from .crash_log import AmqpCrashLog
 from .frames import decode, peek
+from .locks import AmqpLocks
 from .reader import Offer, Reader
 from .windows import Windows, has_one_consumer, is_stream
 
@@ -48,6 +50,7 @@ _DELIVERY_LIMIT = 20
 class AmqpBroker(Broker):
     steers_queues = True
     publishes_slowly = True
+    has_partitions = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -97,8 +100,9 @@ class AmqpBroker(Broker):
             # A reject on a stream would close the connection. An ack there only frees the prefetch.
             streams = {queue.name for queue in self.consumer.queues if is_stream(queue)}
             self._send(BrokerAction.ACK, [d for d in deliveries if d.queue in streams])
-            kept = self._windows.kept if action is BrokerAction.HAND_BACK else set()
-            deliveries[:] = [d for d in deliveries if d.queue not in streams | kept]
+            kept = set(self._windows.kept if action is BrokerAction.HAND_BACK else ())
+            kept.update(streams, () if action is BrokerAction.REJECT else self._windows.partitions)
+            deliveries[:] = [delivery for delivery in deliveries if delivery.queue not in kept]
         self._send(action, deliveries)
 
     def _send(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
@@ -168,6 +172,9 @@ class AmqpBroker(Broker):
                 to_amqp(own, left)
         finally:
             deliveries[:] = map(copies.__getitem__, left)
+
+    def locks(self, task: str, queue: Callable[[int], Queue]) -> Locks:
+        return AmqpLocks(task, self.host.consumer.connection, self._windows, queue)
 
     def refuses_copies(self) -> str | None:
         try:

@@ -38,7 +38,8 @@ class AmqpCrashLog:
 
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
         began = time.monotonic()
-        if began >= self._cache.get(task, (0, {}))[0]:
+        # Waits alone are asked for when a partition has just changed hands.
+        if not fingerprints or began >= self._cache.get(task, (0, {}))[0]:
             notes: dict[str, Any] = {}
             with self._open(task) as (channel, queue):
                 for message in _look_at_all(channel.connection, queue):

@@ -5,10 +5,11 @@ again. That happens on a second channel, where Celery's channel-wide limit does 
 
 Cancelling would promote the standby of a single-active-consumer queue, and lose the place in a
 stream. Those get one subscription, from the start, that is large enough for every batch task
-and for some ETAs.
+and for some ETAs. A partition has no standby, and a channel of its own: see ``locks``.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,8 @@ from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat import hooks
 from ...compat.types import Message, Queue
-from ...core.prefetch import Window, WindowState
+from ...core.partitions import Partition
+from ...core.prefetch import Need, Window, WindowState
 from ..base import Host
 
 #: What a quorum queue makes of an unlimited prefetch.
@@ -45,6 +47,10 @@ class Windows:
         self._queues: dict[str, str] = {}
         #: The queues whose subscriptions end only with the connection.
         self.kept: set[str] = set()
+        #: The partitions that are consumed, and their channels, by queue.
+        self.partitions: dict[str, Partition] = {}
+        self._channels: dict[str, Any] = {}
+        self._sources: dict[bytes, tuple[Any, str, Window]] = {}
         # Celery's consumer keeps the tags, so that cancel_consumer and the like go on working.
         hooks.AMQP_CANCEL.wrap(consumer.channel, self._cancel)
         hooks.AMQP_CONSUME.wrap(consumer, self._consume)
@@ -53,6 +59,28 @@ class Windows:
     def _channel(self) -> Any:
         return self._watch(self._consumer.channel.connection.channel())
 
+    def _channel_of(self, queue: str | None) -> Any:
+        return self._channels.get(queue or "") or self._channel
+
+    def open(self, partition: Partition, queue: Queue) -> None:
+        """Begin with a small window, for the size of the messages is not known."""
+        connection = self._consumer.channel.connection
+        self._channels[queue.name] = self._watch(connection.channel())
+        self.partitions[queue.name] = partition
+        self._consumer.add_queue(queue)
+        self._subscribe(queue, None, Window(0, self._celery.initial_prefetch_count or 100))
+
+    def close(self, queue: str) -> None:
+        if channel := self._channels.get(queue):
+            channel.close()
+            tag = self._consumer._active_tags.pop(queue, None)
+            self._consumer._queues.pop(queue, None)
+            self._queues.pop(tag, None)
+            self._windows.pop(tag, None)
+            self._sources.pop((tag or "").encode(), None)
+            del self._channels[queue], self.partitions[queue]
+        self.kept.discard(queue)
+
     def source_of(self, tag: str) -> tuple[str | None, Window | None]:
         if tag not in self._queues:
             self._queues = {tag: queue for queue, tag in self._consumer._active_tags.items()}
@@ -60,18 +88,17 @@ class Windows:
 
     def sources(self) -> dict[bytes, tuple[Any, str, Window]]:
         """Return the channel, queue and window of each of our subscriptions, by encoded tag."""
-        active = self._consumer._active_tags.items()
-        ours = self._windows
-        return {tag.encode(): (self._channel, q, ours[tag]) for q, tag in active if tag in ours}
+        return self._sources
 
     def fit(self) -> None:
         """Subscribe again to each queue whose window no longer suits its tasks."""
         budget = self._budget
         prefetch = self._celery.initial_prefetch_count
+        self._fit_partitions()
         if not prefetch and budget.unacked() < _QUORUM_CAP:
             return
-        for queue in self._consumer.queues:
-            name = queue.name
+        for name in [name for name in self._consumer._queues if name not in self.partitions]:
+            queue = self._consumer._queues[name]
             tag = self._consumer._active_tags.get(name)
             fixed = queue.no_ack or has_one_consumer(queue) or is_stream(queue)
             if tag is None or fixed or name not in budget.queues:
@@ -84,6 +111,20 @@ class Windows:
                 self._channel.basic_cancel(tag)
             elif now is WindowState.STARVED:
                 self._subscribe(queue, tag, Window.after(old, need, prefetch or PREFETCH_COUNT_MAX))
+
+    def _fit_partitions(self) -> None:
+        tags = self._consumer._active_tags
+        needs: dict[str, Need] = {}
+        counts = Counter(partition.task for partition in self.partitions.values())
+        for name, partition in list(self.partitions.items()):
+            old = self._windows.get(tags.get(name))
+            if not old or old.unacked < old.size or name in self.kept:
+                continue
+            task = partition.task
+            needs[task] = needs.get(task) or self._budget.need(name)
+            if window := old.next_for(partition, needs[task], counts[task]):
+                partition.waiting = 0
+                self._subscribe(self._consumer._queues[name], tags[name], window)
 
     def _consume(self, consume: Any, queue: Queue, *args: Any, **kwargs: Any) -> Any:
         budget = self._budget
@@ -107,8 +148,9 @@ class Windows:
                     self._host.wake()
             celery.on_message(message)
 
+        channel = self._channel_of(queue.name)
         consumer = Consumer(
-            self._channel,
+            channel,
             [queue],
             on_message=on_message,
             on_decode_error=celery.on_decode_error,
@@ -123,14 +165,18 @@ class Windows:
         tag = celery._active_tags[queue.name] = consumer._active_tags[queue.name]
         self._queues[tag] = queue.name
         self._windows[tag] = window
+        self._sources[tag.encode()] = channel, queue.name, window
         if old_tag and queue.auto_delete:
             self._queues[old_tag] = queue.name
             celery.channel.basic_cancel(old_tag)
         self._queues.pop(old_tag or "", None)
 
     def _cancel(self, cancel_on_main: Any, tag: str, *args: Any, **kwargs: Any) -> None:
-        if self.kept and self.source_of(tag)[0] in self.kept:
+        queue = self._queues.get(tag) if tag in self._windows else self.source_of(tag)[0]
+        self._sources.pop(tag.encode(), None)
+        if queue in self.kept:
             return
         window = self._windows.pop(tag, None)
         if not (window and window.paused):
-            (self._channel.basic_cancel if window else cancel_on_main)(tag, *args, **kwargs)
+            cancel = self._channel_of(queue).basic_cancel if window else cancel_on_main
+            cancel(tag, *args, **kwargs)

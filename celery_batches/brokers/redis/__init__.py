@@ -18,20 +18,24 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
 from ...compat import hooks
-from ...compat.types import Connection, Consumer
+from ...compat.types import Connection, Consumer, Queue
 from ...core.chunks import CHUNK
+from ...core.partitions import Locks
 from ...core.registry import BrokerAction, Delivery
 from ...message import Parts, RawMessage
 from ..base import LOST, Broker, Host, Receive
 from .channel import adapt_channels, cut, has_left_hub, unless_full
 from .envelope import decode, peek
 from .fetch import Fetcher
-from .store import RESTORES, RedisStore, lease_in, milliseconds
+from .locks import RedisLocks, Tokens
+from .store import RESTORES, RedisStore, lease_in, milliseconds, token_in
 
 logger = logging.getLogger(__name__)
 
 #: What a list item that is no kombu envelope makes kombu raise. Stock Celery exits on it.
 _JUNK = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+#: Seconds, for the partitions that a task has had, if it has since given up its lease as well.
+_LOCK_LEASE = 60
 
 
 def lacks(consumer: Consumer) -> str | None:
@@ -47,6 +51,7 @@ class RedisBroker(Broker):
     keeps_claims = True
     steers_queues = True
     tells_reject_from_ack = False
+    has_partitions = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -98,7 +103,9 @@ class RedisBroker(Broker):
         # The script finds the task's name only where Celery's protocol 2 puts it.
         if lease_in(message.tag) != milliseconds(delivery.lease):
             first_tag = message.tag
-            message.tag = message.kombu.delivery_tag = self._tag(delivery.lease)
+            token = token_in(first_tag)
+            tag = f"{token}:{self._tag(delivery.lease)}" if token else self._tag(delivery.lease)
+            message.tag = message.kombu.delivery_tag = tag
             self._hold(message.tag, message.kombu._raw, self._source, first_tag)
 
     def to_kombu(self, message: RawMessage) -> Any:
@@ -122,13 +129,24 @@ class RedisBroker(Broker):
             self.store.remove(tags)
             return
         self.store.hold_again(deliveries)
+        # A partition's messages go back when it is unlocked.
+        tags = [tag for tag in tags if not token_in(tag)]
         self.store.restore(tags, front=action is BrokerAction.HAND_BACK)
 
     def publish(self, deliveries: list[Delivery]) -> None:
         """Here a copy can go to the front of its queue."""
-        self.store.hold(deliveries)
-        self.store.restore([delivery.message.tag for delivery in deliveries])
+        copied = [delivery for delivery in deliveries if not delivery.passed_to]
+        if passed := {d: d.passed_to[0] for d in deliveries if d.passed_to}:
+            self.store.hold_again(list(passed))
+            self.store.pass_on({delivery.message.tag: passed[delivery] for delivery in passed})
+        self.store.hold(copied)
+        self.store.restore([delivery.message.tag for delivery in copied])
         deliveries.clear()
+
+    def locks(self, task: str, queue: Callable[[int], Queue]) -> Locks:
+        tokens = self.host.tokens.setdefault(task, Tokens())
+        lease = self.host.leases[task] or _LOCK_LEASE
+        return RedisLocks(task, lease, tokens, lambda: self.store, self._fetcher)
 
     def verify(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         ends = self.store.renew(deliveries)
@@ -183,14 +201,17 @@ class RedisBroker(Broker):
         prefix = self._next_prefix()
         self._recorded_at = time.monotonic()
         try:
-            taken = self.store.take(limits, host.leases, host.budget.tasks.keys(), prefix)
+            batches = host.budget.tasks.keys()
+            taken = self.store.take(limits, host.leases, batches, prefix, self._fetcher.partitions)
         except redis.RedisError:
             # Perhaps only the reply was lost.
             every = itertools.product(range(CHUNK), {0, *map(milliseconds, host.leases.values())})
             host.orphaned_tags += [(f"{prefix}{n:03d}.{lease}", True) for n, lease in every]
             raise
         self._fetcher.on_poll(list(limits), taken.queue, taken.more)
-        if taken.queue is not None:
+        if taken.is_refused:
+            del self._fetcher.partitions[taken.queue or ""]
+        elif taken.queue is not None:
             pending = zip(taken.tags, taken.envelopes, strict=True)
             try:
                 self._deliver(taken.queue, pending)
@@ -258,7 +279,7 @@ class RedisBroker(Broker):
     def _is_acked(self, name: str) -> bool:
         """Say whether this is a queue of tasks, and not a ``no_ack`` one."""
         queue = self.consumer._queues.get(name)
-        return queue is not None and not queue.no_ack
+        return not queue.no_ack if queue is not None else name in self._fetcher.partitions
 
     def _leave_for_next_connection(self) -> None:
         """Take over restoring other tasks' messages, which kombu tries only once."""

@@ -35,6 +35,9 @@ class Fetcher:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._ordinary: dict[str | None, Delivery] = {}
+        #: The partitions that are consumed, each with its token. The next in turn comes first.
+        self.partitions: dict[str, str] = {}
+        self._partitions_first = False
         self._tracking: Tracking | None = None
         self._can_track = True
         self._stopped = False
@@ -69,7 +72,11 @@ class Fetcher:
         """Note which of the queues gave messages, if any, and whether more are waiting."""
         self._policy.on_poll(time.monotonic(), queues, source is not None, more)
         if source is not None:
-            self._turns.rotate(source)
+            self._partitions_first = source not in self.partitions
+            if self._partitions_first:
+                self._turns.rotate(source)
+            else:
+                self.partitions[source] = self.partitions.pop(source)
         if more:
             self._host.wake()
         else:
@@ -113,6 +120,10 @@ class Fetcher:
             return []
         spare = self._spare() > 0
         queues = self._turns.consume(len(self._channel.active_queues))
+        if self._partitions_first:
+            queues = [*self.partitions, *queues]
+        else:
+            queues = [*queues, *self.partitions]
         return [queue for queue in queues if self._is_open(queue, spare)]
 
     def _is_open(self, queue: str, spare: bool) -> bool:

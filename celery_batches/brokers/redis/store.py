@@ -18,10 +18,15 @@ entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are 
     A hash that counts the calls which recorded messages, for each run of the server. If it has
     fewer than a worker has seen, Redis has lost that record, and no other worker has the message.
 ``celery-batches:v1:crashes:<task>``
-    A hash from a request's fingerprint to its note in ``worker.history``, as a JSON list.
+    A hash from a request's fingerprint to its note in ``core.history``, as a JSON list.
+``celery-batches:v1:waits:<task>``
+    The keys that wait, scored by the end of their wait in seconds.
+
+The keys of partitions are described in ``locks``.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -39,7 +44,9 @@ from kombu.utils.json import dumps
 
 from ...compat.types import Connection
 from ...core.chunks import CHUNK, CHUNK_BYTES, bounded, chunks
+from ...core.history import WAIT
 from ...core.registry import Delivery
+from ...request import RESENT
 from ..base import LOST, NOTES_LAST, PATIENCE, open_channel
 
 logger = logging.getLogger(__name__)
@@ -53,7 +60,7 @@ RESTORES = "x-delivery-count"
 _GAP = 1500
 
 _PRELUDE = """
-local unacked, index, leases, epoch_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local unacked, index, leases, epoch_key, tokens = unpack(KEYS, 1, 5)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -84,6 +91,19 @@ local function epoch()
   local run = redis.call('HGET', epoch_key, 'created')
     .. (type(info) == 'string' and info:match('run_id:%x+') or '')
   return {run, redis.call('HINCRBY', epoch_key, run, 1)}
+end
+
+-- Say whether a partition's token is still there, and if so, renew it.
+local function extend(token, lease)
+  if not redis.call('ZSCORE', tokens, token) then return false end
+  redis.call('ZADD', tokens, now + lease, token)
+  return true
+end
+
+local function revoke_if_expired(token)
+  if (tonumber(redis.call('ZSCORE', tokens, token)) or 0) >= now then return false end
+  redis.call('ZREM', tokens, token)
+  return true
 end
 
 -- Start or extend the claims on tags that have the same lease. kombu's score is set a lease
@@ -124,10 +144,11 @@ _TAKE = """
 local worker_time, tag_prefix, bytes_left = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 -- Has "<name>":<lease>:<1 for a batch task> for each of our tasks.
 local tasks = ARGV[4]
--- For each queue, how many messages it may give and how its entries in unacked end.
+-- For each queue: how many messages it may give, how its entries in unacked end, and its token if
+-- it is a partition.
 local queues = rest(ARGV, 5)
 -- By priority, and then in the order of the queues.
-local lists = rest(KEYS, 5)
+local lists = rest(KEYS, 6)
 
 local function any_waiting()
   for first = 1, #lists, 1000 do  -- unpack takes only so many
@@ -156,8 +177,13 @@ if any_waiting() == 0 then return {0, 0, '', '', '', ''} end
 redis.call('HLEN', unacked); redis.call('ZCARD', index); redis.call('ZCARD', leases)
 local place = 1
 while redis.call('LLEN', lists[place]) == 0 do place = place + 1 end
-local queue = 2 * (place - 1) % #queues
+local queue = 3 * (place - 1) % #queues
 local list, limit, entry_end = lists[place], tonumber(queues[queue + 1]), queues[queue + 2]
+local token = queues[queue + 3]
+if token ~= '' then
+  if not redis.call('ZSCORE', tokens, token) then return {place, 1, '', '', '', ''} end
+  tag_prefix = token .. ':' .. tag_prefix
+end
 local tags, sizes, messages, by_lease = {}, {}, {}, {}
 while #tags < limit and bytes_left > 0 do
   local message = redis.call('RPOP', list)
@@ -179,7 +205,10 @@ while #tags < limit and bytes_left > 0 do
   by_lease[task.lease] = by_lease[task.lease] or {}
   table.insert(by_lease[task.lease], tag)
 end
-for lease, group in pairs(by_lease) do claim(group, tonumber(lease), worker_time) end
+for lease, group in pairs(by_lease) do
+  claim(group, tonumber(lease), worker_time)
+  if token ~= '' and lease ~= '0' then extend(token, tonumber(lease)) end
+end
 return {
   place, any_waiting(), table.concat(tags, ' '), table.concat(sizes, ' '), table.concat(messages),
   epoch(),
@@ -191,9 +220,11 @@ _RENEW = """
 local worker_time, lease, tags = tonumber(ARGV[1]), tonumber(ARGV[2]), words(ARGV[3])
 
 allow_when_full()
-local held, gone = {}, {}
+local held, gone, is_owned = {}, {}, {[''] = true}
 for _, tag in ipairs(tags) do
-  table.insert(redis.call('HEXISTS', unacked, tag) == 1 and held or gone, tag)
+  local token = string.match(tag, '^(%x+):') or ''
+  if is_owned[token] == nil then is_owned[token] = extend(token, lease) end
+  table.insert(is_owned[token] and redis.call('HEXISTS', unacked, tag) == 1 and held or gone, tag)
 end
 claim(held, lease, worker_time)
 return gone
@@ -203,7 +234,7 @@ return gone
 _RESTORE = """
 local push_command, only_expired = ARGV[1], ARGV[2] == '1'
 -- A tag and a message for each of the lists.
-local moves, lists = rest(ARGV, 3), rest(KEYS, 5)
+local moves, lists = rest(ARGV, 3), rest(KEYS, 6)
 
 allow_when_full()
 local moved = 0
@@ -227,7 +258,7 @@ forget(tags)
 """
 
 _NOTE = """
-local notes, lifetime = KEYS[5], ARGV[1]
+local notes, lifetime = KEYS[6], ARGV[1]
 -- Fields and their values in turn. An empty value deletes its field.
 local changes = rest(ARGV, 2)
 
@@ -240,9 +271,34 @@ end
 redis.call('EXPIRE', notes, lifetime)
 """
 
+_WAIT = """
+local waits = KEYS[6]
+-- Names and their ends in turn. An empty end deletes its name.
+local changes = ARGV
+
+allow_when_full()
+for i = 1, #changes, 2 do
+  local name, ending = changes[i], changes[i + 1]
+  if ending == '' then redis.call('ZREM', waits, name)
+  else redis.call('ZADD', waits, ending, name) end
+end
+-- A minute later, for the ends are on the workers' clocks.
+redis.call('ZREMRANGEBYSCORE', waits, '-inf', now / 1000 - 60)
+local last = redis.call('ZRANGE', waits, -1, -1, 'WITHSCORES')[2]
+if last == 'inf' then redis.call('PERSIST', waits)
+elseif last then redis.call('EXPIREAT', waits, string.format('%d', last + 60)) end
+"""
+
+_REVOKE = """
+local token, only_expired = ARGV[1], ARGV[2] == '1'
+
+if only_expired then return revoke_if_expired(token) and 1 or 0 end
+redis.call('ZREM', tokens, token)
+"""
+
 # Uses each command that the others do, on a spare key. A cluster refuses keys of different slots.
 _CHECK = """
-local key = KEYS[5]
+local key = KEYS[6]
 
 allow_when_full()
 for _, call in ipairs({
@@ -267,6 +323,11 @@ class Taken(NamedTuple):
     #: Whether any of the queues has more.
     more: bool
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the queue is a partition that is no longer ours."""
+        return self.queue is not None and not self.tags
+
 
 def _entry_end(queue: str | None) -> str:
     return f', "", {json.dumps(queue)}]'
@@ -283,6 +344,11 @@ def milliseconds(lease: float | None) -> int:
 
 def lease_in(tag: str) -> int:
     return int(tag.rpartition(".")[2])
+
+
+def token_in(tag: str) -> str:
+    """Return the token of a partition's message, or else nothing."""
+    return tag.rpartition(":")[0]
 
 
 def leases_key(channel: Any) -> str:
@@ -325,14 +391,15 @@ class RedisStore:
             self._prefix + channel.unacked_index_key,
             leases_key(channel),
             f"{self._prefix}{NAMESPACE}:epoch{_hash_tag(channel)}",
+            f"{self._prefix}{NAMESPACE}:tokens{_hash_tag(channel)}",
         ]
+        self._script = functools.cache(self._register)
         self._hold = self._script(_HOLD)
         self._take = self._script(_TAKE)
         self._renew = self._script(_RENEW)
         self._remove = self._script(_REMOVE)
         self._restore = self._script(_RESTORE)
         self._expired = self._script(_EXPIRED)
-        self._note = self._script(_NOTE)
         #: Our tasks as the script takes them, and what that was made from.
         self._tasks = b""
         self._leases: Mapping[str, float | None] = {}
@@ -390,18 +457,19 @@ class RedisStore:
         leases: Mapping[str, float | None],
         batches: Set[str],
         tag_prefix: str,
+        tokens: Mapping[str, str],
     ) -> Taken:
         """Take messages from the first queue, by priority and then by order, that has any."""
         lists = [(queue, step) for step in self._channel.priority_steps for queue in limits]
         tasks = self._describe(leases, batches)
         arguments: list[Any] = [time.time(), tag_prefix, CHUNK_BYTES, tasks]
         for queue in limits:
-            arguments += [min(limits[queue], CHUNK), _entry_end(queue)]
+            arguments += [min(limits[queue], CHUNK), _entry_end(queue), tokens.get(queue, "")]
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
         place, more, tags, sizes, joined, epoch = self._take(keys, arguments)
         if not place:
             return Taken(None, [], [], more=False)
-        self.epoch = epoch
+        self.epoch = epoch or self.epoch
         bounds = itertools.accumulate(map(int, sizes.split()), initial=0)
         envelopes = [joined[start:end] for start, end in itertools.pairwise(bounds)]
         return Taken(lists[place - 1][0], tags.decode().split(), envelopes, bool(more))
@@ -412,13 +480,35 @@ class RedisStore:
 
     def restore(self, tags: Sequence[str], front: bool = True, only_expired: bool = False) -> int:
         """Return held messages to their queues, in this order, and count those that were held."""
-        push = "RPUSH" if front else "LPUSH"
+        moves = self._moves(tags[::-1] if front else tags, crashed=only_expired)
+        return self._move(moves, "RPUSH" if front else "LPUSH", only_expired)
+
+    def restore_under(self, token: str, crashed: bool) -> int:
+        """End a partition's token, and return all that is held under it, in order.
+
+        The newest goes first, and each goes only if it is still held. So the order is kept even if
+        several workers do this at once, or one of them dies in the middle.
+        """
+        self._script(_REVOKE)(self._keys, [token, 0])
+        found = self._client.zscan_iter(self._keys[2], f"{token}:*", count=4 * CHUNK)
+        tags = sorted({tag.decode() for tag, _ in found}, reverse=True)
+        return self._move(self._moves(tags, crashed), "RPUSH")
+
+    def pass_on(self, queues: Mapping[str, str]) -> None:
+        """Move held messages, by tag, to the back of other queues."""
+        self._move(self._moves(list(queues), crashed=False, to=queues), "LPUSH")
+
+    def run(self, script: str, kind: str, task: str, *arguments: Any) -> Any:
+        """Run a script whose sixth key is one of a task's."""
+        return self._script(script)([*self._keys, self._task_key(kind, task)], arguments)
+
+    def _move(
+        self, moves: Iterable[tuple[str, str, str]], push: str, only_expired: bool = False
+    ) -> int:
         with self._client.pipeline(transaction=False) as pipe:
-            for moves in bounded(
-                self._moves(tags[::-1] if front else tags, only_expired), lambda m: len(m[2])
-            ):
-                keys = self._keys + [key for key, _, _ in moves]
-                pairs = [part for _, tag, message in moves for part in (tag, message)]
+            for some in bounded(moves, lambda move: len(move[2])):
+                keys = self._keys + [key for key, _, _ in some]
+                pairs = [part for _, tag, message in some for part in (tag, message)]
                 self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
             return sum(pipe.execute())
 
@@ -448,15 +538,25 @@ class RedisStore:
         return connection
 
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
-        values = self._client.hmget(self._notes_key(task), list(fingerprints))
-        return {key: json.loads(v) for key, v in zip(fingerprints, values, strict=True) if v}
+        key = self._task_key("crashes", task)
+        values = self._client.hmget(key, list(fingerprints)) if fingerprints else []
+        notes = {key: json.loads(v) for key, v in zip(fingerprints, values, strict=True) if v}
+        key = self._task_key("waits", task)
+        waits = self._client.zrangebyscore(key, time.time(), "+inf", withscores=True)
+        return notes | {name.decode(): end for name, end in waits}
 
     def write(self, task: str, notes: Mapping[str, Any]) -> None:
-        pairs = [
-            part for key, note in notes.items() for part in (key, json.dumps(note) if note else "")
-        ]
-        for chunk in chunks(pairs, 8 * CHUNK):
-            self._note([*self._keys, self._notes_key(task)], [NOTES_LAST, *chunk])
+        crashes: list[str] = []
+        waits: list[str] = []
+        for key, note in notes.items():
+            if key.startswith(WAIT):
+                waits += key, repr(note) if note else ""
+            else:
+                crashes += key, json.dumps(note) if note else ""
+        for chunk in chunks(crashes, 8 * CHUNK):
+            self.run(_NOTE, "crashes", task, NOTES_LAST, *chunk)
+        for chunk in chunks(waits, 8 * CHUNK):
+            self.run(_WAIT, "waits", task, *chunk)
 
     def period(self, lease: float) -> float:
         return float(min(lease, self._channel.visibility_timeout))
@@ -497,7 +597,13 @@ class RedisStore:
             for lease in set(map(lease_in, tags))
             if all(gap < lease / 3 or now - end >= lease for end, gap in self._gaps)
         }
-        return self.restore(sorted(t for t in tags if lease_in(t) in ended), only_expired=True)
+        tags = {tag for tag in tags if lease_in(tag) in ended}
+        count = self.restore(sorted(tag for tag in tags if not token_in(tag)), only_expired=True)
+        # A partition's messages go back all together, once its owner has lost it.
+        for token in set(map(token_in, tags)) - {""}:
+            if self._script(_REVOKE)(self._keys, [token, 1]):
+                count += self.restore_under(token, crashed=True)
+        return count
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
@@ -514,13 +620,13 @@ class RedisStore:
             ).encode()
         return self._tasks
 
-    def _script(self, text: str) -> Any:
+    def _register(self, text: str) -> Any:
         return self._client.register_script(_PRELUDE + text)
 
-    def _notes_key(self, task: str) -> str:
+    def _task_key(self, kind: str, task: str) -> str:
         # Braces in a task's name would be taken for the hash tag.
         name = urllib.parse.quote(task)
-        return f"{self._prefix}{NAMESPACE}:crashes:{name}{_hash_tag(self._channel)}"
+        return f"{self._prefix}{NAMESPACE}:{kind}:{name}{_hash_tag(self._channel)}"
 
     def _uptime(self) -> float:
         """Return for how many milliseconds Redis has been running, if it tells."""
@@ -532,7 +638,9 @@ class RedisStore:
     def _list(self, queue: str, priority: int) -> str:
         return f"{self._prefix}{self._channel._q_for_pri(queue, priority)}"
 
-    def _moves(self, tags: Sequence[str], crashed: bool) -> Iterator[tuple[str, str, str]]:
+    def _moves(
+        self, tags: Sequence[str], crashed: bool, to: Mapping[str, str] | None = None
+    ) -> Iterator[tuple[str, str, str]]:
         """Yield each tag with its list and its message, which is empty if there is none."""
         for chunk in chunks(tags, CHUNK):
             for tag, entry in zip(chunk, self._client.hmget(self._keys[0], chunk), strict=True):
@@ -541,15 +649,23 @@ class RedisStore:
                 try:
                     if entry:
                         payload, _, queue = json.loads(entry)
-                        headers = payload["headers"]
-                        headers["redelivered"] = True
-                        if crashed:
-                            count = headers.get(RESTORES)
-                            headers[RESTORES] = count + 1 if isinstance(count, int) else 1
-                        payload["properties"]["delivery_info"]["redelivered"] = True
+                        if to:
+                            queue = to[tag]
+                            payload["headers"][RESENT] = 1
+                        else:
+                            _mark_restored(payload, crashed)
                         key = self._list(queue, self._channel._get_message_priority(payload))
                         message = json.dumps(payload)
                 except (ValueError, KeyError, TypeError, RecursionError):
                     message, _, ending = entry[1:-1].rpartition(b', "", ')  # as it came
-                    key = self._list(json.loads(ending), 0) if message else key
+                    key = self._list(to[tag] if to else json.loads(ending), 0) if message else key
                 yield key, tag, message
+
+
+def _mark_restored(payload: Any, crashed: bool) -> None:
+    headers = payload["headers"]
+    headers["redelivered"] = True
+    if crashed:
+        count = headers.get(RESTORES)
+        headers[RESTORES] = count + 1 if isinstance(count, int) else 1
+    payload["properties"]["delivery_info"]["redelivered"] = True

@@ -1,0 +1,137 @@
+"""The locks of a task's partitions on Redis. Each is held under a *token*, which has a lease.
+
+``celery-batches:v1:tokens``
+    The tokens, scored by their deadline in milliseconds on Redis's own clock. One that has been
+    removed never comes back, and nothing can be fetched or renewed under it.
+``celery-batches:v1:locks:<task>``
+    A hash from a lock's name to its token. The field ``partitions`` has the most that there have
+    been.
+``celery-batches:v1:workers:<task>``
+    The workers that serve the task, scored as the tokens are.
+
+The tag of a partition's message begins with the token and a colon. By that, all that an owner
+holds can be found and restored in order, whether it has released the lock or died.
+"""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...core.partitions import Partition, Roll
+from .fetch import Fetcher
+from .store import RedisStore, milliseconds
+
+# Returns the number of workers, and the places of the tokens that are gone.
+_ATTEND = """
+local workers = KEYS[6]
+local worker, is_serving, lease, held = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3]), words(ARGV[4])
+
+allow_when_full()
+local gone = {}
+for place, token in ipairs(held) do
+  if not extend(token, lease) then table.insert(gone, place) end
+end
+redis.call('ZREMRANGEBYSCORE', tokens, '-inf', now - 3600000)
+redis.call('ZREMRANGEBYSCORE', workers, '-inf', now)
+if is_serving then redis.call('ZADD', workers, now + lease, worker)
+else redis.call('ZREM', workers, worker) end
+return {redis.call('ZCARD', workers), gone}
+"""
+
+# Returns the token that has the lock, and whether that is dead and has yet to be cleared up.
+_LOCK = """
+local locks = KEYS[6]
+local name, token, lease, cleared = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+
+allow_when_full()
+local holder = redis.call('HGET', locks, name)
+if holder and holder ~= cleared then
+  return {holder, revoke_if_expired(holder) and 1 or 0}
+end
+redis.call('HSET', locks, name, token)
+redis.call('ZADD', tokens, now + lease, token)
+return {token, 0}
+"""
+
+_UNLOCK = """
+local locks, name, token = KEYS[6], ARGV[1], ARGV[2]
+
+if redis.call('HGET', locks, name) == token then redis.call('HDEL', locks, name) end
+"""
+
+_PREPARE = """
+local locks, count = KEYS[6], tonumber(ARGV[1])
+
+allow_when_full()
+local most = tonumber(redis.call('HGET', locks, 'partitions') or 0)
+if count > most then redis.call('HSET', locks, 'partitions', count) end
+return math.max(count, most)
+"""
+
+
+def _new_token() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+@dataclass
+class Tokens:
+    """One task's, which outlast a connection."""
+
+    worker: str = field(default_factory=_new_token)
+    #: By the lock's name.
+    held: dict[str, str] = field(default_factory=dict)
+    #: Those of attempts that got no answer, and so may have the lock.
+    tried: dict[str, str] = field(default_factory=dict)
+
+
+class RedisLocks:
+    def __init__(
+        self,
+        task: str,
+        lease: float,
+        tokens: Tokens,
+        store: Callable[[], RedisStore],
+        fetcher: Fetcher,
+    ) -> None:
+        self._task = task
+        self._lease = milliseconds(lease)
+        self._tokens = tokens
+        self._store = store
+        self._fetcher = fetcher
+
+    def prepare(self, count: int) -> int:
+        return int(self._store().run(_PREPARE, "locks", self._task, count))
+
+    def attend(self, is_serving: bool) -> Roll:
+        held = self._tokens.held
+        arguments = self._tokens.worker, int(is_serving), self._lease, " ".join(held.values())
+        workers, gone = self._store().run(_ATTEND, "workers", self._task, *arguments)
+        names = list(held)
+        return Roll(workers, {names[place - 1] for place in gone})
+
+    def lock(self, name: str) -> bool:
+        store = self._store()
+        token = self._tokens.tried.setdefault(name, _new_token())
+        holder, is_dead = store.run(_LOCK, "locks", self._task, name, token, self._lease, "")
+        if is_dead:
+            store.restore_under(holder.decode(), crashed=True)
+            token = self._tokens.tried[name] = _new_token()  # the dead one may have been this
+            holder, _ = store.run(_LOCK, "locks", self._task, name, token, self._lease, holder)
+        del self._tokens.tried[name]
+        if holder.decode() == token:
+            self._tokens.held[name] = token
+        return name in self._tokens.held
+
+    def unlock(self, name: str) -> None:
+        store = self._store()
+        token = self._tokens.held[name]
+        self._fetcher.partitions.pop(name, None)
+        store.restore_under(token, crashed=False)
+        store.run(_UNLOCK, "locks", self._task, name, token)
+        del self._tokens.held[name]
+
+    def consume(self, partition: Partition) -> None:
+        self._fetcher.partitions[partition.queue] = self._tokens.held[partition.queue]
+
+    def cancel(self, partition: Partition) -> None:
+        self._fetcher.partitions.pop(partition.queue, None)

@@ -1,0 +1,167 @@
+"""Keys in order across workers."""
+
+import zlib
+from collections import defaultdict
+from itertools import chain
+
+import pytest
+
+from t.harness.marks import across, on
+from t.harness.process import wait_for
+from t.harness.settings import make_app
+
+from .apps.partitioned import define
+
+MODULE = "t.integration.apps.partitioned"
+QUICK = {"flush_every": 5, "flush_interval": 0.05}
+
+
+def start(cluster, partitions=4, **given):
+    options = {**QUICK, "partitions": partitions, **given.pop("batch", {})}
+    return cluster.worker(module=MODULE, batch=options, **given)
+
+
+@pytest.fixture
+def sender(cluster):
+    """Return the task as a producer with this package has it."""
+    apps = []
+
+    def sender(partitions=4):
+        apps.append(make_app(cluster.conf, cluster.queues))
+        return define(apps[-1], None, partitions=partitions)
+
+    yield sender
+    for app in apps:
+        app.close()
+
+
+def owned(worker):
+    return (worker.ask("batches")["batch"]["partitions"] or {}).get("owned", [])
+
+
+def await_shares(workers, partitions=4):
+    def is_even():
+        shares = [owned(worker) for worker in workers]
+        sizes = list(map(len, shares))
+        return sorted(chain(*shares)) == list(range(partitions)) and max(sizes) <= min(sizes) + 1
+
+    wait_for(is_even, "the partitions to be shared out")
+
+
+def by_key(cluster, event="end"):
+    numbers = defaultdict(list)
+    for entry in cluster.ledger.read(event):
+        numbers[entry["key"]] += entry["numbers"]
+    return dict(numbers)
+
+
+def send(task, numbers, keys=10):
+    task.apply_many([((n,), {"key": n % keys}) for n in numbers])
+
+
+def in_order(count, keys=10):
+    return {key: list(range(key, count, keys)) for key in range(keys)}
+
+
+@across(
+    "*redis/prefork", "*rabbitmq/prefork", "quorum/threads", "redis/gevent", "rabbitmq/eventlet",
+    "redis/solo",
+)  # fmt: skip
+def test_workers_share_the_partitions_as_they_come_and_go(cluster, sender, pool):
+    task = sender()
+    first = start(cluster, pool=pool, concurrency=2)
+    await_shares([first])
+    send(task, range(200))
+    second = start(cluster, pool=pool, concurrency=2)
+    send(task, range(200, 400))
+    await_shares([first, second])
+    send(task, range(400, 600))
+    cluster.wait(600)
+    assert {entry["worker"] for entry in cluster.ledger.read("end")} == {"w1", "w2"}
+    send(task, range(600, 800))
+    first.kill("SIGTERM")
+    await_shares([second])
+    cluster.wait(800)
+    assert by_key(cluster) == in_order(800)
+
+
+@on("redis", "rabbitmq", "quorum")
+def test_a_new_owner_starts_with_what_a_killed_one_held(cluster, sender):
+    task = sender()
+    first = start(cluster, batch={"lease": 2})
+    task.delay(0, key=0, gate="first")
+    cluster.wait(1, "start")
+    send(task, range(1, 20), keys=1)
+    second = start(cluster, batch={"lease": 2})
+    wait_for(lambda: owned(second))
+    first.kill("SIGKILL")
+    send(task, range(20, 40), keys=1)
+    cluster.ledger.open_gate("first")
+    cluster.wait(40)
+    assert by_key(cluster) == in_order(40, keys=1)
+
+
+@on("redis", "rabbitmq", "quorum", "sqs")
+def test_a_stock_producers_call_is_passed_on_to_its_partition(cluster):
+    cluster.send("batch", range(6), key="a")
+    start(cluster)
+    assert cluster.wait(6) == list(range(6))
+    cluster.assert_nothing_left()
+    assert cluster.numbers() == list(range(6))
+
+
+@on("redis", "rabbitmq")
+def test_each_way_of_calling_goes_to_the_documented_queue(cluster, sender):
+    task = sender(partitions=32)
+    task.delay(1, key="acme")
+    task.apply_async((2,), {"key": "acme"}, queue=cluster.queue)
+    task.apply_many([((n,), {"key": key}) for n in range(3) for key in ("acme", 7)])
+    (task.s(3, key="acme") | task.s(key=7)).delay()
+    assert cluster.broker.depth(f"batch.{zlib.crc32(b'acme') % 32}") == 6
+    assert cluster.broker.depth(f"batch.{zlib.crc32(b'7') % 32}") == 3
+    assert cluster.broker.depth(cluster.queue) == 0
+    start(cluster, 32)  # which declares the others, so that the next test's reset finds these
+    cluster.wait(9)
+
+
+@pytest.mark.parametrize("now", [2, None])
+@on("redis", "rabbitmq")
+def test_fewer_partitions_strand_nothing(cluster, sender, now):
+    old = start(cluster, 8)
+    await_shares([old], 8)
+    old.kill("SIGTERM")
+    old.wait()
+    send(sender(8), range(50))
+    start(cluster, now)
+    cluster.wait(50)
+    assert by_key(cluster) == in_order(50)
+
+
+@on("redis", "rabbitmq", "quorum")
+def test_a_paused_key_with_a_backlog_holds_up_no_other(cluster, sender):
+    task = sender(1)
+    task.delay(-1, key="down", pause=300, times=1)
+    task.apply_many([((n,), {"key": "down"}) for n in range(1, 4000)])
+    task.delay(0, key="well")
+    worker = start(cluster, 1)
+    assert cluster.wait(1) == [0]
+    worker.ask("batches_resume", task="batch", key="down")
+    cluster.wait(4001)
+    assert by_key(cluster)["down"] == [-1, *range(1, 4000)]
+
+
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
+@on("redis", "rabbitmq")
+def test_a_retry_keeps_its_place_count_and_wait_with_a_new_owner(cluster, sender, signal):
+    task = sender()
+    first = start(cluster, batch={"flush_every": 3, "lease": 1})
+    task.apply_many([((n,), {"key": "a", "retry": 4, "times": int(n == 0)}) for n in range(9)])
+    wait_for(lambda: first.ask("batches")["batch"]["waiting_keys"])
+    first.ask("batches")  # the note is written in the tick in which the wait begins
+    first.kill(signal)
+    start(cluster, batch={"flush_every": 3, "lease": 1})
+    cluster.wait(9)
+    assert by_key(cluster) == {"a": list(range(9))}
+    failed, again, *_ = cluster.ledger.read("start")
+    assert again["at"] >= failed["at"] + 4
+    assert again["retries"][0] == 1
