@@ -204,6 +204,44 @@ GROWTH = Table(
     ],
 )
 
+KEYED = {"count": 19_200, "size": 100, "keys": 32, "interval": 2}
+
+PARTITIONS = Table(
+    "Partitions",
+    "A backlog of 32 keys in batches of 100, without partitions and in 32 of them. The ratio is "
+    "to the keys alone.",
+    ("count", "cpu", "broker", "rate"),
+    growth=("cpu",),
+    cases=[
+        Case(
+            f"partitions-{broker}",
+            title,
+            [
+                ours("keys alone", backlog, broker=broker, **KEYED),
+                ours("32 partitions", backlog, broker=broker, partitions=32, **KEYED),
+            ],
+        )
+        for broker, title in [("redis", "Redis"), ("classic", "RabbitMQ")]
+    ],
+)
+
+IDLE_OWNER = Table(
+    "An idle owner",
+    "A worker that owns 32 partitions, and has nothing to do.",
+    ("share",),
+    cases=[
+        Case(
+            "idle-partitions",
+            "32 partitions",
+            [
+                ours(title, idle, broker=broker, keys=32, partitions=32)
+                for broker, title in [("redis", "Redis"), ("classic", "RabbitMQ")]
+            ],
+            once=True,
+        )
+    ],
+)
+
 SPREAD = Table(
     "Sharing a backlog",
     "Three workers on Redis, with ``flush_every=10``, ``flush_interval=0.5`` and a body of 0.5 s.",
@@ -320,6 +358,6 @@ DEAD_LETTERS = Table(
 
 TABLES = (
     *(BACKLOG, OPTIONS, TRICKLE, QUIET, SERVING, DJANGO, PUBLISHING),
-    *(MEMORY, GROWTH, SPREAD, SCRIPTS, TAKEOVER, RENEWAL, DEAD_LETTERS),
+    *(MEMORY, GROWTH, PARTITIONS, IDLE_OWNER, SPREAD, SCRIPTS, TAKEOVER, RENEWAL, DEAD_LETTERS),
 )
 CASES = {case.name: case for table in TABLES for case in table.cases}

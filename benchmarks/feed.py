@@ -3,6 +3,8 @@
 import base64
 import json
 import uuid
+import zlib
+from collections import defaultdict
 from itertools import islice
 
 import amqp
@@ -11,11 +13,17 @@ import amqp
 class Feed:
     """Make it before a worker consumes, which would take the original."""
 
-    def __init__(self, cluster, task="work", padding="", tasks=1, **options):
+    def __init__(self, cluster, task="work", padding="", tasks=1, keys=0, partitions=0, **options):
+        self.partitions = [
+            f"{task}.{zlib.crc32(b'%d' % key) % partitions}" for key in range(partitions and keys)
+        ]
         self.queue = options.get("queue", cluster.queue)
         self.padding = padding
         self.names = [f"{task}{number or ''}" for number in range(tasks)]
         cluster.app.send_task(task, (0, padding), **options)
+
+    def queue_of(self, number):
+        return self.partitions[number % len(self.partitions)] if self.partitions else self.queue
 
     def stamp(self, number, body, headers, properties):
         """Give the original a new identity, in place, and return its new body."""
@@ -39,12 +47,16 @@ class RedisFeed(Feed):
         return json.dumps({**self.envelope, "body": base64.b64encode(body).decode()})
 
     def send(self, number):
-        self.client.lpush(self.queue, self.copy(number))
+        self.client.lpush(self.queue_of(number), self.copy(number))
 
     def fill(self, count):
-        copies = map(self.copy, range(count))
-        while chunk := list(islice(copies, min(200, 1 + 2**25 // len(self.body)))):
-            self.client.lpush(self.queue, *chunk)
+        numbers = iter(range(count))
+        while chunk := list(islice(numbers, min(200, 1 + 2**25 // len(self.body)))):
+            lists = defaultdict(list)
+            for number in chunk:
+                lists[self.queue_of(number)].append(self.copy(number))
+            for queue, copies in lists.items():
+                self.client.lpush(queue, *copies)
 
 
 class AmqpFeed(Feed):
@@ -66,10 +78,11 @@ class AmqpFeed(Feed):
         return amqp.Message(body, **self.properties)
 
     def send(self, number):
-        self.channel.basic_publish(self.copy(number), routing_key=self.queue)
+        self.channel.basic_publish(self.copy(number), routing_key=self.queue_of(number))
 
     def fill(self, count):
         for number in range(count - 1):
             self.send(number)
         # A channel keeps its order, so one confirmation covers them all.
-        self.channel.basic_publish_confirm(self.copy(count - 1), routing_key=self.queue)
+        last = count - 1
+        self.channel.basic_publish_confirm(self.copy(last), routing_key=self.queue_of(last))

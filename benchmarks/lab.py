@@ -102,6 +102,8 @@ class Run:
         )
         node.container.is_ready = lambda: self.cluster.ledger.read("ready", worker=node.name())
         node.container.ready()
+        if count := options.get("partitions"):
+            wait_for(lambda: _owns(node) == count, "the worker to own its partitions")
         return Worker(node, Tally(self.cluster.folder, node.name()))
 
     def wait_until_held(self, count):
@@ -130,6 +132,10 @@ class Run:
         entries = self.broker.client.slowlog_get(-1) if self.channel is None else ()
         scripts = (e for e in entries if e["command"].upper().startswith(SCRIPT_COMMANDS))
         return max((entry["duration"] / 1000 for entry in scripts), default=None)
+
+
+def _owns(node):
+    return len((node.ask("batches")["work"]["partitions"] or {}).get("owned", ()))
 
 
 class Worker:

@@ -24,7 +24,7 @@ def backlog(
     tasks = options.get("tasks", 1)
     count = lab.scaled(count, size * options.get("keys", tasks) if batched else 1)
     with lab.run(contender, broker) as run:
-        feed = run.feed(task=task, padding="x" * padding, tasks=tasks)
+        feed = run.feed(task=task, padding="x" * padding, tasks=tasks, **_routing(options))
         if waiting:
             waiting = lab.scaled(waiting, size)
             run.feed(**{"padding": "own key"} if "keys" in options else {"countdown": 1800}).fill(
@@ -101,10 +101,10 @@ def spread(lab, contender, count=300, **options):
         return {"count": count, "busiest": busiest, "all": time.monotonic() - start}
 
 
-def idle(lab, contender, seconds=5, **options):
+def idle(lab, contender, seconds=5, broker="redis", **options):
     """Watch a worker that has run a request, and gets no more."""
-    with lab.run(contender) as run:
-        feed = run.feed()
+    with lab.run(contender, broker) as run:
+        feed = run.feed(**_routing(options))
         worker = run.worker(flush_every=500, flush_interval=0.01, **options)
         feed.send(0)
         worker.wait_until_run(1)
@@ -113,9 +113,14 @@ def idle(lab, contender, seconds=5, **options):
         return {"share": 100 * worker.usage.cpu() / seconds}
 
 
+def _routing(options):
+    return {name: options[name] for name in ("keys", "partitions") if name in options}
+
+
 def _finish(run, worker, server, count, padding="", waiting=0):
     worker.wait_until_run(count)
     worker.usage.wait_until_idle(timeout=30)
+    server.wait_until_idle(timeout=60)  # RabbitMQ is slow to take acks that are out of order
     figures = {
         "count": count,
         "cpu": 1e6 * worker.usage.cpu() / count,
@@ -123,6 +128,7 @@ def _finish(run, worker, server, count, padding="", waiting=0):
         "memory": worker.usage.peak_megabytes(),
         "main": worker.usage.peak_megabytes(main_only=True),
     }
+
     run.check_acknowledged(worker, waiting)
     worker.tally.check(count, padding)
     return figures

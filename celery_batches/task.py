@@ -157,7 +157,9 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         """Send a call as Celery does, but with ``partitions``, to the queue of its key."""
-        options.update(self._route(args, kwargs, options))
+        if route := self._route(args, kwargs, options):
+            options.update(route)
+            self._router.declare_all_once(options)
         return super().apply_async(args, kwargs, *more, **options)
 
     def _route(self, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:

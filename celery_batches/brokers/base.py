@@ -66,6 +66,9 @@ class NotesRefused(Exception):
 class CrashLog(Protocol):
     """Where the workers share the notes of ``core.history``, by a request's fingerprint."""
 
+    #: Whether new notes push old ones out.
+    drops_notes: bool
+
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
         """Return at least the notes on these, and all the task's waits."""
 

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Hashable
 from enum import Enum
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
@@ -48,6 +49,7 @@ class Router:
         self._key_of = options.flush_key
         self.count = options.partitions or 0
         self._queues: dict[int, Queue] = {}
+        self._has_declared = False
 
     @cached_property
     def driver(self) -> str:
@@ -80,18 +82,20 @@ class Router:
         if not (self.count and self._key_of) or self.driver not in ("redis", "amqp", "sqs"):
             return {}
         try:
-            fields = dict(options.get("headers") or {})
-            request = SimpleRequest(
-                options.get("task_id") or "", task.name, args or (), kwargs, request_dict=fields
+            queue, properties = self.destination(
+                self._key_of(_call_of(task, args, kwargs, options))
             )
-            if payloads.load(task, request)._invalid:
-                return {}
-            queue, properties = self.destination(self._key_of(request))
         except Exception:
             return {}
         # These would otherwise come from the task's own route.
         route = {"exchange": "", "exchange_type": "direct", "routing_key": queue.name}
         return {"queue": queue, **route, **properties}
+
+    def declare_all_once(self, options: dict[str, Any]) -> None:
+        """A worker finds the partitions that it does not expect only if none is missing."""
+        if self.driver == "amqp" and not self._has_declared:
+            self._has_declared = True
+            options.setdefault("declare", [*map(self.queue, range(self.count))])
 
     def _describe(self, number: int) -> Queue:
         if self.driver == "sqs":
@@ -102,3 +106,15 @@ class Router:
         if arguments.get("x-queue-type") == "quorum":
             arguments["x-delivery-limit"] = _DELIVERY_LIMIT
         return Queue(queue_name(self._task.name, number), queue_arguments=arguments)
+
+
+def _call_of(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> SimpleNamespace:
+    """Stand in for the request. What only the sending decides is missing, and not ``None``."""
+    request = payloads.load(task, SimpleRequest("", task.name, args or (), kwargs))
+    if request._invalid:
+        raise request._invalid
+    headers = options.get("headers") or {}
+    known = {"task": task.name, "args": request.args, "kwargs": request.kwargs, "headers": headers}
+    if len(request.args) == 1:
+        known["payload"] = request.payload
+    return SimpleNamespace(**{**headers, **known})

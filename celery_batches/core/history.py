@@ -40,6 +40,8 @@ class History:
         self._acked: deque[tuple[float, str, list[str]]] = deque()
         #: The tasks whose notes the broker keeps.
         self.shared: set[str] = set()
+        #: Whether it drops old notes for new ones, so that what still counts must be said again.
+        self.is_forgetful = False
         #: What it has yet to be told, by task and fingerprint. ``None`` erases a note.
         self.unsent: dict[str, dict[str, Note | float | None]] = {}
 
@@ -120,5 +122,5 @@ class History:
             self.unsent.setdefault(task, {})[key] = note
 
 
-def waits_in(notes: Mapping[str, Any]) -> dict[str, float]:
-    return {key[len(WAIT) :]: end for key, end in notes.items() if end and key.startswith(WAIT)}
+def waits_in(notes: Mapping[str, Any]) -> dict[str, float | None]:
+    return {key[len(WAIT) :]: end for key, end in notes.items() if key.startswith(WAIT)}

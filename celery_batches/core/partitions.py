@@ -119,6 +119,8 @@ class Ownership:
         self.delay = 0.0
         self.workers = 0
         self.seat: int | None = None
+        #: The seats that are still to be unlocked, if that has failed.
+        self._left_seats: list[int] = []
         self.owned: dict[str, Partition] = {}
         self._next_round = -math.inf
 
@@ -158,6 +160,7 @@ class Ownership:
         self._settlement.leave(self.owned)
         if not keeps_locks:
             self.seat = None
+            self._left_seats.clear()
             for queue in list(self.owned):
                 self._strike_off(queue)
 
@@ -187,7 +190,7 @@ class Ownership:
 
     def _lose(self, lost: Collection[str], locks: Locks) -> None:
         if self.seat is not None and self._seat_name(self.seat) in lost:
-            locks.unlock(self._seat_name(self.seat))
+            self._left_seats.append(self.seat)
             self.seat = None
         if queues := self.owned.keys() & lost:
             self._settlement.lose(self._deliveries(queues))
@@ -195,16 +198,21 @@ class Ownership:
 
     def _find_seat(self, locks: Locks, is_serving: bool) -> None:
         """When a worker goes, the one in the last seat takes its seat."""
+        self._unlock_seats(locks)
         old = self.seat
         if is_serving and old is not None and old < self.workers:
             return
-        new = None
-        if is_serving:
-            seats = reversed(range(self.workers))
-            new = next((seat for seat in seats if locks.lock(self._seat_name(seat))), old)
-        self.seat = new
-        if old is not None and old != new:
-            locks.unlock(self._seat_name(old))
+        seats = reversed(range(self.workers if is_serving else 0))
+        free = (seat for seat in seats if locks.lock(self._seat_name(seat)))
+        self.seat = next(free, old if is_serving else None)
+        if old is not None and old != self.seat:
+            self._left_seats.append(old)
+            self._unlock_seats(locks)
+
+    def _unlock_seats(self, locks: Locks) -> None:
+        while self._left_seats:
+            locks.unlock(self._seat_name(self._left_seats[-1]))
+            self._left_seats.pop()
 
     def _wanted(self) -> set[int]:
         if self.seat is None or self.seat >= self.workers:  # the count is changing

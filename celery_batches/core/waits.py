@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 
 from .clock import Clock
+from .flush import members
 from .history import History
 from .schedule import Schedule
 
@@ -17,9 +18,9 @@ from .schedule import Schedule
 ALL = "*"
 #: A shorter wait is over before another worker could have the key, and so is not shared.
 BRIEF = 0.25
-#: So many of the longest waits are shared again at this interval, for a broker drops old notes.
+#: Where the broker drops old notes, so many of the longest waits are shared again this often.
 _MOST_REPEATED = 1000
-_REPEAT_EVERY = 60
+_REPEAT_EVERY = 5
 
 
 def name_of(key: object) -> str:
@@ -35,6 +36,8 @@ class Waits:
         self._history = history
         #: When each wait ends, by name.
         self.named: dict[str, float] = {}
+        #: The names that bear on this worker. The rest are other workers' to repeat.
+        self._own: set[str] = set()
         self._next_repeat = clock.now + _REPEAT_EVERY
 
     def hold(self, key: Hashable, seconds: float, shared: bool = True) -> None:
@@ -43,12 +46,14 @@ class Waits:
         self._buffer.hold(key, until)
         if shared and seconds > BRIEF and until > self.named.get(name := name_of(key), -math.inf):
             self.named[name] = until
+            self._own.add(name)
             self._share({name: until})
 
     def on_arrival(self, key: Hashable) -> None:
         if key not in self._buffer.held:
-            until = self.named.get(name_of(key), -math.inf)
+            until = self.named.get(name := name_of(key), -math.inf)
             if until > self._clock.now:
+                self._own.add(name)
                 self._buffer.hold(key, until)
 
     def pause(self, name: str) -> None:
@@ -58,35 +63,56 @@ class Waits:
     def resume(self, name: str) -> None:
         """End a key's wait, or with ``ALL``, the task's and those of all its keys."""
         ended = {name, *self.named} if name == ALL else {name}
-        for each in ended:
-            self.named.pop(each, None)
+        self._end(ended)
         self._history.share_waits(self._task, dict.fromkeys(ended))
-        if name == ALL:
-            self._schedule.not_before = -math.inf
-        for key in list(self._buffer.held):
-            if name in (ALL, name_of(key)):
-                self._buffer.release(key)
+        for key in list(self._buffer.held) if name == ALL else ():
+            self._buffer.release(key)
 
-    def learn(self, waits: Mapping[str, float]) -> None:
-        """Take up the waits that the broker has, whose ends are on the wall clock."""
+    def learn(self, waits: Mapping[str, float | None], is_all: bool = False) -> None:
+        """Take up the broker's waits, whose ends are on the wall clock. ``None`` was resumed.
+
+        If that ``is_all`` that the broker has been told, a pause that it lacks was resumed too.
+        """
         now = self._clock.now
         offset = now - self._clock.wall
-        self._apply({name: end + offset for name, end in waits.items() if end + offset > now})
+        paused = (name for name, until in self.named.items() if until == math.inf)
+        self._end({name for name in paused if not waits.get(name, not is_all)})
+        ends = {name: end + offset for name, end in waits.items() if end}
+        self._apply({name: until for name, until in ends.items() if until > now})
 
     def review(self) -> None:
+        if self._clock.now >= self._next_repeat:
+            self.repeat()
+
+    def repeat(self) -> None:
+        """Forget the waits that are over, and see that the broker still has the others."""
         now = self._clock.now
-        if now >= self._next_repeat:
-            self._next_repeat = now + _REPEAT_EVERY
-            self.named = {name: until for name, until in self.named.items() if until > now}
-            longest = heapq.nlargest(_MOST_REPEATED, self.named, self.named.__getitem__)
+        self._next_repeat = now + _REPEAT_EVERY
+        self.named = {name: until for name, until in self.named.items() if until > now}
+        self._own &= self.named.keys()
+        if self._history.is_forgetful:
+            longest = heapq.nlargest(_MOST_REPEATED, self._own, self.named.__getitem__)
             self._share({name: self.named[name] for name in longest})
+            retried = (d for run in self._schedule.reruns for d in members(run.flush) if d.retries)
+            self._history.remember(each for each in retried if each.claimed)
+
+    def _end(self, names: set[str]) -> None:
+        for name in names:
+            self.named.pop(name, None)
+        self._schedule.not_before = self.named.get(ALL, -math.inf)
+        for key in list(self._buffer.held) if names else ():
+            if name_of(key) in names:
+                self._buffer.release(key)
 
     def _apply(self, waits: Mapping[str, float]) -> None:
         for name, until in waits.items():
             self.named[name] = max(until, self.named.get(name, until))
+            if until == math.inf:
+                self._own.add(name)
         self._schedule.not_before = self.named.get(ALL, -math.inf)
         for key in self._keys() if waits else ():
             if (name := name_of(key)) in waits:
+                self._own.add(name)
                 self._buffer.hold(key, waits[name])
 
     def _keys(self) -> Iterable[Hashable]:

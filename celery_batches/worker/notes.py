@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ..brokers import CrashLog, NotesRefused
@@ -34,21 +35,36 @@ class Notes(Part):
         super().__init__(context)
         self._backoff = Backoff()
         self._refused: set[str] = set()
+        self._unread: dict[TaskQueue, float] = {}
 
     def share(self, task: str) -> None:
         """Have a task's notes kept by the broker, if that has a place for them."""
         broker = self.connector.live
         if broker and broker.crash_log and task not in self._refused:
             self.history.shared.add(task)
+            self.history.is_forgetful = broker.crash_log.drops_notes
 
     def read(self, task: str, deliveries: Iterable[Delivery]) -> Mapping[str, Any]:
         self.write()
         keys = list(map(self.history.key, deliveries))
         return self._call(task, lambda log: log.read(task, keys)) or {}
 
-    def read_waits(self, queue: TaskQueue) -> None:
-        queue.waits.learn(waits_in(self.read(queue.name, ())))
-        self.engine.stir(queue.name)
+    def ask_for_waits(self, queue: TaskQueue, patience: float = 0) -> None:
+        """Have a task's waits read. Until that works, it begins no batch for up to ``patience``."""
+        self._unread[queue] = max(time.monotonic() + patience, self._unread.get(queue, 0))
+
+    def read_waits(self) -> None:
+        for queue, deadline in list(self._unread.items()):
+            self.write()
+            notes = self._call(queue.name, partial(_read_waits, queue.name))
+            if notes is not None:
+                is_all = not (self.history.is_forgetful or queue.name in self.history.unsent)
+                queue.waits.learn(waits_in(notes), is_all)
+                self.engine.stir(queue.name)
+            if notes is not None or queue.name not in self.history.shared:
+                del self._unread[queue]
+            else:
+                queue.not_before = max(queue.not_before, min(time.monotonic() + 1, deadline))
 
     def write(self) -> None:
         for task in list(self.history.unsent):
@@ -81,3 +97,7 @@ class Notes(Part):
             self._backoff.record(time.monotonic(), failed=False)
             return answer
         return None
+
+
+def _read_waits(task: str, log: CrashLog) -> Mapping[str, Any]:
+    return log.read(task, ())

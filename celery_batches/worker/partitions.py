@@ -20,6 +20,9 @@ from .tasks import BatchTask
 
 logger = logging.getLogger(__name__)
 
+#: Seconds for which a new owner holds work back while it cannot read the keys' waits.
+_WAITS_PATIENCE = 10
+
 
 @dataclass
 class _Served:
@@ -131,7 +134,6 @@ class Partitions(Part):
     def _prepare(self, served: _Served, broker: Broker) -> None:
         router = served.router
         name = served.batch_task.name
-        self._notes.read_waits(served.batch_task.queue)
         locks = broker.locks(name, router.queue)
         existing = locks.prepare(router.count) if locks else 0
         served.is_prepared = True
@@ -151,8 +153,11 @@ class Partitions(Part):
         batch_task = served.batch_task
         has_ready = self.registry.counts[batch_task.name][State.READY] > 0
         keeps = self.loop.stopping and batch_task.options.flush_on_shutdown and has_ready
+        before = self._open(ownership)
         if ownership.go_round(locks, self._is_serving(served), keeps):
-            self._notes.read_waits(batch_task.queue)  # before anything of theirs begins
+            self._notes.ask_for_waits(batch_task.queue, _WAITS_PATIENCE)
+        if not set(before).issubset(self._open(ownership)):
+            batch_task.queue.waits.repeat()
         sources = self.engine.budget.queues
         for queue in served.queues & sources.keys() - ownership.owned.keys():
             del sources[queue]

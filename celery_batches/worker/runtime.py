@@ -153,6 +153,7 @@ class Runtime(Part):
         self.engine.slots = self._pool.most_slots
         self.engine.configure(name, config)
         self._notes.share(name)
+        self._notes.ask_for_waits(batch_task.queue)
         self._partitions.add(batch_task)
         self._receiver.reset()
         self.loop.wake()
@@ -281,6 +282,7 @@ class Runtime(Part):
         self._partitions.prepare(broker)  # before anything is passed on to them
         self._settler.send(fatal=broker.connection_errors)
         self._partitions.go_round()
+        self._notes.read_waits()
         if self.tasks.batches and not self.engine.budget.automatic:
             self._prefetch_owed.append(None)
         while self._prefetch_owed:

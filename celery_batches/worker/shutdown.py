@@ -168,6 +168,8 @@ class Shutdown(Part):
         self.postpone_cold_signals()  # the first Ctrl-C installs a new one
         self._pool.clear_claims()
         self._settler.end_backoffs()
+        for queue in self.engine.queues.values():
+            queue.waits.repeat()
         self._stop_fetching()  # first, or this worker would take back what it returns
         phase = Phase.WORKING
         while phase is not Phase.DONE:

@@ -162,7 +162,7 @@ class RabbitMQ(Broker):
         with self.connect() as connection:
             for name in (f"{task}.{kind}" for task in TASKS for kind in ("dead", "crashes")):
                 connection.default_channel.queue_delete(name)
-            for task in TASKS:
+            for task in *TASKS, "work":
                 _delete_partitions(connection.default_channel, task)
 
     def restart(self):

@@ -1,8 +1,10 @@
 """Keys in order across workers."""
 
+import threading
+import time
 import zlib
 from collections import defaultdict
-from itertools import chain
+from itertools import chain, count
 
 import pytest
 
@@ -120,7 +122,7 @@ def test_each_way_of_calling_goes_to_the_documented_queue(cluster, sender):
     assert cluster.broker.depth(f"batch.{zlib.crc32(b'acme') % 32}") == 6
     assert cluster.broker.depth(f"batch.{zlib.crc32(b'7') % 32}") == 3
     assert cluster.broker.depth(cluster.queue) == 0
-    start(cluster, 32)  # which declares the others, so that the next test's reset finds these
+    start(cluster, 2)  # a producer may have more partitions than any worker
     cluster.wait(9)
 
 
@@ -165,3 +167,101 @@ def test_a_retry_keeps_its_place_count_and_wait_with_a_new_owner(cluster, sender
     failed, again, *_ = cluster.ledger.read("start")
     assert again["at"] >= failed["at"] + 4
     assert again["retries"][0] == 1
+
+
+@on("rabbitmq")
+def test_a_hand_over_under_traffic_leaves_no_delivery_on_a_closed_channel(cluster, sender):
+    task = sender(32)
+    workers = [start(cluster, 32, pool="threads", concurrency=8)]
+    await_shares(workers, 32)
+    numbers = count()
+    is_over = threading.Event()
+
+    def keep_sending():
+        while not is_over.wait(0.001):
+            task.delay(n := next(numbers), key=n % 200)
+
+    (thread := threading.Thread(target=keep_sending)).start()
+    try:
+        for _ in range(2):
+            workers.append(start(cluster, 32, pool="threads", concurrency=8))
+            await_shares(workers, 32)
+    finally:
+        is_over.set()
+        thread.join()
+    cluster.wait(sent := next(numbers))
+    assert by_key(cluster) == in_order(sent, min(sent, 200))
+    assert not any("Could not" in worker.logs() for worker in workers)
+
+
+def test_the_first_worker_back_from_an_outage_takes_no_partitions(cluster, sender):
+    task = sender(2)
+    workers = [start(cluster, 2, batch={"lease": 3}, pool="threads") for _ in range(2)]
+    await_shares(workers, 2)
+    for key in 0, 4:  # one for each partition
+        task.delay(key, key=key, gate="gate")
+    cluster.wait(2, "start")
+    workers[1].kill("SIGSTOP")
+    cluster.broker.client.execute_command("CLIENT", "PAUSE", 3500)
+    cluster.broker.client.ping()
+    time.sleep(1)  # the second is this much later, which is well within a lease
+    workers[1].kill("SIGCONT")
+    cluster.ledger.open_gate()
+    cluster.wait(2)
+    cluster.assert_nothing_left()
+    assert cluster.numbers("start") == [0, 4]
+
+
+@on("rabbitmq")
+def test_a_wait_outlasts_a_flood_of_notes(cluster, sender):
+    task = sender(1)
+    limited = {"key_rate_limit": "30/m"}  # each batch writes a note
+    first = start(cluster, 1, batch=limited, pool="threads")
+    task.delay(-1, key="down", retry=300, times=1)
+    cluster.wait(1, "start")
+    task.apply_many([((n,), {"key": n}) for n in range(1100)])
+    cluster.wait(1100)
+    first.kill("SIGTERM")
+    first.wait()
+    task.delay(1100, key="after")
+    start(cluster, 1, batch=limited, pool="threads")
+    assert cluster.wait(1101) == list(range(1101))
+
+
+@on("rabbitmq")
+def test_partitions_that_were_declared_with_other_arguments_are_served(cluster, sender):
+    send(sender(), range(10))
+    start(cluster, conf={"task_default_queue": cluster.add_queue("new", **{"x-max-priority": 5})})
+    assert cluster.wait(10) == list(range(10))
+
+
+@on("redis", "rabbitmq")
+def test_a_new_worker_obeys_a_pause_and_one_that_was_away_a_resume(cluster, proxy):
+    first = cluster.worker(batch=QUICK)
+    first.ask("batches_pause", task="batch")
+    first.ask("batches")  # the note is written in the tick that follows a command
+    second = cluster.worker(batch=QUICK, conf=cluster.behind(proxy))
+    wait_for(lambda: second.ask("batches")["batch"]["paused"])
+    cluster.send("batch", range(3))
+    second.kill("SIGSTOP")
+    proxy.cut()
+    assert cluster.numbers("start") == []
+    first.ask("batches_resume", task="batch")
+    first.kill("SIGTERM")
+    first.wait()
+    second.reconnect(lambda: second.kill("SIGCONT"))
+    wait_for(lambda: not second.ask("batches")["batch"]["paused"])
+    assert cluster.wait(3) == [0, 1, 2]
+
+
+@on("redis", "rabbitmq", "sqs")
+def test_a_spent_request_is_a_dead_letter_and_its_replay_goes_by_its_key(cluster, sender):
+    task = sender()
+    start(cluster, batch={"flush_every": 1, "max_retries": 1})
+    task.delay(0, key="a", retry=0.1, times=2)
+    task.delay(1, key="a")
+    assert cluster.wait(1) == [1]
+    assert cluster.batches("start") == [[0], [0], [1]]
+    wait_for(cluster.dead)
+    assert task.replay_dead_letters() == 1
+    assert cluster.wait(2) == [0, 1]

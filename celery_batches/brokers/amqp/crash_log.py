@@ -1,4 +1,4 @@
-"""The notes of ``worker.history`` on RabbitMQ, which has nothing but queues to keep them in.
+"""The notes of ``core.history`` on RabbitMQ, which has nothing but queues to keep them in.
 
 Each write is one message in the queue ``<task>.crashes``, with the format's version in a header. A
 reader takes them all, lets later ones override earlier ones, and puts them back. The queue drops
@@ -28,6 +28,8 @@ _IDLE = 10
 
 
 class AmqpCrashLog:
+    drops_notes = True
+
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect = connect
         self._channel: Any = None
@@ -38,6 +40,8 @@ class AmqpCrashLog:
 
     def read(self, task: str, fingerprints: Collection[str]) -> Mapping[str, Any]:
         began = time.monotonic()
+        if not (fingerprints or self._exists(task)):
+            return {}
         # Waits alone are asked for when a partition has just changed hands.
         if not fingerprints or began >= self._cache.get(task, (0, {}))[0]:
             notes: dict[str, Any] = {}
@@ -69,6 +73,18 @@ class AmqpCrashLog:
             with contextlib.suppress(Exception):  # the answer is not worth waiting for
                 connection.send_method(amqp.spec.Connection.Close, "BsBB", (200, "", 0, 0))
             connection.collect()
+
+    def _exists(self, task: str) -> bool:
+        self._channel = self._channel or self._connect().channel()
+        self._used = time.monotonic()
+        try:
+            self._channel.queue_declare(f"{task}.crashes", passive=True)
+        except (amqp.NotFound, amqp.AccessRefused):
+            return False
+        except Exception:
+            self.close()
+            raise
+        return True
 
     @contextlib.contextmanager
     def _open(self, task: str) -> Iterator[tuple[Any, str]]:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import amqp
+from kombu import Queue
 
 from ...compat import confirms
 from ...compat.types import Connection
@@ -30,6 +31,7 @@ class AmqpLocks:
         self, task: str, connection: Connection, windows: Windows, queue: Callable[[int], Any]
     ) -> None:
         self._task = task
+        self._workers = f"{task}.workers"
         self._amqp = connection.connection
         self._windows = windows
         self._queue = queue
@@ -50,28 +52,30 @@ class AmqpLocks:
         except TimeoutError as exc:  # which Celery's loops take for a poll that found nothing
             shut_down(self._amqp.sock)
             raise amqp.RecoverableConnectionError("RabbitMQ does not answer") from exc
+        except amqp.NotFound as exc:  # it was deleted, and a new connection declares it again
+            raise amqp.RecoverableConnectionError(exc.reply_text) from exc
 
     def prepare(self, count: int) -> int:
         with self._call():
-            for number in range(count):
-                self._queue(number)(self._channel).queue_declare()
-            return next(n for n in itertools.count(count) if not self._exists(n))
+            if not (count or self._exists(self._workers)):  # a queue of that name is the user's
+                return 0
+            kind = self._queue(0).queue_arguments.get("x-queue-type")
+            workers = Queue(self._workers, queue_arguments={"x-queue-type": kind} if kind else None)
+            for queue in workers, *map(self._queue, range(count)):
+                with contextlib.suppress(amqp.PreconditionFailed):  # it has older arguments
+                    queue(self._channel).queue_declare()
+            beyond = itertools.count(count)
+            return next(n for n in beyond if not self._exists(queue_name(self._task, n)))
 
     def attend(self, is_serving: bool) -> Roll:
-        name = f"{self._task}.workers"
-        kind = self._queue(0).queue_arguments.get("x-queue-type")
-        arguments = {"x-queue-type": kind} if kind else None
         with self._call():
             if is_serving and not self._presence:
-                self._channel.queue_declare(
-                    name, durable=True, auto_delete=False, arguments=arguments
-                )
                 self._presence = self._amqp.channel()
-                self._presence.basic_consume(name, no_ack=True, callback=lambda message: None)
+                self._presence.basic_consume(self._workers, no_ack=True, callback=id)
             elif self._presence and not is_serving:
                 self._presence.close()
                 self._presence = None
-            return Roll(self._channel.queue_declare(name, passive=True).consumer_count)
+            return Roll(self._channel.queue_declare(self._workers, passive=True).consumer_count)
 
     def lock(self, name: str) -> bool:
         with self._call(), contextlib.suppress(amqp.ResourceLocked):
@@ -90,11 +94,11 @@ class AmqpLocks:
             self._windows.open(partition, self._queue(partition.number))
 
     def cancel(self, partition: Partition) -> None:
-        self._windows.kept.add(partition.queue)
+        self._windows.keep(partition.queue)
 
-    def _exists(self, number: int) -> bool:
+    def _exists(self, queue: str) -> bool:
         try:
-            self._channel.queue_declare(queue_name(self._task, number), passive=True)
+            self._channel.queue_declare(queue, passive=True)
         except (amqp.NotFound, amqp.AccessRefused):
             return False
         return True

@@ -67,8 +67,13 @@ class Windows:
         connection = self._consumer.channel.connection
         self._channels[queue.name] = self._watch(connection.channel())
         self.partitions[queue.name] = partition
-        self._consumer.add_queue(queue)
+        self._consumer._queues[queue.name] = queue  # ``add_queue`` would declare it again
         self._subscribe(queue, None, Window(0, self._celery.initial_prefetch_count or 100))
+
+    def keep(self, queue: str) -> None:
+        """Ignore what a subscription delivers from now on. It returns when the channel closes."""
+        self.kept.add(queue)
+        self._sources.pop(self._consumer._active_tags.get(queue, "").encode(), None)
 
     def close(self, queue: str) -> None:
         if channel := self._channels.get(queue):
@@ -77,7 +82,6 @@ class Windows:
             self._consumer._queues.pop(queue, None)
             self._queues.pop(tag, None)
             self._windows.pop(tag, None)
-            self._sources.pop((tag or "").encode(), None)
             del self._channels[queue], self.partitions[queue]
         self.kept.discard(queue)
 

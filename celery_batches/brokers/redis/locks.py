@@ -1,25 +1,27 @@
 """The locks of a task's partitions on Redis. Each is held under a *token*, which has a lease.
 
 ``celery-batches:v1:tokens``
-    The tokens, scored by their deadline in milliseconds on Redis's own clock. One that has been
-    removed never comes back, and nothing can be fetched or renewed under it.
+    The tokens, scored by their deadline in milliseconds on Redis's own clock. The sweep removes
+    those that have run out, and then nothing can be fetched or renewed under them.
 ``celery-batches:v1:locks:<task>``
     A hash from a lock's name to its token. The field ``partitions`` has the most that there have
     been.
 ``celery-batches:v1:workers:<task>``
-    The workers that serve the task, scored as the tokens are.
+    A token for each worker that serves the task.
 
 The tag of a partition's message begins with the token and a colon. By that, all that an owner
 holds can be found and restored in order, whether it has released the lock or died.
 """
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...core.partitions import Partition, Roll
+from ...core.partitions import Partition, Roll, queue_name
 from .fetch import Fetcher
-from .store import RedisStore, milliseconds
+from .store import RedisStore, milliseconds, new_token
+
+#: How many partitions a worker looks into as it connects.
+_LOOKED_AT = 1024
 
 # Returns the number of workers, and the places of the tokens that are gone.
 _ATTEND = """
@@ -31,14 +33,19 @@ local gone = {}
 for place, token in ipairs(held) do
   if not extend(token, lease) then table.insert(gone, place) end
 end
-redis.call('ZREMRANGEBYSCORE', tokens, '-inf', now - 3600000)
-redis.call('ZREMRANGEBYSCORE', workers, '-inf', now)
-if is_serving then redis.call('ZADD', workers, now + lease, worker)
-else redis.call('ZREM', workers, worker) end
+if is_serving then
+  redis.call('ZADD', tokens, now + lease, worker)
+  redis.call('ZADD', workers, 0, worker)
+else
+  redis.call('ZREM', tokens, worker)
+end
+for _, each in ipairs(redis.call('ZRANGEBYSCORE', workers, 0, 0)) do
+  if not redis.call('ZSCORE', tokens, each) then redis.call('ZREM', workers, each) end
+end
 return {redis.call('ZCARD', workers), gone}
 """
 
-# Returns the token that has the lock, and whether that is dead and has yet to be cleared up.
+# Returns the token that has the lock, and whether that is gone and has yet to be cleared up.
 _LOCK = """
 local locks = KEYS[6]
 local name, token, lease, cleared = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
@@ -46,7 +53,7 @@ local name, token, lease, cleared = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 allow_when_full()
 local holder = redis.call('HGET', locks, name)
 if holder and holder ~= cleared then
-  return {holder, revoke_if_expired(holder) and 1 or 0}
+  return {holder, redis.call('ZSCORE', tokens, holder) and 0 or 1}
 end
 redis.call('HSET', locks, name, token)
 redis.call('ZADD', tokens, now + lease, token)
@@ -69,15 +76,11 @@ return math.max(count, most)
 """
 
 
-def _new_token() -> str:
-    return uuid.uuid4().hex[:16]
-
-
 @dataclass
 class Tokens:
     """One task's, which outlast a connection."""
 
-    worker: str = field(default_factory=_new_token)
+    worker: str = ""
     #: By the lock's name.
     held: dict[str, str] = field(default_factory=dict)
     #: Those of attempts that got no answer, and so may have the lock.
@@ -96,11 +99,16 @@ class RedisLocks:
         self._task = task
         self._lease = milliseconds(lease)
         self._tokens = tokens
+        tokens.worker = tokens.worker or new_token(self._lease)
         self._store = store
         self._fetcher = fetcher
 
     def prepare(self, count: int) -> int:
-        return int(self._store().run(_PREPARE, "locks", self._task, count))
+        store = self._store()
+        if count:  # a producer may have had more than any worker
+            looked_at = range(max(4 * count, _LOOKED_AT))
+            count = max(count, store.last_list([queue_name(self._task, n) for n in looked_at]))
+        return int(store.run(_PREPARE, "locks", self._task, count))
 
     def attend(self, is_serving: bool) -> Roll:
         held = self._tokens.held
@@ -111,11 +119,13 @@ class RedisLocks:
 
     def lock(self, name: str) -> bool:
         store = self._store()
-        token = self._tokens.tried.setdefault(name, _new_token())
+        token = self._tokens.tried.setdefault(name, new_token(self._lease))
         holder, is_dead = store.run(_LOCK, "locks", self._task, name, token, self._lease, "")
         if is_dead:
             store.restore_under(holder.decode(), crashed=True)
-            token = self._tokens.tried[name] = _new_token()  # the dead one may have been this
+            token = self._tokens.tried[name] = new_token(
+                self._lease
+            )  # the dead one may have been this
             holder, _ = store.run(_LOCK, "locks", self._task, name, token, self._lease, holder)
         del self._tokens.tried[name]
         if holder.decode() == token:

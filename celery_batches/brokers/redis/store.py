@@ -58,6 +58,8 @@ RESTORES = "x-delivery-count"
 
 #: A longer gap between two sweeps, in milliseconds, may have been an outage.
 _GAP = 1500
+#: A token is this many random digits, and then its lease in milliseconds.
+_TOKEN_DIGITS = 16
 
 _PRELUDE = """
 local unacked, index, leases, epoch_key, tokens = unpack(KEYS, 1, 5)
@@ -97,12 +99,6 @@ end
 local function extend(token, lease)
   if not redis.call('ZSCORE', tokens, token) then return false end
   redis.call('ZADD', tokens, now + lease, token)
-  return true
-end
-
-local function revoke_if_expired(token)
-  if (tonumber(redis.call('ZSCORE', tokens, token)) or 0) >= now then return false end
-  redis.call('ZREM', tokens, token)
   return true
 end
 
@@ -208,6 +204,9 @@ end
 for lease, group in pairs(by_lease) do
   claim(group, tonumber(lease), worker_time)
   if token ~= '' and lease ~= '0' then extend(token, tonumber(lease)) end
+  if token ~= '' and lease == '0' then  -- that is where the next owner looks for them
+    for _, tag in ipairs(group) do redis.call('ZADD', leases, 'inf', tag) end
+  end
 end
 return {
   place, any_waiting(), table.concat(tags, ' '), table.concat(sizes, ' '), table.concat(messages),
@@ -289,11 +288,18 @@ if last == 'inf' then redis.call('PERSIST', waits)
 elseif last then redis.call('EXPIREAT', waits, string.format('%d', last + 60)) end
 """
 
+# Returns the tokens that are gone.
 _REVOKE = """
-local token, only_expired = ARGV[1], ARGV[2] == '1'
+local only_expired, given = ARGV[1] == '1', words(ARGV[2])
 
-if only_expired then return revoke_if_expired(token) and 1 or 0 end
-redis.call('ZREM', tokens, token)
+local gone = {}
+for _, token in ipairs(given) do
+  if not only_expired or (tonumber(redis.call('ZSCORE', tokens, token)) or 0) < now then
+    redis.call('ZREM', tokens, token)
+    table.insert(gone, token)
+  end
+end
+return gone
 """
 
 # Uses each command that the others do, on a spare key. A cluster refuses keys of different slots.
@@ -311,7 +317,10 @@ epoch()
 """
 
 _EXPIRED = """
-return {now, redis.call('ZRANGEBYSCORE', leases, '-inf', '(' .. now, 'LIMIT', 0, 5000)}
+local function expired(key)
+  return redis.call('ZRANGEBYSCORE', key, '-inf', '(' .. now, 'LIMIT', 0, 5000)
+end
+return {now, expired(leases), expired(tokens)}
 """
 
 
@@ -346,6 +355,10 @@ def lease_in(tag: str) -> int:
     return int(tag.rpartition(".")[2])
 
 
+def new_token(lease: int) -> str:
+    return f"{uuid.uuid4().hex[:_TOKEN_DIGITS]}{lease}"
+
+
 def token_in(tag: str) -> str:
     """Return the token of a partition's message, or else nothing."""
     return tag.rpartition(":")[0]
@@ -367,7 +380,7 @@ class RedisStore:
     It takes a connection that is only a pattern for its own, and is never used to consume.
     """
 
-    renews_on_arrival = outlasts_errors = False
+    renews_on_arrival = outlasts_errors = drops_notes = False
     per_call = 2 * CHUNK
 
     def __init__(self, connection: Connection, timeout: float | None = None) -> None:
@@ -489,7 +502,7 @@ class RedisStore:
         The newest goes first, and each goes only if it is still held. So the order is kept even if
         several workers do this at once, or one of them dies in the middle.
         """
-        self._script(_REVOKE)(self._keys, [token, 0])
+        self._script(_REVOKE)(self._keys, [0, token])
         found = self._client.zscan_iter(self._keys[2], f"{token}:*", count=4 * CHUNK)
         tags = sorted({tag.decode() for tag, _ in found}, reverse=True)
         return self._move(self._moves(tags, crashed), "RPUSH")
@@ -577,7 +590,7 @@ class RedisStore:
         return ends
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
-        now, expired = self._expired(self._keys)
+        now, expired, expired_tokens = self._expired(self._keys)
         if first:  # a new worker has seen no outage, but Redis knows when it was last down
             self._gaps.append((now - self._uptime(), math.inf))
             self._last_sweep = now
@@ -587,23 +600,32 @@ class RedisStore:
             self._gaps = deque([(now, math.inf)], self._gaps.maxlen)
         elif gap > _GAP:
             self._gaps.append((now, gap))
-        if not expired:
+        if not (expired or expired_tokens):
             return 0
-        tags = {tag.decode() for tag in expired}
-        tags -= {d.message.tag for d in own()}  # renewed late
-        # An outage runs a lease out if it is long enough. Its owner gets one lease to renew it.
-        ended = {
-            lease
-            for lease in set(map(lease_in, tags))
-            if all(gap < lease / 3 or now - end >= lease for end, gap in self._gaps)
-        }
-        tags = {tag for tag in tags if lease_in(tag) in ended}
+
+        @functools.cache
+        def has_ended(lease: int) -> bool:
+            """An outage runs a lease out if it is long enough. Its owner gets one to renew it."""
+            return all(gap < lease / 3 or now - end >= lease for end, gap in self._gaps)
+
+        tags = {tag.decode() for tag in expired} - {d.message.tag for d in own()}  # renewed late
+        tags = {tag for tag in tags if has_ended(lease_in(tag))}
         count = self.restore(sorted(tag for tag in tags if not token_in(tag)), only_expired=True)
         # A partition's messages go back all together, once its owner has lost it.
-        for token in set(map(token_in, tags)) - {""}:
-            if self._script(_REVOKE)(self._keys, [token, 1]):
-                count += self.restore_under(token, crashed=True)
+        holding = set(map(token_in, tags)) - {""}
+        tokens = holding | {token.decode() for token in expired_tokens}
+        ended = " ".join(token for token in tokens if has_ended(int(token[_TOKEN_DIGITS:])))
+        for token in self._script(_REVOKE)(self._keys, [1, ended]) if ended else ():
+            if token.decode() in holding:
+                count += self.restore_under(token.decode(), crashed=True)
         return count
+
+    def last_list(self, queues: Sequence[str]) -> int:
+        """Return how many of these queues there are up to the last that has a message."""
+        with self._client.pipeline(transaction=False) as pipe:
+            for queue in queues:
+                pipe.exists(*(self._list(queue, step) for step in self._channel.priority_steps))
+            return max((n for n, found in enumerate(pipe.execute(), 1) if found), default=0)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):

@@ -16,6 +16,7 @@ from kombu.utils.encoding import str_to_bytes
 
 from ...brokers.stored import Fate, StoredQueue, outgoing
 from ...message import Parts, read_call
+from ..routing import Router
 from . import connection
 from .letter import DeadLetter, key_text, replayed
 
@@ -112,25 +113,39 @@ def replay(
     test = chosen.test_for(task)
     in_chords = 0
 
+    router = Router(task)
+
     @functools.cache
-    def require(name: str) -> None:
-        queue.require(name, app.amqp.queues.get(name))
+    def require(name: str, partition: Any) -> None:
+        queue.require(name, partition or app.amqp.queues.get(name))
 
     def decide(parts: Parts) -> Fate:
         nonlocal in_chords
         if not test(letter := DeadLetter(app, parts)):
             return False
-        require(letter.queue)
         in_chords += letter.is_in_chord
         if rewrite:
             parts = _rewritten(app, parts, rewrite)
-        return outgoing(replayed(parts, alone), letter.queue)
+        route = _partition_of(router, DeadLetter(app, parts)) if router.count else {}
+        if "MessageGroupId" in route:
+            parts.properties["MessageGroupId"] = route["MessageGroupId"]
+        name = route.get("routing_key", letter.queue)
+        require(name, route.get("queue"))
+        return outgoing(replayed(parts, alone), name)
 
     with connection.open_queue(task) as queue, watch(queue):
         count = queue.take(decide, limit)
     if in_chords:
         warn(CHORDS % in_chords)
     return count
+
+
+def _partition_of(router: Router, letter: DeadLetter) -> dict[str, Any]:
+    """Its key, or the number of partitions, may have changed since it failed."""
+    try:
+        return router.options_for(letter.args, letter.kwargs, {"headers": letter.headers})
+    except Exception:  # it cannot be decoded, and will fail wherever it goes
+        return {}
 
 
 def _rewritten(app: Any, parts: Parts, rewrite: Callable[[Any], Any]) -> Parts:
