@@ -123,26 +123,6 @@ def test_a_uniqueness_lock_does_not_block_the_copy_that_a_shutdown_hands_back(cl
     cluster.assert_nothing_left()
 
 
-def test_each_tenants_events_reach_one_worker_in_order(cluster, example):
-    deliver, tenants = example("partitions").deliver, ("t1", "t2", "t4", "t5")
-    deliver.apply_many({"tenant": tenant, "event": n} for n in range(25) for tenant in tenants)
-    workers = [
-        cluster.worker("-Q", f"webhooks.{n}", module="examples.partitions", concurrency=2)
-        for n in range(2)
-    ]
-
-    def events(worker, tenant):
-        return [
-            int(n)
-            for each in re.findall(rf"to {tenant}: \[(.*)]", worker.logs())
-            for n in each.split(",")
-        ]
-
-    for tenant in tenants:
-        wait_for(lambda t=tenant: sorted(events(w, t) for w in workers) == [[], list(range(25))])
-    wait_for(lambda: all("flushed by" in worker.logs() for worker in workers), "both to have work")
-
-
 @pytest.mark.parametrize("name", ["with_singleton", "with_once"])
 def test_an_equal_call_is_dropped_only_while_one_waits(cluster, example, name):
     task = getattr(example("one_waiting_call"), name)

@@ -10,13 +10,14 @@ import sys
 import textwrap
 import urllib.request
 import uuid
+import zlib
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import celery_batches
-from t.harness.marks import across
+from t.harness.marks import across, on
 from t.harness.process import PATIENCE, ROOT, free_port, wait_for
 
 DOCS = ROOT / "docs"
@@ -49,6 +50,13 @@ import os
 from examples.monitoring import app
 
 app.conf.update(json.loads(os.environ["T_SETUP"])["conf"])
+"""
+PARTITIONED = """
+from examples.monitoring import ingest
+
+ingest.flush_key = lambda request: request.args[0] % 10
+ingest.flush_interval = 0
+ingest.partitions = 12
 """
 
 
@@ -138,12 +146,12 @@ def test_the_django_recipe_saves_each_good_row_once_and_fails_the_bad_one(
     assert list(reply[worker.hostname()]) == ["shop.tasks.save_view"]
 
 
-def start_scraped(cluster, pool="prefork"):
+def start_scraped(cluster, pool="prefork", changes=""):
     """Start the manual's worker, and return a function that answers ``sum(name{matchers})``."""
     from prometheus_client.parser import text_string_to_metric_families
 
     port = free_port()
-    write(cluster.folder, "scraped.py", SCRAPED_APP)
+    write(cluster.folder, "scraped.py", SCRAPED_APP + changes)
     env = {"METRICS_PORT": port, "METRICS_HOST": "127.0.0.1", "BROKER_URL": cluster.broker.url}
     cluster.worker(module="scraped", pool=pool, env={**env, "ALIVE_FILE": cluster.folder / "alive"})
 
@@ -168,6 +176,46 @@ def test_the_keda_recipe_counts_work_that_is_due_and_no_reminders(cluster):
     answer = start_scraped(cluster)
     wait_for(lambda: answer("sum(celery_batches_held{})") == 103, "the worker to hold them all")
     assert cluster.broker.depth(cluster.queue) + answer(query) == 3
+
+
+def test_the_keda_recipe_counts_every_partition_and_no_dead_letters(cluster):
+    manual = (DOCS / "monitoring.rst").read_text()
+    exported = re.search(r"--check-keys '(.*?)'", manual)[1]
+    pattern = re.search(r'redis_key_size\{key=~"(.*)"', manual)[1]
+    answer = start_scraped(cluster, changes=PARTITIONED)
+    (worker,) = cluster.workers
+    cluster.send("ingest", [0])
+    wait_for(lambda: cluster.dead("ingest"), "a dead letter")
+    for key in range(10):
+        worker.ask("batches_pause", task="ingest", key=key)
+    cluster.send("ingest", range(1, 101))
+    wait_for(lambda: answer("sum(celery_batches_waiting_keys{})") == 10, "the keys to wait")
+    wait_for(lambda: answer("sum(celery_batches_partitions{})") == 12, "it to own them all")
+    ready = 'sum(celery_batches_held{celery_batches_state="ready"})'
+    wait_for(lambda: answer(ready) == 100, "it to hold them all")
+    worker.kill("SIGTERM")
+    worker.wait()
+    redis = cluster.broker.client
+    lists = [key for key in redis.keys(exported) if re.fullmatch(pattern, key.decode())]
+    assert sum(map(redis.llen, lists)) == 100
+
+
+@on("redis", "rabbitmq")
+def test_a_producer_without_the_package_reaches_the_partition_that_ours_does(cluster):
+    manual = (DOCS / "partitions.rst").read_text()
+    code = re.search(r"   import zlib\n(?:\n|   .*\n)+", manual)[0]
+    recipe = {}
+    exec(textwrap.dedent(code).replace("webhooks.deliver", "batch"), recipe)
+    recipe["send"](cluster.app, {"tenant": "acme"})
+    options = {"flush_key": lambda request: request.args[0]["tenant"], "partitions": 32}
+    task = cluster.app.task(name="batch", base=celery_batches.Batches, shared=False, **options)
+    task(lambda requests: None).delay({"tenant": "acme"})
+    checksum, number = re.search(r"``acme`` has (\d+), and so partition (\d+)", manual).groups()
+    try:
+        assert (zlib.crc32(b"acme"), cluster.broker.depth(f"batch.{number}")) == (int(checksum), 2)
+    finally:  # a reset finds only partitions that are numbered from 0
+        with cluster.broker.connect() as connection:
+            connection.default_channel.queue_delete(f"batch.{number}")
 
 
 @across("sqs/prefork", "sqs/gevent")  # kombu polls in another way on each

@@ -22,4 +22,4 @@ def test_the_tests_on_the_testing_page_pass(tmp_path):
     (tmp_path / "test_page.py").write_text("".join(map(textwrap.dedent, blocks)))
     command = [sys.executable, "-m", "pytest", "-q", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "3 passed" in done.stdout, done.stdout
+    assert "4 passed" in done.stdout, done.stdout
