@@ -208,8 +208,11 @@ def test_a_producer_without_the_package_reaches_the_partition_that_ours_does(clu
     exec(textwrap.dedent(code).replace("webhooks.deliver", "batch"), recipe)
     recipe["send"](cluster.app, {"tenant": "acme"})
     options = {"flush_key": lambda request: request.args[0]["tenant"], "partitions": 32}
-    task = cluster.app.task(name="batch", base=celery_batches.Batches, shared=False, **options)
-    task(lambda requests: None).delay({"tenant": "acme"})
+
+    @cluster.app.task(name="batch", base=celery_batches.Batches, shared=False, **options)
+    def batch(requests): ...
+
+    batch.delay({"tenant": "acme"})
     checksum, number = re.search(r"``acme`` has (\d+), and so partition (\d+)", manual).groups()
     try:
         assert (zlib.crc32(b"acme"), cluster.broker.depth(f"batch.{number}")) == (int(checksum), 2)
