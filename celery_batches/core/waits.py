@@ -21,6 +21,8 @@ BRIEF = 0.25
 #: Where the broker drops old notes, so many of the longest waits are shared again this often.
 _MOST_REPEATED = 1000
 _REPEAT_EVERY = 5
+#: Seconds between two looks at whether a pause by hand still holds.
+_CHECK_EVERY = 15
 
 
 def name_of(key: object) -> str:
@@ -39,6 +41,7 @@ class Waits:
         #: The names that bear on this worker. The rest are other workers' to repeat.
         self._own: set[str] = set()
         self._next_repeat = clock.now + _REPEAT_EVERY
+        self._next_check = clock.now + _CHECK_EVERY
 
     def hold(self, key: Hashable, seconds: float, shared: bool = True) -> None:
         """Let no batch of a key begin for this long."""
@@ -75,21 +78,32 @@ class Waits:
         """
         now = self._clock.now
         offset = now - self._clock.wall
-        paused = (name for name, until in self.named.items() if until == math.inf)
-        self._end({name for name in paused if not waits.get(name, not is_all)})
+        self._end({name for name in self._paused() if not waits.get(name, not is_all)})
         ends = {name: end + offset for name, end in waits.items() if end}
         self._apply({name: until for name, until in ends.items() if until > now})
+        # Only now, for a pause that was repeated unread would undo a resume that we have missed.
+        if now >= self._next_check:
+            self._next_check = now + _CHECK_EVERY
+            self._share(
+                dict.fromkeys(self._paused() if self._history.is_forgetful else (), math.inf)
+            )
 
-    def review(self) -> None:
-        if self._clock.now >= self._next_repeat:
-            self.repeat()
+    def review(self) -> bool:
+        """Say whether it is time to ``learn`` if the pauses still hold."""
+        if self._clock.now < self._next_repeat:
+            return False
+        self.repeat()
+        return self._clock.now >= self._next_check and bool(self._paused())
+
+    def _paused(self) -> list[str]:
+        return [name for name, until in self.named.items() if until == math.inf]
 
     def repeat(self) -> None:
         """Forget the waits that are over, and see that the broker still has the others."""
         now = self._clock.now
         self._next_repeat = now + _REPEAT_EVERY
         self.named = {name: until for name, until in self.named.items() if until > now}
-        self._own &= self.named.keys()
+        self._own = {name for name in self._own if self.named.get(name, math.inf) < math.inf}
         if self._history.is_forgetful:
             longest = heapq.nlargest(_MOST_REPEATED, self._own, self.named.__getitem__)
             self._share({name: self.named[name] for name in longest})
@@ -107,8 +121,6 @@ class Waits:
     def _apply(self, waits: Mapping[str, float]) -> None:
         for name, until in waits.items():
             self.named[name] = max(until, self.named.get(name, until))
-            if until == math.inf:
-                self._own.add(name)
         self._schedule.not_before = self.named.get(ALL, -math.inf)
         for key in self._keys() if waits else ():
             if (name := name_of(key)) in waits:

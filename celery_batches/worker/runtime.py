@@ -319,7 +319,8 @@ class Runtime(Part):
 
     def _review_waits(self, batch_task: BatchTask, now: float) -> None:
         queue = batch_task.queue
-        queue.waits.review()
+        if queue.waits.review():
+            self._notes.ask_for_waits(queue)
         metrics.note_level("waiting_keys", queue.name, len(queue.buffer.held))
         if queue.is_full and now >= batch_task.next_full_warning:
             batch_task.next_full_warning = now + 60
