@@ -1,10 +1,10 @@
 import sys
 
-from .scenario import draw
-from .world import World
+from . import world_of
 
 broker, weather, seed = sys.argv[1:]
-scenario = draw(broker, weather, int(seed))
+world = world_of(broker, weather, int(seed), trace=print)
+scenario = world.scenario
 print(*scenario.tasks, *scenario.calls, *scenario.faults, sep="\n")
 print(f"{scenario.workers} workers with {scenario.slots} slots")
-World(scenario, trace=print).run()
+world.run()

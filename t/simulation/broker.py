@@ -103,6 +103,6 @@ class Broker:
         self._queue(replace(receipt.message, redelivered=True, count=count), front)
 
     def _queue(self, message: Message, front: bool) -> None:
-        queue = self.queues[message.call.task.queue]
+        queue = self.queues[message.call.queue]
         (queue.appendleft if front else queue.append)(message)
         self._on_message()

@@ -54,6 +54,7 @@ class Task(NamedTuple):
     flush_on_shutdown: bool
     #: How long a warm shutdown lets a run go on. With ``None`` it is never handed back.
     grace: float | None
+    partitions: int = 0
 
 
 @dataclass(eq=False)
@@ -67,6 +68,11 @@ class Call:
     value: int
     eta: float | None
     flaw: str | None
+    #: Its partition's queue, if its task has any.
+    partition: str | None = None
+    #: For a flaw that makes it wait: how often, and for how many seconds.
+    times: int = 0
+    wait: float = 0
 
     # What has become of it.
     runs: int = field(default=0, repr=False)
@@ -78,6 +84,10 @@ class Call:
     unlucky: bool = field(default=False, repr=False)
     #: It failed outside a run. If that cannot be stored it is requeued, and holds up nothing.
     left_its_line: bool = field(default=False, repr=False)
+
+    @property
+    def queue(self) -> str:
+        return self.partition or self.task.queue
 
     @property
     def is_accounted_for(self) -> bool:
@@ -115,7 +125,7 @@ def draw(broker: str, weather: str, seed: int) -> Scenario:
         flaws = [flaw for flaw in flaws if flaw != "kills worker"]
     workers = rng.choice((1, 1, 2, 3))
     shares_queue = rng.random() < 0.3
-    tasks = [_task(rng, name, shares_queue) for name in "abc"[: rng.choice((1, 1, 2, 3))]]
+    tasks = [draw_task(rng, name, shares_queue) for name in "abc"[: rng.choice((1, 1, 2, 3))]]
     span = rng.choice((0.1, 2, 6))
     times = sorted(rng.uniform(0, span) for _ in range(rng.randint(1, 20)))
     etas = rng.choice((0, 0, 0.3))
@@ -141,7 +151,7 @@ def draw(broker: str, weather: str, seed: int) -> Scenario:
     return Scenario(kind, weather, workers, slots, buffer_bytes, tasks, calls, sorted(faults), rng)
 
 
-def _task(rng: random.Random, name: str, shares_queue: bool) -> Task:
+def draw_task(rng: random.Random, name: str, shares_queue: bool) -> Task:
     """Draw options, and join them as ``worker.tasks.config_of`` does."""
     size = rng.choice((1, 2, 3, 5, 8))
     keys = rng.choice((1, 1, 2, 5))

@@ -159,7 +159,7 @@ class Worker:
         now = self.world.now
         lease = LEASE if self.settlement.traits.keeps_claims else None
         delivery = Delivery(task.name, str(call.number), receipt, now, claimed=True, size=1)
-        delivery.queue = task.queue
+        delivery.queue = call.queue
         delivery.lease = lease
         delivery.eta = call.eta if call.eta and call.eta > now else None
         delivery.redelivered = bool(message.redelivered or message.crashes)
@@ -167,7 +167,7 @@ class Worker:
             delivery.crashes = Crashes.from_header(message.crashes, message.count)
         self._trace("gets", [delivery], message.count, message.crashes)
         self.engine.registry.add(delivery)
-        self.engine.budget.queues[task.queue].add(task.name)
+        self.engine.budget.queues[call.queue].add(task.name)
         if delivery.redelivered or task.name in self._arrivals:
             self._arrivals[task.name].append(delivery)
         else:
@@ -290,15 +290,17 @@ class Worker:
         else:
             raises = "raises" in flaws or self.world.has("outage")
             job.run.health = Health.FAILED if raises else Health.PASSED
-            outcome = FAILED if raises else Outcome(Status.SUCCEEDED)
-            if raises and (job.split or job.keep):
-                outcome = Outcome(Status.SUSPECTED)
+            failure = Outcome(Status.SUSPECTED) if job.split or job.keep else FAILED
+            outcomes = [failure] * len(job.alike) if raises else self._answers(job)
             wanted: list[Outcome] = []
-            for count in job.alike:
+            for count, outcome in zip(job.alike, outcomes, strict=True):
                 # Where the newest with a value has been withdrawn, those that it replaced must run.
                 is_withdrawn = len(wanted) + count - 1 in job.withdrawn
                 wanted += [Outcome(Status.SUSPECTED) if is_withdrawn else outcome] * count
             self._conclude(job, wanted, FAILED if raises else None)
+
+    def _answers(self, job: Job) -> list[Outcome]:
+        return [Outcome(Status.SUCCEEDED)] * len(job.alike)
 
     def _excuse_trials(self, killer: Job) -> None:
         """Without notes, a copy on trial is blamed for any death of the worker that has it.
@@ -476,9 +478,13 @@ class Worker:
         self.settlement.stop_publishing()
         self._backoffs.clear()
         self._send()
+        self._close()
         if not owing and self.connected:
             require(not self.broker.held_by(self), "never stranded", self.broker.held_by(self))
         self.exit()
+
+    def _close(self) -> None:
+        """Only a worker with partitions has more to release."""
 
     def exit(self) -> None:
         """End the process, in whatever state. Another takes its place."""

@@ -106,7 +106,7 @@ class World:
 
     def store(self, call: Call, outcome: Outcome) -> Outcome:
         """Be the result backend."""
-        if outcome.status in (Status.SUSPECTED, Status.WITHDRAWN):
+        if outcome.status in (Status.SUSPECTED, Status.WITHDRAWN) or outcome.wait is not None:
             return outcome
         if self.has("backend down"):
             return Outcome(Status.UNRECORDED)

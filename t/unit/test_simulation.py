@@ -11,9 +11,9 @@ from celery_batches.core.engine import Engine
 from celery_batches.core.registry import BrokerAction, Registry
 from celery_batches.core.schedule import Schedule
 from celery_batches.core.settlement import Settlement
+from t.simulation import partitions, world_of
 from t.simulation.broker import Violation
-from t.simulation.scenario import BROKERS, WEATHERS, draw
-from t.simulation.world import World
+from t.simulation.scenario import BROKERS, WEATHERS
 
 SEEDS = {"calm": 50, "failures": 150, "killers": 150, "crashes": 150, "everything": 300}
 
@@ -21,7 +21,7 @@ SEEDS = {"calm": 50, "failures": 150, "killers": 150, "crashes": 150, "everythin
 def simulate(broker, weather, seeds):
     for seed in seeds:
         try:
-            World(draw(broker, weather, seed)).run()
+            world_of(broker, weather, seed).run()
         except Exception as exc:
             kind = Violation if isinstance(exc, Violation) else RuntimeError
             raise kind(f"{exc!r}. See: python -m t.simulation {broker} {weather} {seed}") from exc
@@ -36,7 +36,7 @@ def test_the_guarantees_hold(broker, weather):
 def test_a_seed_always_plays_out_alike():
     def trace(seed):
         lines = []
-        World(draw("sqs", "everything", seed), lambda *line: lines.append(line)).run()
+        world_of("sqs", "everything", seed, lambda *line: lines.append(line)).run()
         return lines
 
     assert trace(1) == trace(1) != trace(2)
