@@ -21,6 +21,8 @@ from .clock import Clock
 from .registry import IN_POOL, Delivery, Registry, State
 from .settlement import Settlement
 
+#: Seconds for which any new owner waits. So a key's wait that is no longer need not be shared.
+BRIEF = 0.25
 #: Seconds between two rounds, and the same while a partition is changing hands.
 _ROUND = 0.5
 _HURRY = 0.1
@@ -146,9 +148,9 @@ class Ownership:
             if self._clock.now > began + _LONGEST_ROUND:
                 self._hurry()
             elif queue not in self.owned and locks.lock(queue):
-                self.owned[queue] = Partition(
-                    self.task, number, queue, self._clock.now + self.delay
-                )
+                # The last owner has told nobody of its brief waits.
+                opens_at = self._clock.now + max(self.delay, BRIEF)
+                self.owned[queue] = Partition(self.task, number, queue, opens_at)
                 self._settlement.partitions.add(queue)
         return is_serving and self._open(locks)
 

@@ -11,12 +11,11 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from .clock import Clock
 from .history import History
+from .partitions import BRIEF
 from .schedule import Schedule
 
 #: The name that stands for the whole task.
 ALL = "*"
-#: A shorter wait is over before another worker could have the key, and so is not shared.
-BRIEF = 0.25
 #: So many of the longest waits are shared again at this interval, for a broker drops old notes.
 _MOST_REPEATED = 1000
 _REPEAT_EVERY = 60

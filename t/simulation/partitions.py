@@ -15,7 +15,7 @@ from celery_batches.core.history import waits_in
 from celery_batches.core.partitions import Ownership, Partition, Roll, queue_name
 from celery_batches.core.policy import Outcome, Status
 from celery_batches.core.registry import BrokerAction, Delivery, State
-from celery_batches.core.waits import ALL, BRIEF, name_of
+from celery_batches.core.waits import ALL, name_of
 
 from .broker import Broker, call_of, require
 from .scenario import BROKERS, Call, Fault, Scenario, draw_task
@@ -442,7 +442,7 @@ class PartitionedWorld(World):
         call = call_of(delivery)
         key = self._keys[call.key]
         key.last_stirred = self.now
-        if outcome.wait and (outcome.wait > BRIEF or self.scenario.weather in _GENTLE):
+        if outcome.wait:
             key.waits_until = max(key.waits_until, self.now + outcome.wait)
         if outcome.status is Status.RETRIED:
             self._retries[call] = delivery.retries + 1
