@@ -319,6 +319,8 @@ class Engine:
         """Note that a run has ended with no outcomes. The caller sees to its requests."""
         self._release(queue, run)
         queue.schedule.end(run, self.clock.now)
+        if self.flushing is not None and queue.keeps_order and any(map(is_held, run.deliveries)):
+            queue.buffer.hold(run.key, math.inf)  # they go back, and the flush would overtake them
 
     def died(self, queue: TaskQueue, run: Run, status: Status, error: Exception) -> list[Outcome]:
         """Return what to record for a run that crashed, timed out or failed. ``end`` follows."""
