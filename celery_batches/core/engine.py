@@ -132,7 +132,9 @@ class Engine:
             self.registry.move([delivery], Event.DEFER)
             queue.buffer.schedule(delivery, delivery.eta, *place)
             return delivery.eta < queue.timer
-        if delivery.crashes and delivery.crashes.held:
+        # Suspects go first, but in a partition whatever came earlier is older.
+        is_behind = queue.config.rules.is_partitioned and queue.buffer.count([place.key])
+        if delivery.crashes and delivery.crashes.held and not is_behind:
             suspect = Suspect(delivery, delivery.crashes, place.key, place.weight)
             queue.schedule.add_suspect(suspect, delivery.received)
         elif delivery.alone:
