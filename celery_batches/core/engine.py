@@ -282,6 +282,8 @@ class Engine:
         if leaving := self.settlement.leaving:
             self.settlement.hand_back([d for d in members(run.flush) if d.queue in leaving])
         run.flush = only(run.flush, is_held)
+        if run.last_chance and run.flush.items and self._waits_for_key(queue, run):
+            return False
         run.deliveries = self.registry.move(members(run.flush), Event.DISPATCH)
         if not run.deliveries:
             self.abort(queue, run)
@@ -290,6 +292,14 @@ class Engine:
         self.history.write_ahead(run.deliveries, len(run.flush.items) == 1, short_of)
         self.limit_rate(queue, run)
         return True
+
+    def _waits_for_key(self, queue: TaskQueue, run: Run) -> bool:
+        """Put back a last chance whose key, which has been read only now, has to wait."""
+        queue.waits.on_arrival(run.key)
+        if must_wait := run.key in queue.buffer.held:
+            self.registry.move(run.flush.items, Event.RERUN)
+            queue.schedule.put_back(run)
+        return must_wait
 
     def limit_rate(self, queue: TaskQueue, run: Run) -> None:
         """Count a key's rate limit from now. Call it again if the run turns out to begin later."""

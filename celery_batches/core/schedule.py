@@ -167,9 +167,18 @@ class Schedule:
 
     def last_chance(self, now: float) -> Run | None:
         """Return the run that is to have the worker to itself now, if any."""
-        reruns = self.reruns if self.not_before <= now else ()
-        due = [run for run in reruns if run.last_chance and run.not_before <= now]
+        due = [run for run in self._last_chances() if max(run.not_before, self.not_before) <= now]
         return min(due, key=lambda run: not is_on_trial(run.flush.items[0]), default=None)
+
+    def _last_chances(self) -> list[Run]:
+        """One whose key has turned out to be held neither runs nor holds up other keys."""
+        return [run for run in self.reruns if run.last_chance and run.key not in self.buffer.held]
+
+    def put_back(self, run: Run) -> None:
+        """Undo the ``start`` of a last chance. It follows any that were put back before."""
+        self.running.remove(run)
+        begun = [place for place, each in enumerate(self.reruns, 1) if each.began > -math.inf]
+        self.reruns.insert(max(begun, default=0), run)
 
     def take(self, now: float) -> Run | None:
         """Remove and return the next batch. ``end`` must be called for it."""
@@ -225,7 +234,7 @@ class Schedule:
         if not self.rules.keep_order:
             return False
         unknown = any(each.key is UNREAD for each in self._gathered)
-        return unknown or any(run.last_chance for run in self.reruns)
+        return unknown or bool(self._last_chances())
 
     def _open_reruns(self) -> Iterator[tuple[float, Run]]:
         """Yield the reruns that wait for nothing but their time."""
