@@ -227,7 +227,7 @@ class Buffer(Generic[T]):
             until, _, key = heapq.heappop(self._holds)
             if self.held.get(key) == until:
                 self.release(key)
-        self._fire_timers(now)
+        self.fire_timers(now)
         return arrived
 
     def hold(self, key: Hashable, until: float) -> None:
@@ -294,7 +294,7 @@ class Buffer(Generic[T]):
 
     def take(self, now: float, blocked: Container[Hashable] = ()) -> Flush[T] | None:
         """Remove and return the next batch, if one is due."""
-        self._fire_timers(now)
+        self.fire_timers(now)
         group = self._next_group(blocked)
         if group is None:
             return None
@@ -362,7 +362,8 @@ class Buffer(Generic[T]):
     def _deadline(self, group: _Group[T]) -> float:
         return min(group.since() + self.limits.interval, group.last_arrival + self.limits.debounce)
 
-    def _fire_timers(self, now: float) -> None:
+    def fire_timers(self, now: float) -> None:
+        """Make due the keys whose time has come. Until then ``next_flush`` may be too early."""
         while self._timers and self._timers[0][0] <= now:
             _, number, group = heapq.heappop(self._timers)
             if group.timer != number:

@@ -89,6 +89,7 @@ class TaskQueue:
         is_waiting = on_hold or buffer.extra_room or (debounces and len(buffer))
         if debounces and spare > 0:  # a key that went early would have to run again
             buffer.extra_room = len(buffer)
+        buffer.fire_timers(self._clock.now)
         is_idle = len(schedule.running) < min(slots, schedule.rules.max_batches)
         is_starved = bool(is_waiting and is_idle and schedule.next_flush() > self._clock.now)
         if spare <= 0:
