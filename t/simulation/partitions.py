@@ -33,7 +33,10 @@ WEATHERS = {
     "waits": (("pause a key",), _WAITS),
     "deploys": (_DEPLOYS, _WAITS),
     "takeovers": ((*_DEPLOYS, *_CRASHES), _WAITS),
-    "storms": ((*_DEPLOYS, *_CRASHES, *_REST), (*_WAITS, "raises", "kills process")),
+    "storms": (
+        (*_DEPLOYS, *_CRASHES, *_REST),
+        (*_WAITS, "raises", "kills process", "kills worker"),
+    ),
 }
 #: In these no worker loses a lock, and no run is ended early.
 _GENTLE = "waits", "deploys"
@@ -324,6 +327,7 @@ class Owner(Worker):
                 if position not in job.withdrawn:
                     self.world.concludes(delivery, wanted[position])
         super()._conclude(job, wanted, error)
+        self._write_notes()  # a worker that dies in between has noted nothing, and owes nothing
 
 
 @dataclass

@@ -37,6 +37,7 @@ class BufferMachine(RuleBasedStateMachine):
         self.groups, self.last = {key: [] for key in KEYS}, {}
         #: The keys that have had a turn since each key became due.
         self.overtaken = {}
+        self.holds = {}
 
     def weight(self, items):
         return sum(self.about[item][1] for item in items)
@@ -46,15 +47,15 @@ class BufferMachine(RuleBasedStateMachine):
 
     def is_due(self, key):
         items, limits = self.newest(key), self.buffer.limits
-        return bool(items) and (
+        return bool(items and key not in self.holds) and (
             len(items) >= limits.size
             or self.weight(items) >= limits.weight
             or self.now >= min(alike[0] for alike in self.groups[key]) + limits.interval
             or self.now >= self.last[key] + limits.debounce
         )
 
-    def count(self):
-        return sum(len(alike) - 1 for group in self.groups.values() for alike in group)
+    def count(self, keys=KEYS):
+        return sum(len(alike) - 1 for key in keys for alike in self.groups[key])
 
     def arrive(self, item):
         key, _, value = self.about[item]
@@ -89,6 +90,20 @@ class BufferMachine(RuleBasedStateMachine):
         for item in due:
             del self.etas[item]
             self.arrive(item)
+        self.holds = {key: until for key, until in self.holds.items() if until > self.now}
+
+    @rule(key=st.sampled_from(KEYS), seconds=st.sampled_from([1, 5, math.inf]))
+    def hold(self, key, seconds):
+        self.buffer.hold(key, self.now + seconds)
+        self.holds[key] = max(self.now + seconds, self.holds.get(key, 0))
+        self.overtaken.clear()
+
+    @precondition(lambda self: self.holds)
+    @rule(data=st.data())
+    def release(self, data):
+        key = data.draw(st.sampled_from(list(self.holds)))
+        self.buffer.release(key)
+        del self.holds[key]
 
     @precondition(lambda self: self.about)
     @rule(data=st.data())
@@ -109,7 +124,7 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(blocked=st.sets(st.sampled_from(KEYS), max_size=2))
     def take(self, blocked):
         limits = self.buffer.limits
-        open_keys = [key for key in KEYS if self.groups[key] and key not in blocked]
+        open_keys = [key for key in KEYS if self.groups[key] and key not in {*blocked, *self.holds}]
         due, crowded = list(filter(self.is_due, open_keys)), self.count() >= limits.room
         flush = self.buffer.take(self.now, blocked)
         if flush is None:
@@ -142,7 +157,10 @@ class BufferMachine(RuleBasedStateMachine):
         assert len(self.buffer) == self.count()
         if any(map(self.is_due, KEYS)):
             assert self.buffer.next_flush() <= self.now
-        assert self.buffer.next_event() <= min(self.etas.values(), default=math.inf)
+        events = [*self.etas.values(), *self.holds.values()]
+        assert self.buffer.next_event() <= min(events, default=math.inf)
+        assert (self.buffer.held, self.buffer.on_hold) == (self.holds, self.count(self.holds))
+        assert all(self.buffer.count([key]) == self.count([key]) for key in KEYS)
 
 
 TestBuffer = BufferMachine.TestCase

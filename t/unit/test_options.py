@@ -4,7 +4,7 @@ import pytest
 from celery import Celery, Task
 from celery.exceptions import ImproperlyConfigured
 
-from celery_batches import Batches, LeaseMixin, SimpleRequest
+from celery_batches import Batches, LeaseMixin, PauseKey, SimpleRequest
 from celery_batches.options import Options, Settings
 
 
@@ -30,6 +30,8 @@ def task_with(conf=(), base=Batches, **options):
         ("isolate_failures", "true", True),
         ("reschedule_on_shutdown", "0", False),
         ("lease", None, None),
+        ("key_rate_limit", "30/m", 0.5),
+        ("key_rate_limit", 4, 4),
     ],
 )
 def test_a_good_value_is_converted(name, given, read):
@@ -46,6 +48,11 @@ def test_a_good_value_is_converted(name, given, read):
         ("flush_weight", 0),
         ("isolate_failures", "maybe"),
         ("lease", 0),
+        *[("partitions", bad) for bad in (0, 1.5, True, "many")],
+        *[
+            ("key_rate_limit", bad)
+            for bad in (0, "0/s", "-1/s", "10/d", "fast", "inf/s", [1], True)
+        ],
         ("shutdown_grace", timedelta(seconds=-1)),
     ],
 )
@@ -54,6 +61,36 @@ def test_a_bad_value_is_refused_by_task_option_and_value(name, given):
         Options.of(task_with(**{name: given}))
     assert f"'job': {name} must be" in str(refusal.value)
     assert repr(given) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "needed"),
+    [
+        ({"flush_key": None}, "flush_key"),
+        ({"acks_late": False}, "acks_late"),
+        ({"lease": None}, "a lease"),
+        ({"lease_max": 600}, "lease_max=None"),
+        ({"max_batches_per_key": 2}, "max_batches_per_key=1"),
+    ],
+)
+def test_partitions_are_refused_beside_what_would_break_their_order(given, needed):
+    with pytest.raises(ImproperlyConfigured, match=f"'job': partitions needs {needed}$"):
+        Options.of(task_with(**{"partitions": 4, "flush_key": lambda r: r.id, **given}))
+
+
+def test_the_setting_for_partitions_orders_the_tasks_with_keys_and_leaves_the_others():
+    conf = {"batches_partitions": 4}
+    keyed = Options.of(task_with(conf, flush_key=lambda r: r.id))
+    plain = Options.of(task_with(conf))
+    assert (keyed.partitions, keyed.max_batches_per_key) == (4, 1)
+    assert (plain.partitions, plain.max_batches_per_key) == (None, None)
+
+
+def test_a_pause_is_seconds_as_a_number_as_text_or_as_a_timedelta():
+    assert [PauseKey(each).seconds for each in (0, "2.5", timedelta(minutes=1))] == [0, 2.5, 60]
+    for bad in (-1, None, True, "soon", float("inf"), float("nan")):
+        with pytest.raises(ValueError, match=f"PauseKey takes seconds.*not {bad!r}"):
+            PauseKey(bad)
 
 
 def test_the_instance_wins_over_the_class_and_that_over_the_app():

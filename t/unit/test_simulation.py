@@ -8,14 +8,19 @@ import pytest
 from celery_batches.core.buffer import Buffer
 from celery_batches.core.crashes import Crashes
 from celery_batches.core.engine import Engine
+from celery_batches.core.history import History
+from celery_batches.core.partitions import Ownership
 from celery_batches.core.registry import BrokerAction, Registry
 from celery_batches.core.schedule import Schedule
 from celery_batches.core.settlement import Settlement
+from celery_batches.core.task_queue import TaskQueue
+from celery_batches.core.waits import Waits
 from t.simulation import partitions, world_of
 from t.simulation.broker import Violation
 from t.simulation.scenario import BROKERS, WEATHERS
 
 SEEDS = {"calm": 50, "failures": 150, "killers": 150, "crashes": 150, "everything": 300}
+SEEDS |= {"waits": 50, "deploys": 150, "takeovers": 300, "storms": 500}
 
 
 def simulate(broker, weather, seeds):
@@ -30,6 +35,12 @@ def simulate(broker, weather, seeds):
 @pytest.mark.parametrize("weather", WEATHERS)
 @pytest.mark.parametrize("broker", BROKERS)
 def test_the_guarantees_hold(broker, weather):
+    simulate(broker, weather, range(SEEDS[weather]))
+
+
+@pytest.mark.parametrize("weather", partitions.WEATHERS)
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_the_guarantees_hold_with_partitions(broker, weather):
     simulate(broker, weather, range(SEEDS[weather]))
 
 
@@ -95,6 +106,38 @@ def never_rests(stock, self):
     return self.clock.now
 
 
+def does_nothing(stock, self, *args):
+    pass
+
+
+def hands_back_part_of_a_partition(stock, self, deliveries, action):
+    if claimed := self._registry.release(deliveries):
+        self.owed[action] += claimed
+
+
+def unlocks_during_a_run(stock, self, queues):
+    return []
+
+
+def opens_at_once(stock, self, *args):
+    for partition in self.owned.values():
+        partition.opens_at = -math.inf
+    return stock(self, *args)
+
+
+def forgets_retries(stock, self, delivery, in_broker):
+    note = stock(self, delivery, in_broker)
+    return note and note._replace(retries=0)
+
+
+def fetches_nothing_past_a_wait(stock, self, share, *args):
+    return share
+
+
+def keeps_what_it_has(stock, self):
+    return stock(self) | {each.number for each in self.owned.values()}
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "weather", "guarantee"),
     [
@@ -116,6 +159,14 @@ def never_rests(stock, self):
         (Crashes, "after_crash", blames_the_whole_batch, "killers", "only killers are blamed"),
         (Engine, "next_look", sets_no_timers, "calm", "never wedged"),
         (Engine, "next_look", never_rests, "calm", "nothing spins"),
+        (Settlement, "_owe", hands_back_part_of_a_partition, "storms", "in order|never wedged"),
+        (Ownership, "_deliveries", unlocks_during_a_run, "deploys", "one owner|no stale ack"),
+        (Ownership, "_wanted", keeps_what_it_has, "deploys", "shared evenly"),
+        (Ownership, "_open", opens_at_once, "takeovers", "rate limit|inside a wait"),
+        (Waits, "learn", does_nothing, "deploys", "inside a wait|while paused|rate limit"),
+        (Engine, "pause_key", does_nothing, "waits", "no run inside a wait"),
+        (History, "look_up", forgets_retries, "deploys", "retries are counted"),
+        (TaskQueue, "past_waiting", fetches_nothing_past_a_wait, "waits", "holds up no other"),
     ],
 )
 def test_a_broken_engine_is_caught(monkeypatch, owner, method, fault, weather, guarantee):
