@@ -180,3 +180,24 @@ def test_a_run_that_dies_marks_a_terminated_request_as_one_that_recording_skips(
     engine.withdraw(run, {terminated}, Outcome(Status.TERMINATED))
     wanted = engine.died(queue, run, Status.TIMED_OUT, TimeoutError())
     assert [outcome is batch.WITHDRAWN for outcome in wanted] == [True, False]
+
+
+IN_ORDER = Rules(max_batches_per_key=1, keep_order=True, max_crashes=3, is_partitioned=True)
+
+
+def test_a_flush_at_a_shutdown_does_not_overtake_a_run_that_has_lost_its_process():
+    engine = engine_with("a", config=replace(PAIRS, rules=IN_ORDER))
+    deliveries = [receive(engine, "a", id) for id in "1234"]
+    queue, run = start(engine)
+    engine.flush_only([queue])
+    engine.abort(queue, run)
+    assert engine.look() == []
+    assert engine.not_to_run() == deliveries
+
+
+def test_in_a_partition_a_suspect_does_not_overtake_an_earlier_request():
+    engine = engine_with("a", config=replace(PAIRS, rules=IN_ORDER))
+    earlier = receive(engine, "a", "1", crashes=Crashes())
+    receive(engine, "a", "2", crashes=Crashes(held=1))
+    engine.clock.now = 10
+    assert start(engine)[1].deliveries[0] is earlier

@@ -10,7 +10,7 @@ from celery_batches import Batches
 from celery_batches.client.routing import Router, key_bytes
 from celery_batches.core.clock import ManualClock
 from celery_batches.core.engine import Engine
-from celery_batches.core.partitions import Ownership
+from celery_batches.core.partitions import BRIEF, Ownership
 from t.simulation.partitions import FakeLocks, LockingBroker
 from t.simulation.scenario import BROKERS
 from t.simulation.worker import LEASE
@@ -116,3 +116,12 @@ def test_a_hundred_workers_share_evenly_and_few_partitions_move(broker):
     if broker == "rabbitmq":
         killed.drop()
     assert share <= fleet.settle(LEASE + 3) <= 2 * (share + 1)
+
+
+def test_a_new_owner_sits_out_a_wait_that_was_too_brief_to_be_shared():
+    fleet = Fleet("redis")
+    fleet.join()
+    ((ownership, locks),) = fleet.workers.items()
+    while not ownership.go_round(locks):
+        fleet.clock.now = ownership.next_round()
+    assert BRIEF <= fleet.clock.now < 2 * BRIEF

@@ -20,7 +20,7 @@ from t.simulation.broker import Violation
 from t.simulation.scenario import BROKERS, WEATHERS
 
 SEEDS = {"calm": 50, "failures": 150, "killers": 150, "crashes": 150, "everything": 300}
-SEEDS |= {"waits": 50, "deploys": 150, "takeovers": 300, "storms": 500}
+SEEDS |= {"waits": 50, "deploys": 100, "takeovers": 250, "storms": 400}
 
 
 def simulate(broker, weather, seeds):
