@@ -90,8 +90,9 @@ class Waits:
 
     def _keys(self) -> Iterable[Hashable]:
         """``None`` is the key of a task that has no keys, whose requests are not looked at."""
-        runs = (*self._schedule.reruns, *self._schedule.running)
-        return {None, *self._buffer.keys(), *(run.key for run in runs), *self._buffer.held}
+        outside = [each.key for each in self._schedule.suspects()]
+        outside += [run.key for run in self._schedule.running]
+        return {None, *self._buffer.keys(), *outside, *self._buffer.held}
 
     def _share(self, waits: Mapping[str, float]) -> None:
         offset = self._clock.wall - self._clock.now

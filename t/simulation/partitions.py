@@ -425,9 +425,10 @@ class PartitionedWorld(World):
 
         numbers = [call.number for call in calls]
         require(numbers == sorted(numbers), "a key runs in order", numbers)
+        failing = set(map(call_of, worker.queue.failed))
         for call in self.scenario.calls[: numbers[-1]]:
             # A search runs what is behind a request that fails, to tell that from an outage.
-            is_past = call.stored or call.left_its_line or call.flaw == "raises"
+            is_past = call.stored or call.left_its_line or call in failing or call.flaw == "raises"
             is_overtaken = call.key == first.key and not (is_past or call in calls)
             require(not is_overtaken, "a key runs in order", numbers, call)
 
@@ -471,9 +472,11 @@ class PartitionedWorld(World):
         require(is_even, "the partitions are shared evenly", owned)
 
     def _check_nothing_is_held_up(self, left: list[Call]) -> None:
+        # Until a slot is idle, a request may stay in the broker, where its interval does not run.
+        idle_since = max([2, *(key.last_stirred for key in self._keys.values())])
         for call in left:
             key = self._keys[call.key]
-            since = max(call.sent, key.waits_until, key.limited_until, key.last_stirred, 2)
+            since = max(call.sent, key.waits_until, key.limited_until, idle_since)
             is_late = self.now > since + self._task.config.limits.interval + 1
             require(call.key in self._paused or not is_late, "a wait holds up no other key", call)
 

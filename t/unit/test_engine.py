@@ -13,6 +13,7 @@ from celery_batches.core.registry import BrokerAction, Delivery, State
 from celery_batches.core.schedule import Rules
 from celery_batches.core.settlement import Outbox
 from celery_batches.core.task_queue import Config, TaskQueue
+from celery_batches.core.waits import name_of
 from celery_batches.run import batch
 
 SUCCEEDED = Outcome(Status.SUCCEEDED)
@@ -201,3 +202,13 @@ def test_in_a_partition_a_suspect_does_not_overtake_an_earlier_request():
     receive(engine, "a", "2", crashes=Crashes(held=1))
     engine.clock.now = 10
     assert start(engine)[1].deliveries[0] is earlier
+
+
+def test_a_pause_by_hand_holds_a_suspect_that_has_only_just_come():
+    engine = engine_with("a")
+    suspect = Delivery("a", "1", None, 0, claimed=True, crashes=Crashes(held=1))
+    engine.registry.add(suspect)
+    engine.place(suspect, Place("key"))
+    engine.queues["a"].waits.pause(name_of("key"))
+    engine.clock.now = 10
+    assert engine.look() == []
