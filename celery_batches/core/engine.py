@@ -132,7 +132,9 @@ class Engine:
             self.registry.move([delivery], Event.DEFER)
             queue.buffer.schedule(delivery, delivery.eta, *place)
             return delivery.eta < queue.timer
-        if delivery.crashes and delivery.crashes.held:
+        # Suspects go first, but in a partition whatever came earlier is older.
+        is_behind = queue.config.rules.is_partitioned and queue.buffer.count([place.key])
+        if delivery.crashes and delivery.crashes.held and not is_behind:
             suspect = Suspect(delivery, delivery.crashes, place.key, place.weight)
             queue.schedule.add_suspect(suspect, delivery.received)
         elif delivery.alone:
@@ -280,6 +282,8 @@ class Engine:
         if leaving := self.settlement.leaving:
             self.settlement.hand_back([d for d in members(run.flush) if d.queue in leaving])
         run.flush = only(run.flush, is_held)
+        if run.last_chance and run.flush.items and self._waits_for_key(queue, run):
+            return False
         run.deliveries = self.registry.move(members(run.flush), Event.DISPATCH)
         if not run.deliveries:
             self.abort(queue, run)
@@ -288,6 +292,14 @@ class Engine:
         self.history.write_ahead(run.deliveries, len(run.flush.items) == 1, short_of)
         self.limit_rate(queue, run)
         return True
+
+    def _waits_for_key(self, queue: TaskQueue, run: Run) -> bool:
+        """Put back a last chance whose key, which has been read only now, has to wait."""
+        queue.waits.on_arrival(run.key)
+        if must_wait := run.key in queue.buffer.held:
+            self.registry.move(run.flush.items, Event.RERUN)
+            queue.schedule.put_back(run)
+        return must_wait
 
     def limit_rate(self, queue: TaskQueue, run: Run) -> None:
         """Count a key's rate limit from now. Call it again if the run turns out to begin later."""
@@ -319,6 +331,8 @@ class Engine:
         """Note that a run has ended with no outcomes. The caller sees to its requests."""
         self._release(queue, run)
         queue.schedule.end(run, self.clock.now)
+        if self.flushing is not None and queue.keeps_order and any(map(is_held, run.deliveries)):
+            queue.buffer.hold(run.key, math.inf)  # they go back, and the flush would overtake them
 
     def died(self, queue: TaskQueue, run: Run, status: Status, error: Exception) -> list[Outcome]:
         """Return what to record for a run that crashed, timed out or failed. ``end`` follows."""

@@ -168,9 +168,13 @@ class Settlement:
         """Take back the part of a command that the broker has not accepted."""
         (self.to_publish[name] if isinstance(name, Outbox) else self.owed[name])[:0] = deliveries
         if name is BrokerAction.ACK:  # a claim is not renewed while it waits for its ack
-            for delivery in deliveries:
-                if delivery.finished and delivery.lease_ends < self._clock.now + _SOON:
-                    self._history.complete(delivery)
+            self.doubt_acks(deliveries, _SOON)
+
+    def doubt_acks(self, deliveries: Iterable[Delivery], seconds: float = 0) -> None:
+        """Note the runs whose claim has ended, or will in these seconds, before their ack."""
+        for delivery in deliveries:
+            if delivery.finished and delivery.lease_ends < self._clock.now + seconds:
+                self._history.complete(delivery)
 
     def refused(self, outbox: Outbox, deliveries: list[Delivery], can_stay: bool) -> list[Delivery]:
         """Do without a copy where that is safe, and have the rest tried again.

@@ -12,12 +12,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from .clock import Clock
 from .flush import members
 from .history import History
+from .partitions import BRIEF
 from .schedule import Schedule
 
 #: The name that stands for the whole task.
 ALL = "*"
-#: A shorter wait is over before another worker could have the key, and so is not shared.
-BRIEF = 0.25
 #: Where the broker drops old notes, so many of the longest waits are shared again this often.
 _MOST_REPEATED = 1000
 _REPEAT_EVERY = 5
@@ -129,8 +128,9 @@ class Waits:
 
     def _keys(self) -> Iterable[Hashable]:
         """``None`` is the key of a task that has no keys, whose requests are not looked at."""
-        runs = (*self._schedule.reruns, *self._schedule.running)
-        return {None, *self._buffer.keys(), *(run.key for run in runs), *self._buffer.held}
+        outside = [each.key for each in self._schedule.suspects()]
+        outside += [run.key for run in self._schedule.running]
+        return {None, *self._buffer.keys(), *outside, *self._buffer.held}
 
     def _share(self, waits: Mapping[str, float]) -> None:
         offset = self._clock.wall - self._clock.now

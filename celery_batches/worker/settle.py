@@ -226,6 +226,7 @@ class Settler(Part):
             return
         if self.connector.broker.settles_slowly:
             self.connector.broker.forget(given)
+            self.settlement.doubt_acks(given)  # a renewal under way may have shortened a claim
         if left:
             self.settlement.put_back(name, left)
 
