@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
@@ -57,6 +57,10 @@ STATES = {
 }
 _VERBS = {Status.SUCCEEDED: "succeed", Status.FAILED: "fail", Status.RETRIED: "retry"}
 
+#: The runs of this process. Each is offered the outcomes that are to take effect at once, and takes
+#: those of its own requests. A request that knew its run would no longer pickle.
+open_runs: set[Callable[[SimpleRequest], None]] = set()
+
 
 def cause_of(failure: Outcome) -> BaseException:
     error = (failure.options or {}).get("error", failure.value)
@@ -75,7 +79,7 @@ class SimpleRequest(Generic[T]):
     listed here, such as ``origin`` or ``stamps``, is looked up in ``request_dict``.
 
     The body may give a request one outcome. Outcomes take effect together when the body ends,
-    even if it ends by raising.
+    even if it ends by raising. One that is given with ``now=True`` does so at once.
     """
 
     # 0.11 has these on the class, where ``Mock(spec=SimpleRequest)`` looks for them.
@@ -175,15 +179,18 @@ class SimpleRequest(Generic[T]):
         found = {**self.request_dict, **(nested if isinstance(nested, dict) else {})}
         return {key: value for key, value in found.items() if key not in _RESERVED}
 
-    def succeed(self, value: Any = None) -> None:
-        """Store ``value`` as the result, and continue the chain, chord or links."""
-        self._decide(Outcome(Status.SUCCEEDED, value))
+    def succeed(self, value: Any = None, *, now: bool = False) -> None:
+        """Store ``value`` as the result, and continue the chain, chord or links.
 
-    def fail(self, exc: BaseException) -> None:
-        """Store ``exc`` as the failure, and call the errbacks."""
+        With ``now``, that does not wait for the end of the batch, and the request is acked.
+        """
+        self._decide(Outcome(Status.SUCCEEDED, value), now)
+
+    def fail(self, exc: BaseException, *, now: bool = False) -> None:
+        """Store ``exc`` as the failure, and call the errbacks. ``now`` is as for ``succeed``."""
         if not isinstance(exc, BaseException):
             raise TypeError(f"fail() takes an exception instance, not {type(exc).__name__}")
-        self._decide(Outcome(Status.FAILED, exc))
+        self._decide(Outcome(Status.FAILED, exc), now)
 
     def retry(
         self,
@@ -199,13 +206,15 @@ class SimpleRequest(Generic[T]):
         status = Status.REQUEUED if requeue else Status.REJECTED
         self._decide(Outcome(status, Reject("rejected by the task", requeue=requeue)))
 
-    def _decide(self, outcome: Outcome) -> None:
+    def _decide(self, outcome: Outcome, now: bool = False) -> None:
         if self._outcome is not None:
             new, old = (_VERBS.get(each.status, "reject") for each in (outcome, self._outcome))
             raise RuntimeError(
                 f"Cannot {new} {self.name}[{self.id}]: it already has the outcome {old!r}"
             )
         self._outcome = outcome
+        for offer in list(open_runs) if now else ():
+            offer(self)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self.request_dict:

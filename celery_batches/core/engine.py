@@ -14,7 +14,7 @@ Only the tasks to which something has happened are looked at, so idle ones cost 
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -321,11 +321,30 @@ class Engine:
 
     def withdraw(self, run: Run, deliveries: Collection[Delivery], outcome: Outcome) -> None:
         """Take some requests out of a run, and give them this outcome instead."""
-        for position, delivery in enumerate(run.deliveries):
-            if delivery in deliveries and delivery.state in IN_POOL:
-                run.deliveries[position] = replace(delivery, state=State.DONE, claimed=False)
-                self.registry.move([delivery], Event.END)
-                self.fail(delivery, outcome)
+        positions = [n for n, delivery in enumerate(run.deliveries) if delivery in deliveries]
+        for delivery in self._take_out(run, positions).values():
+            self.fail(delivery, outcome)
+
+    def end_early(
+        self, queue: TaskQueue, run: Run, outcomes: Mapping[int, Outcome]
+    ) -> dict[int, Delivery]:
+        """Settle some requests of a run that goes on, by position, and return those."""
+        taken = self._take_out(run, outcomes)
+        by_action: dict[Action, list[Delivery]] = {}
+        for position, delivery in taken.items():
+            action = decide(outcomes[position].status, queue.config.policy).action
+            by_action.setdefault(action, []).append(delivery)
+        part = replace(run, deliveries=list(taken.values()))
+        self._settle(queue, part, [outcomes[position] for position in taken], by_action)
+        return taken
+
+    def _take_out(self, run: Run, positions: Iterable[int]) -> dict[int, Delivery]:
+        """Each leaves a stand-in that is done, so that the others keep their positions."""
+        taken = {n: run.deliveries[n] for n in positions if run.deliveries[n].state in IN_POOL}
+        for position, delivery in taken.items():
+            run.deliveries[position] = replace(delivery, state=State.DONE, claimed=False)
+        self.registry.move(taken.values(), Event.END)
+        return taken
 
     def abort(self, queue: TaskQueue, run: Run) -> None:
         """Note that a run has ended with no outcomes. The caller sees to its requests."""

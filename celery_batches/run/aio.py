@@ -113,3 +113,7 @@ def _loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def defer(function: Callable[[], None]) -> bool:
+    return False

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,8 +32,10 @@ from ..message import build_request, unreadable_request
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
 from . import failures
+from .early import ALONE, Early, Pooled
+from .errors import Errors
 from .failures import safely
-from .protocol import Batch, Ending, Report, report_of
+from .protocol import Batch, Ending, Report, as_text, report_of
 from .record import Mode, Recorder
 
 logger = logging.getLogger(__name__)
@@ -75,9 +78,21 @@ def run_items(task: Task, batch: Batch) -> Ending:
     def withdrawn() -> set[SimpleRequest]:
         return {requests[p] for p in batch.withdrawals.read() if p in requests}
 
+    @functools.cache
+    def positions() -> dict[SimpleRequest, int]:
+        return {request: position for position, request in requests.items()}
+
+    def announce(early: dict[SimpleRequest, Outcome], errors: Errors) -> None:
+        if batch.report_early:
+            texts = as_text(early.values(), task, batch, errors)
+            batch.report_early(
+                batch.id, dict(zip(map(positions().__getitem__, early), texts, strict=True))
+            )
+
     if not requests:
         return Ending(outcomes)
-    ending = trace(task, batch, newest_of(requests, batch.alike), withdrawn=withdrawn)
+    newest = newest_of(requests, batch.alike)
+    ending = trace(task, batch, newest, Mode.WORKER, Pooled(withdrawn, announce))
     for position, request in requests.items():
         outcomes[position] = ending.every[request]
     ending.outcomes = outcomes
@@ -189,7 +204,7 @@ def trace(
     batch: Batch,
     requests: Sequence[SimpleRequest],
     mode: Mode = Mode.WORKER,
-    withdrawn: Callable[[], set[SimpleRequest]] = set,
+    pooled: Pooled = ALONE,
 ) -> Ending:
     """Call the body with the requests, and carry out their outcomes."""
     valid = [request for request in requests if not request._invalid]
@@ -213,7 +228,7 @@ def trace(
         try:
             signals.task_prerun.send(**about)
             began = time.monotonic()
-            run = _run(task, batch, requests, args, mode, withdrawn)
+            run = _run(task, batch, requests, args, mode, pooled)
             runtime = time.monotonic() - began
             observe(run.error, run.every)
             if batch.measure and has_provider():
@@ -234,18 +249,20 @@ def _run(
     requests: Sequence[SimpleRequest],
     args: tuple[list[SimpleRequest]],
     mode: Mode,
-    withdrawn: Callable[[], set[SimpleRequest]],
+    pooled: Pooled,
 ) -> Ending:
     """Do the part of a run that comes between ``task_prerun`` and the hooks of its end."""
     recorder = Recorder(task, requests, mode, batch.fast_path, batch.in_place)
     run = Ending([], errors=recorder.errors)
     given = list(args[0])
     error: Exception | None = None
+    early = Early(recorder, batch, requests, pooled)
     with recorder.watch:
         try:
             if given or not requests:  # a batch of only invalid requests skips the body
                 recorder.start(given)
-                run.retval = _call_body(task, batch.id, args)
+                with early:
+                    run.retval = _call_body(task, batch.id, args)
         except Exception as exc:
             error = exc
         waiting = [r for r in given if r._outcome is None and r.id not in recorder.watch.results]
@@ -257,8 +274,9 @@ def _run(
         expected = (Ignore, Reject, PauseKey, *task.throws)
         unexpected = run.cause is not None and not isinstance(run.cause, expected)
         split = batch.split or (batch.keep and unexpected)
-        run.every = recorder.record(requests, error, split, withdrawn())
+        run.every = recorder.record(early.rest(), error, split, pooled.withdrawn())
     failures.conclude(task, batch, run.every, error, run.errors)
+    run.every.update(early.done)
     run.outcomes = [run.every[request] for request in requests]
     # The worker pauses a task whose runs keep failing, so it must know what this one showed.
     if isinstance(error, Ignore) or any(outcome.status in PASSES for outcome in run.outcomes):

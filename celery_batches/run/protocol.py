@@ -81,6 +81,8 @@ class Batch:
     final: bool = True
     #: The main process has no provider of metrics, so the run records its own.
     measure: bool = True
+    #: Is given the batch's id and some outcomes by position, which have taken effect already.
+    report_early: Callable[[str, dict[int, Outcome]], None] | None = field(default=None, repr=False)
     fill: float | None = None
     lag: float | None = None
 
@@ -142,10 +144,10 @@ EXPECTED = {"expected": True}
 _SUCCEEDED = Outcome(Status.SUCCEEDED)
 
 
-def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Report:
+def as_text(outcomes: Iterable[Outcome], task: Task, batch: Batch, errors: Errors) -> list[Outcome]:
     throws = tuple(task.throws)
 
-    def as_text(outcome: Outcome) -> Outcome:
+    def convert(outcome: Outcome) -> Outcome:
         status, value, traceback, _, wait = outcome
         if status is Status.SUCCEEDED:
             shown = batch.events and value is not None
@@ -155,12 +157,17 @@ def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Repor
         if value is None:
             return outcome
         cause = cause_of(outcome)
-        text = "None" if isinstance(cause, Retry) else ending.errors[cause].text
+        text = "None" if isinstance(cause, Retry) else errors[cause].text
         # The log shows no traceback for an error in ``throws``, so a dead letter has none either.
-        is_unlogged = isinstance(cause, throws) or ending.errors.has_unlogged_cause(outcome)
+        is_unlogged = isinstance(cause, throws) or errors.has_unlogged_cause(outcome)
         return Outcome(status, text, traceback, EXPECTED if is_unlogged else None, wait)
 
-    report = Report(list(map(as_text, ending.outcomes)), runtime, ending.health, pause=ending.pause)
+    return list(map(convert, outcomes))
+
+
+def report_of(ending: Ending, task: Task, batch: Batch, runtime: float) -> Report:
+    outcomes = as_text(ending.outcomes, task, batch, ending.errors)
+    report = Report(outcomes, runtime, ending.health, pause=ending.pause)
     if ending.cause is None or ending.health is not Health.FAILED:
         return report
     rendered = ending.errors[ending.cause]

@@ -74,6 +74,9 @@ class Recorder:
         self._stores = mode is Mode.WORKER or (mode is Mode.EAGER and task.store_eager_result)
         #: The outcome of all that is left, once there has been an outage.
         self._outage: Outcome | None = None
+        #: The body is still running, and the same when the backend or the broker was down.
+        self._is_early = False
+        self._has_failed_early = False
         #: The requests whose state was stored in bulk.
         self._stored: set[SimpleRequest] = set()
         #: Those whose chain and links have been sent, with the results that that gave.
@@ -100,6 +103,20 @@ class Recorder:
             raise_soft_limit_in(exc)
             logger.exception("Could not record the start of %s", self.task.name)
 
+    def record_early(
+        self, newest: Sequence[SimpleRequest], withdrawn: Container[SimpleRequest]
+    ) -> dict[SimpleRequest, Outcome]:
+        """Carry out some outcomes while the body runs. After an outage, all wait for its end."""
+        if self._has_failed_early:
+            return {}
+        self._is_early = True
+        try:
+            return self.record(newest, withdrawn=withdrawn)
+        finally:
+            self._is_early = False
+            self._has_failed_early = self._outage is not None
+            self._outage = None
+
     def record(
         self,
         newest: Sequence[SimpleRequest],
@@ -108,7 +125,10 @@ class Recorder:
         withdrawn: Container[SimpleRequest] = (),
     ) -> dict[SimpleRequest, Outcome]:
         """Carry out the outcomes. ``error`` is what the body raised, if anything."""
-        self._by_body = dict(self.watch.results)
+        stored = self.watch.results
+        every = (each for request in newest for each in (*request._replaced, request))
+        self._by_body = {r.id: stored[r.id] for r in every if r.id in stored} if stored else {}
+        self._stored = set()
         shared = None
         if error and self.task.coalesce:  # with a backoff each, an older version could come last
             retries = max((request.retries for request in newest), default=0)
@@ -150,7 +170,8 @@ class Recorder:
                     if outcomes[request].status is not Status.SUCCEEDED:
                         del todo[request]
             writes = map(self._write_for, todo, todo.values())
-            with contextlib.suppress(Exception):  # a soft time limit; the body has ended
+            # A soft time limit is of no use to a body that has ended.
+            with contextlib.suppress(*() if self._is_early else (Exception,)):
                 self._stored = self._store_in_bulk(list(filter(None, writes)))
         for request, outcome in todo.items():
             if request not in self._stored or request.errbacks:
@@ -222,6 +243,8 @@ class Recorder:
         try:
             return step(request, outcome)
         except Exception as exc:
+            if self._is_early:
+                raise_soft_limit_in(exc)
             if self.watch.is_outage(exc, uses_backend=self._keeps_error(request)):
                 logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
                 self._outage = Outcome(Status.UNRECORDED, exc)

@@ -15,7 +15,7 @@ from .. import brokers
 from ..compat import hooks
 from ..compat.consumer import add_started_step, refuse_reconnects
 from ..compat.types import App, Connection, Consumer, Hub
-from ..run import stop_signals
+from ..run import early, stop_signals
 from . import control, startup, steering
 from .runtime import Runtime
 
@@ -125,6 +125,7 @@ def _add_step(sender: Any, **_: object) -> None:
     stop_signals.share_memory()
     if _has_our_tasks(sender.app):
         brokers.set_timeouts(sender.app)
+        early.open_sockets()
     sender.app.steps["consumer"].add(BatchesStep)
 
 

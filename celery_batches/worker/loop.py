@@ -19,6 +19,7 @@ from celery.utils.threads import get_ident
 from ..compat import hooks
 from ..compat.pool import hear_pool_before_time_limits
 from ..compat.types import Connection, Hub, TimerEntry
+from ..run import early
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +102,8 @@ class Loop:
             for end in self._sockets:
                 end.setblocking(False)
         hub.add_reader(self._sockets[0], self._on_readable)
+        if listener := early.listener():
+            hub.add_reader(listener, self.run_tick)
         self._woken = False
         self.wake()
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import pickle
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from celery.worker import state
 from ..compat.consumer import terminating
 from ..compat.pool import exception_in
 from ..core.engine import Engine, group_by_status
-from ..core.policy import Action, Outcome, Status
+from ..core.policy import WITHDRAWN, Action, Outcome, Status
 from ..core.registry import Delivery
 from ..core.schedule import Condition, Run
 from ..message import Item, published_at
+from ..run import early
 from ..run.batch import record_unfinished
 from ..run.errors import shorten
 from ..run.protocol import Batch, Report, report_of
@@ -44,6 +46,8 @@ class BatchJob(Job):
     batch: Batch
     run: Run
     began: float = field(default_factory=time.monotonic)
+    #: The outcomes that were settled before the run ended, by position.
+    early: dict[int, Outcome] = field(default_factory=dict)
 
     def withdraw(self, positions: list[int]) -> None:
         self.batch.withdrawals.add(positions)
@@ -82,8 +86,29 @@ class Reporter(Part):
                 sent = published_at(run.deliveries[0].message.parts())
                 batch.lag = sent and max(time.time() - sent, 0)
         job = BatchJob(batch_task.task, batch.id, run.deliveries, batch_task, batch, run)
+        batch.report_early = self._on_early if self._pool.in_process else early.send
         self._pool.add(job)
         return job
+
+    def hear_early_outcomes(self) -> None:
+        """Take what the prefork processes have sent."""
+        for batch_id, outcomes in early.receive() if not self._pool.in_process else ():
+            self._end_early(batch_id, outcomes)
+
+    def _on_early(self, batch_id: str, outcomes: dict[int, Outcome]) -> None:
+        self.loop.call(self._end_early, batch_id, outcomes)
+        if self.loop.is_current:  # on the solo pool, the next tick comes after the body
+            self._settler.send_early_acks()
+
+    def _end_early(self, batch_id: str, outcomes: dict[int, Outcome]) -> None:
+        job = next((job for job in self._pool.jobs if job.id == batch_id), None)
+        if not isinstance(job, BatchJob) or job.recording:
+            return
+        taken = self.engine.end_early(job.batch_task.queue, job.run, outcomes)
+        given = [outcomes[position] for position in taken]
+        job.early.update(zip(taken, given, strict=True))
+        report = Report(given, time.monotonic() - job.began)
+        self._announce_outcomes(job, list(taken.values()), report)
 
     def accepted(self, job: BatchJob, pid: int) -> None:
         if not self._pool.accept(job, pid):
@@ -112,6 +137,7 @@ class Reporter(Part):
 
     def died(self, job: BatchJob, error: Exception) -> None:
         """See to a run that timed out or lost its process, and so has recorded nothing."""
+        self.hear_early_outcomes()
         if job.recording or job not in self._pool:
             return
         status = Status.TIMED_OUT if isinstance(error, TimeLimitExceeded) else Status.FAILED
@@ -156,8 +182,9 @@ class Reporter(Part):
             return
         job.batch.withdrawals.close()
         queue = job.batch_task.queue
-        by_status = group_by_status(job.deliveries, report.outcomes)
-        self._announce_outcomes(job, report, by_status)
+        for position in job.early:
+            report.outcomes[position] = WITHDRAWN
+        by_status = self._announce_outcomes(job, job.deliveries, report)
         with_events = events.enabled(self.consumer, job.task)
         # A ``Request`` sends its own event when it is rejected.
         silent = (
@@ -173,6 +200,9 @@ class Reporter(Part):
         if not job.run.ran:
             return
         _log_outage(job, before, report.cause)
+        if job.early:
+            outcomes = [job.early.get(n, each) for n, each in enumerate(report.outcomes)]
+            by_status = group_by_status(job.deliveries, outcomes)
         announce = partial(self._announce_batch, job, report.runtime, by_status)
         if Action.DEAD_LETTER in by_action:
             self._settler.after_letters(queue.name, announce)
@@ -180,19 +210,23 @@ class Reporter(Part):
             announce()
 
     def _announce_outcomes(
-        self, job: BatchJob, report: Report, by_status: dict[Status, list[Delivery]]
-    ) -> None:
+        self, job: BatchJob, deliveries: list[Delivery], report: Report
+    ) -> dict[Status, list[Delivery]]:
+        by_status = group_by_status(deliveries, report.outcomes)
         counts = {status: len(group) for status, group in by_status.items()}
+        if job.early and deliveries is job.deliveries:  # those have been counted
+            counts = Counter(counts) - Counter({Status.WITHDRAWN: len(job.early)})
         job.batch_task.outcomes.update(counts)
         self._letters.watch(job.batch_task)
         if not job.batch.measure:
             count_requests(job.task.name, counts)
-        pairs = partial(zip, job.deliveries, report.outcomes, strict=True)
+        pairs = partial(zip, deliveries, report.outcomes, strict=True)
         if events.enabled(self.consumer, job.task):
             events.ended(self.consumer, pairs(), report.runtime, job.id if job.run.ran else None)
         for delivery, outcome in pairs() if Status.INVALID in by_status else ():
             if outcome.status is Status.INVALID:
                 self._requests.announce_malformed(delivery, outcome.value)
+        return by_status
 
     def _announce_batch(
         self, job: BatchJob, runtime: float, by_status: dict[Status, list[Delivery]]

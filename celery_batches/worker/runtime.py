@@ -76,7 +76,7 @@ class Runtime(Part):
         self._partitions = partitions = Partitions(context, notes)
         self._receiver = receiver = Receiver(context, requests, notes, partitions)
         settler.readmit = receiver.readmit
-        reporter = Reporter(context, pool, settler, notes, requests, letters)
+        self._reporter = reporter = Reporter(context, pool, settler, notes, requests, letters)
         self._dispatcher = Dispatcher(
             context, pool, settler, notes, requests, receiver, leases, reporter
         )
@@ -253,6 +253,7 @@ class Runtime(Part):
     # The tick
 
     def _tick(self) -> None:
+        self._reporter.hear_early_outcomes()
         self._pool.look_for_dead_processes()
         self.loop.run_posted()
         self._pool.cancel_dropped()
