@@ -8,6 +8,8 @@
     been.
 ``celery-batches:v1:workers:<task>``
     A token for each worker that serves the task.
+``celery-batches:v1:partition-tags``
+    The tags of all the messages that are held from partitions, in the order of their text.
 
 The tag of a partition's message begins with the token and a colon. By that, all that an owner
 holds can be found and restored in order, whether it has released the lock or died.
@@ -25,7 +27,7 @@ _LOOKED_AT = 1024
 
 # Returns the number of workers, and the places of the tokens that are gone.
 _ATTEND = """
-local workers = KEYS[6]
+local workers = KEYS[7]
 local worker, is_serving, lease, held = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3]), words(ARGV[4])
 
 allow_when_full()
@@ -47,7 +49,7 @@ return {redis.call('ZCARD', workers), gone}
 
 # Returns the token that has the lock, and whether that is gone and has yet to be cleared up.
 _LOCK = """
-local locks = KEYS[6]
+local locks = KEYS[7]
 local name, token, lease, cleared = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 
 allow_when_full()
@@ -61,13 +63,13 @@ return {token, 0}
 """
 
 _UNLOCK = """
-local locks, name, token = KEYS[6], ARGV[1], ARGV[2]
+local locks, name, token = KEYS[7], ARGV[1], ARGV[2]
 
 if redis.call('HGET', locks, name) == token then redis.call('HDEL', locks, name) end
 """
 
 _PREPARE = """
-local locks, count = KEYS[6], tonumber(ARGV[1])
+local locks, count = KEYS[7], tonumber(ARGV[1])
 
 allow_when_full()
 local most = tonumber(redis.call('HGET', locks, 'partitions') or 0)

@@ -62,7 +62,7 @@ _GAP = 1500
 _TOKEN_DIGITS = 16
 
 _PRELUDE = """
-local unacked, index, leases, epoch_key, tokens = unpack(KEYS, 1, 5)
+local unacked, index, leases, epoch_key, tokens, partition_tags = unpack(KEYS, 1, 6)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -85,6 +85,13 @@ local function forget(tags)
   redis.call('HDEL', unacked, unpack(tags))
   redis.call('ZREM', index, unpack(tags))
   redis.call('ZREM', leases, unpack(tags))
+  redis.call('ZREM', partition_tags, unpack(tags))
+end
+
+local function add(key, tags, score)
+  local members, text = {}, string.format('%.3f', score)
+  for i, tag in ipairs(tags) do members[2 * i - 1], members[2 * i] = text, tag end
+  redis.call('ZADD', key, unpack(members))
 end
 
 local function epoch()
@@ -106,15 +113,10 @@ end
 -- ahead of both clocks, to keep off a stock worker whose clock is fast or whose timeout is short.
 local function claim(tags, lease, worker_time)
   local score = lease > 0 and (math.max(worker_time, now / 1000) + lease / 1000) or worker_time
-  local function add(key, value)
-    local members, text = {}, string.format('%.3f', value)
-    for i, tag in ipairs(tags) do members[2 * i - 1], members[2 * i] = text, tag end
-    redis.call('ZADD', key, unpack(members))
-  end
   if #tags == 0 then return end
-  add(index, score)
+  add(index, tags, score)
   if lease > 0 then
-    add(leases, now + lease)
+    add(leases, tags, now + lease)
     redis.call('PERSIST', leases)
   end
 end
@@ -129,6 +131,7 @@ allow_when_full()
 forget({old_tag})
 redis.call('HSET', unacked, tag, entry)
 claim({tag}, lease, worker_time)
+if string.find(tag, ':', 1, true) then add(partition_tags, {tag}, 0) end
 return epoch()
 """
 
@@ -144,7 +147,7 @@ local tasks = ARGV[4]
 -- it is a partition.
 local queues = rest(ARGV, 5)
 -- By priority, and then in the order of the queues.
-local lists = rest(KEYS, 6)
+local lists = rest(KEYS, 7)
 
 local function any_waiting()
   for first = 1, #lists, 1000 do  -- unpack takes only so many
@@ -204,10 +207,8 @@ end
 for lease, group in pairs(by_lease) do
   claim(group, tonumber(lease), worker_time)
   if token ~= '' and lease ~= '0' then extend(token, tonumber(lease)) end
-  if token ~= '' and lease == '0' then  -- that is where the next owner looks for them
-    for _, tag in ipairs(group) do redis.call('ZADD', leases, 'inf', tag) end
-  end
 end
+if token ~= '' then add(partition_tags, tags, 0) end
 return {
   place, any_waiting(), table.concat(tags, ' '), table.concat(sizes, ' '), table.concat(messages),
   epoch(),
@@ -233,7 +234,7 @@ return gone
 _RESTORE = """
 local push_command, only_expired = ARGV[1], ARGV[2] == '1'
 -- A tag and a message for each of the lists.
-local moves, lists = rest(ARGV, 3), rest(KEYS, 6)
+local moves, lists = rest(ARGV, 3), rest(KEYS, 7)
 
 allow_when_full()
 local moved = 0
@@ -257,7 +258,7 @@ forget(tags)
 """
 
 _NOTE = """
-local notes, lifetime = KEYS[6], ARGV[1]
+local notes, lifetime = KEYS[7], ARGV[1]
 -- Fields and their values in turn. An empty value deletes its field.
 local changes = rest(ARGV, 2)
 
@@ -271,7 +272,7 @@ redis.call('EXPIRE', notes, lifetime)
 """
 
 _WAIT = """
-local waits = KEYS[6]
+local waits = KEYS[7]
 -- Names and their ends in turn. An empty end deletes its name.
 local changes = ARGV
 
@@ -304,7 +305,7 @@ return gone
 
 # Uses each command that the others do, on a spare key. A cluster refuses keys of different slots.
 _CHECK = """
-local key = KEYS[6]
+local key = KEYS[7]
 
 allow_when_full()
 for _, call in ipairs({
@@ -405,6 +406,7 @@ class RedisStore:
             leases_key(channel),
             f"{self._prefix}{NAMESPACE}:epoch{_hash_tag(channel)}",
             f"{self._prefix}{NAMESPACE}:tokens{_hash_tag(channel)}",
+            f"{self._prefix}{NAMESPACE}:partition-tags{_hash_tag(channel)}",
         ]
         self._script = functools.cache(self._register)
         self._hold = self._script(_HOLD)
@@ -503,16 +505,18 @@ class RedisStore:
         several workers do this at once, or one of them dies in the middle.
         """
         self._script(_REVOKE)(self._keys, [0, token])
-        found = self._client.zscan_iter(self._keys[2], f"{token}:*", count=4 * CHUNK)
-        tags = sorted({tag.decode() for tag, _ in found}, reverse=True)
-        return self._move(self._moves(tags, crashed), "RPUSH")
+        count = 0
+        bounds = f"({token};", f"[{token}:"
+        while tags := self._client.zrevrangebylex(self._keys[5], *bounds, 0, 4 * CHUNK):
+            count += self._move(self._moves([tag.decode() for tag in tags], crashed), "RPUSH")
+        return count
 
     def pass_on(self, queues: Mapping[str, str]) -> None:
         """Move held messages, by tag, to the back of other queues."""
         self._move(self._moves(list(queues), crashed=False, to=queues), "LPUSH")
 
     def run(self, script: str, kind: str, task: str, *arguments: Any) -> Any:
-        """Run a script whose sixth key is one of a task's."""
+        """Run a script whose seventh key is one of a task's."""
         return self._script(script)([*self._keys, self._task_key(kind, task)], arguments)
 
     def _move(
