@@ -32,10 +32,9 @@ from .core.waits import ALL, name_of
 from .message import Parts, RawMessage, as_parts, build_request, read_call, time_in
 from .options import Options
 from .request import ALONE, Outcome, SimpleRequest, Status, cause_of
-from .run import aio
 from .run.batch import record_unfinished, run_items
 from .run.errors import Errors
-from .run.protocol import Batch, Ending
+from .run.protocol import Batch
 from .task import Batches
 from .worker.letters import letter_of
 from .worker.places import place_of, reads_requests
@@ -179,12 +178,7 @@ class FakeWorker:
         if valid := [each for each in map(self._request, run.flush.items) if not each._invalid]:
             self.batches.append(valid)
             self.reasons.append(batch.reason)
-
-        def call() -> Ending:
-            with using_backend(self._app, task.backend):  # an async body may be on another thread
-                return run_items(task, batch)
-
-        ending = aio.clear_of_loop(task, call)
+        ending = run_items(task, batch)
         run.health = ending.health
         if ending.pause:
             self._engine.pause_key(queue, run.key, ending.pause)

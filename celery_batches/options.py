@@ -62,7 +62,11 @@ RATE = Kind(
 )
 FLAG = Kind("true or false", _flag)
 NAME = Kind("a queue's name", lambda v: v if v and isinstance(v, str) else None)
-FUNCTION = Kind("a function of one request", lambda v: v if _takes_one_argument(v) else None)
+FUNCTION = Kind("a function of one request", lambda v: v if takes_one_argument(v) else None)
+LIFESPAN = Kind(
+    "a function that returns an async context manager, and takes the app or nothing",
+    lambda v: v if _is_lifespan(v) else None,
+)
 
 
 #: Stands for the default until a task's name is known.
@@ -186,6 +190,12 @@ class Options:
     flush_on_shutdown: bool = _option(
         False, FLAG, "A warm shutdown runs what is ready, instead of handing it back."
     )
+    lifespan: Callable[..., Any] | None = _option(
+        None,
+        LIFESPAN,
+        "Entered once in each pool process before its first batch, and left when the process "
+        "ends. What it yields is the task's ``lifespan_state``.",
+    )
     reschedule_on_shutdown: bool = _option(
         False,
         FLAG,
@@ -217,8 +227,7 @@ class Options:
     def of(cls, task: Any) -> Options:
         """Read a task's options as they are now, and refuse a bad one."""
         prefix = f"Task {task.name!r}: "
-        names = (name for name in OPTIONS if takes(task, name))
-        options = cls(**{name: checked(name, _lookup(task, name), prefix) for name in names})
+        options = cls(**{name: option_of(task, name) for name in OPTIONS if takes(task, name)})
         if not (options.flush_key or own_value(task, "partitions")):  # the setting is not for it
             return replace(options, partitions=None) if options.partitions else options
         return _partitioned(options, prefix) if options.partitions else options
@@ -318,6 +327,11 @@ def own_value(task: object, name: str) -> object:
     return None if isinstance(value, _AppDefault) else value
 
 
+def option_of(task: Any, name: str) -> Any:
+    """Return one of a task's options, checked."""
+    return checked(name, _lookup(task, name), f"Task {task.name!r}: ")
+
+
 def checked(name: str, value: object, prefix: str = "") -> Any:
     """Return an option's value in its proper type, or raise ``ImproperlyConfigured``."""
     return _check(OPTIONS[name], value, prefix)
@@ -328,7 +342,7 @@ def _setting(app: Any, option: Field[Any]) -> Any:
     return _check(option, value, "Setting batches_")
 
 
-def _takes_one_argument(function: Any) -> bool:
+def takes_one_argument(function: Any) -> bool:
     try:
         inspect.signature(function).bind(None)
     except TypeError:
@@ -338,10 +352,17 @@ def _takes_one_argument(function: Any) -> bool:
     return True
 
 
+def _is_lifespan(function: Any) -> bool:
+    if not takes_one_argument(function):
+        inspect.signature(function).bind()
+    # These are what is left if ``@asynccontextmanager`` is forgotten.
+    return not (inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function))
+
+
 def _lookup(task: object, name: str) -> Any:
     value = getattr(task, name)
     # The decorator puts options on the class, where ``lambda request: ...`` turns into a method.
-    if getattr(value, "__self__", None) is task and not _takes_one_argument(value):
+    if getattr(value, "__self__", None) is task and not takes_one_argument(value):
         return value.__func__
     return value
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 from celery import Task
@@ -20,6 +21,7 @@ from .mixins import Duration, LeaseMixin, RescheduleMixin
 from .options import with_options
 from .request import Outcome, SimpleRequest, Status
 from .run import aio, eager
+from .run import lifespan as lifespans
 from .worker.bootstep import runtime_of
 
 _OURS = "celery.", "celery_batches."
@@ -66,6 +68,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     dead_letter_queue: str | None
     dead_letter_ttl: Duration | None
     flush_on_shutdown: bool
+    lifespan: Callable[..., AbstractAsyncContextManager[Any]] | None
 
     # Celery's autoretry wrapper, which has one retry count for a run, skips a task that has this.
     # ``run.outcomes.outcome_of`` applies the same options to each request.
@@ -100,8 +103,13 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         result = super().__call__(*args, **kwargs)
         # A direct call of an async task returns the coroutine, for its caller to await.
         if inspect.iscoroutine(result) and self.request.get("batch") is not None:
-            return aio.run(result if self.request.is_eager else aio.closing_connections(result))
+            return aio.run(self.app, result, closes_connections=not self.request.is_eager)
         return result
+
+    @property
+    def lifespan_state(self) -> Any:
+        """What the task's ``lifespan`` has yielded in this process."""
+        return lifespans.state_of(self)
 
     def Strategy(self, task: Batches, app: Any, consumer: Any) -> Callable[..., None]:
         """Return the worker's handler for this task's messages."""

@@ -27,7 +27,7 @@ from .core.task_queue import Config
 from .fake import FakeWorker, fake_worker
 from .options import Options
 from .request import STATES, Outcome, SimpleRequest, Status
-from .run import aio
+from .run import lifespan
 from .run.batch import local_batch, trace
 from .run.record import Mode
 from .task import Batches
@@ -60,7 +60,8 @@ def run_batch(task: Any, requests: Iterable[SimpleRequest]) -> list[Result]:
     task = unproxied(task)
     if not isinstance(task, Batches):
         raise TypeError(f"{task!r} is not a Batches task")
-    return aio.clear_of_loop(task, lambda: _run_in_parts(task, list(requests)))
+    lifespan.enter(task)
+    return _run_in_parts(task, list(requests))
 
 
 def _run_in_parts(task: Batches, requests: list[SimpleRequest]) -> list[Result]:

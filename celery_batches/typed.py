@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict, TypeVar, overload
 
@@ -82,6 +83,7 @@ class TaskOptions(TypedDict, total=False):
     dead_letter_queue: str | None
     dead_letter_ttl: Duration | None
     flush_on_shutdown: bool
+    lifespan: Callable[..., AbstractAsyncContextManager[Any]] | None
     reschedule_on_shutdown: bool
     shutdown_grace: Duration
     lease: Duration | None

@@ -14,7 +14,7 @@ app = Celery(broker="memory://", backend="cache+memory://")
 app.conf.broker_transport_options = {"polling_interval": 0.01}
 
 # Each pool process keeps its event loop, so a connection (or an httpx client) outlives a batch.
-# The threads pool has a loop in each thread: keep them in a threading.local there.
+# A batch takes its tenant's out while it uses it, for batches may overlap on that loop.
 connections = {}
 
 

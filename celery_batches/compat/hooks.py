@@ -92,9 +92,14 @@ MESSAGE_ACK = Hook("message.ack", "Settle a mixin task's message through the reg
 MESSAGE_REJECT = Hook("message.reject", "The same")
 MESSAGE_REQUEUE = Hook("message.requeue", "The same")
 
+STACK_LOCAL = Hook("stack._local", "Give each async body its own ``current_task`` and ``request``")
+POOL_ACQUIRE = Hook("producer_pool.acquire",
+                    "Green pools: an async body cannot use the hub's connections")
+LOG_LOCK = Hook("log_handler.lock", "Green pools: nor can it wait for the hub's locks")
+
 NEW_BACKEND = Hook("app._get_backend", "Watch the backend of each thread")
 APP_BACKEND = Hook("app._backend_cache", "``fake_worker``: keep results in memory")
-THREAD_BACKEND = Hook("app_local.backend", "The same")
+THREAD_BACKEND = Hook("app._local", "The same")
 TASK_BACKEND = Hook("task._backend", "The same")
 STORE_RESULT = Hook("backend.store_result", "See what a body stores, and what is refused")
 COUNT_IN_CHORD = Hook("backend.on_chord_part_return", "See what is refused")

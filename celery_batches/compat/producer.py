@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import celery
@@ -164,10 +164,10 @@ def repr_options(app: App) -> tuple[int, int, dict[str, int]]:
 
 @contextlib.contextmanager
 def using_backend(app: App, backend: Backend) -> Iterator[None]:
-    """Give the app, in this thread, and each of its tasks another result backend."""
+    """Give the app, in every thread, and each of its tasks another result backend."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(hooks.APP_BACKEND.replaced(app, backend))
-        stack.enter_context(hooks.THREAD_BACKEND.replaced(app._local, backend))
+        stack.enter_context(hooks.THREAD_BACKEND.replaced(app, SimpleNamespace(backend=backend)))
         for task in app.tasks.values():
             stack.enter_context(hooks.TASK_BACKEND.replaced(task, backend))
         yield

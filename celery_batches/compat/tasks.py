@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +14,10 @@ from celery.app import trace as celery_trace
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.result import EagerResult
+from celery.utils.threads import get_ident
 
 from . import VERSION, hooks
+from .check import require
 from .types import Backend, Task, WorkerRequest
 
 #: All that the Redis backend calls to store a state. Writing in bulk would bypass an override.
@@ -109,6 +113,46 @@ def as_current_task(task: Task, context: object) -> Iterator[None]:
     finally:
         task.request_stack.pop()
         _task_stack.pop()
+
+
+#: The stacks that an async body has been lent. Each thread that it uses pushes on its own copy.
+_lent: ContextVar[dict["_Lendable", dict[object, list[Any]]]] = ContextVar("celery_batches_stacks")
+
+
+class _Lendable:
+    """Where one of Celery's stacks is kept: by thread, unless the context has been lent one."""
+
+    def __init__(self, local: Any) -> None:
+        self._local = local
+        self.__release_local__ = local.__release_local__
+
+    @property
+    def stack(self) -> Any:
+        copies = _lent.get({}).get(self)
+        return self._local.stack if copies is None else copies[get_ident()]
+
+    @stack.setter
+    def stack(self, value: list[Any]) -> None:
+        self._local.stack = value
+
+
+@contextlib.contextmanager
+def lending_current_task() -> Iterator[None]:
+    """Have ``current_task`` and its ``request`` go wherever the context goes, for this long."""
+    lent: dict[_Lendable, dict[object, list[Any]]] = {}
+    for stack in _task_stack, *(task.request_stack for task in _task_stack.stack):
+        require(stack, "_local")
+        # With ``setdefault``, two threads that come at once agree on one.
+        local = vars(stack).setdefault("batches_local", _Lendable(stack._local))
+        hooks.STACK_LOCAL.replace(stack, local)
+        if stack.stack:
+            lent[local] = defaultdict(stack.stack.copy().copy)
+    token = _lent.set(lent)
+    try:
+        yield
+    finally:
+        lent.clear()
+        _lent.reset(token)
 
 
 def close_django_connections() -> None:

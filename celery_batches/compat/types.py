@@ -212,6 +212,7 @@ class Loader(Protocol):
 class App(Protocol):
     """``celery.Celery``."""
 
+    producer_pool: object
     conf: Configuration
     namespace: str | None
     timezone: tzinfo
@@ -262,6 +263,7 @@ class Task(Protocol):
     default_retry_delay: float
     resultrepr_maxsize: int
     throws: Errors
+    lifespan: Callable[..., object] | None
     run: Callable[..., object]
     shadow_name: Callable[..., str | None]
     AsyncResult: Callable[[str], object]

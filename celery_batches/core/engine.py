@@ -356,7 +356,7 @@ class Engine:
         """Do with each request what ``policy.decide`` says. ``error`` is what the body raised."""
         self._release(queue, run)
         by_status = group_by_status(run.deliveries, outcomes)
-        unrecorded = Status.UNRECORDED in by_status
+        unrecorded = Status.UNRECORDED in by_status or Status.POSTPONED in by_status
         (queue.backoff if run.ran else queue.failed_backoff).record(self.clock.now, unrecorded)
         policy = queue.config.policy
         if not run.ran or self.flushing is not None:

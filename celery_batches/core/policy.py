@@ -28,6 +28,7 @@ class Status(str, Enum):
     TERMINATED = "terminated"  # revoked while it was running
     INVALID = "invalid"  # its message could not be decoded
     UNRECORDED = "unrecorded"  # the backend or the broker would not take its outcome
+    POSTPONED = "postponed"  # the task's lifespan failed, so the body was not called
     SUSPECTED = "suspected"  # its batch failed or died, and it runs again in a smaller one
     WITHDRAWN = "withdrawn"  # the main process took it away
     # A run that dies reports nothing. ``decide`` turns these two into one of the above.
@@ -109,7 +110,7 @@ def decide(status: Status, policy: Policy, crashes: Crashes | None = None) -> Ve
     if status in FAILURES:
         acks = {Status.FAILED: policy.acks_on_failure, Status.MARKED_FAILED: True}.get(status)
         return Verdict(status, _final(policy, bool(acks)))
-    if status is Status.UNRECORDED and policy.acks_late:
+    if status is Status.POSTPONED or (status is Status.UNRECORDED and policy.acks_late):
         return Verdict(status, Action.RERUN if policy.reruns_in_place else Action.REQUEUE)
     return Verdict(status, _ACTIONS.get(status, Action.ACK))
 

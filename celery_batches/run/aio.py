@@ -1,115 +1,196 @@
-"""Run ``async def`` bodies on an event loop that lasts, so that they can keep connections."""
+"""Run ``async def`` bodies on the process's one event loop, which has a thread of its own.
+
+The pool's thread or greenlet hands its body to the loop and waits. So time limits and kills reach
+the waiter as they would reach a sync body, and it passes them on as a cancellation.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
-import inspect
+import logging
 import os
+import socket
 import sys
-import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from celery import current_app
-from kombu.utils.compat import detect_environment
 
-from ..compat.tasks import close_django_connections
-from ..compat.types import Task
+from ..compat import green
+from ..compat.pool import native
+from ..compat.tasks import close_django_connections, lending_current_task, raise_soft_limit_in
+from ..compat.types import App
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-#: A process and a native thread in it.
-_Place = tuple[int, int]
-
-# gevent and eventlet make ``threading.local`` local to a greenlet, but asyncio allows one running
-# loop in a native thread, so there the bodies take turns.
-_loops: dict[_Place, tuple[asyncio.AbstractEventLoop, threading.Lock]] = {}
-#: For a thread whose own loop is running: the thread that runs batches in its place.
-_stand_ins: dict[_Place, ThreadPoolExecutor] = {}
-_threads: dict[_Place, threading.Thread] = {}
-_inside: contextvars.ContextVar[_Place | None] = contextvars.ContextVar("inside", default=None)
+#: By process. A fork has its parent's too, and must neither use nor close that.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_run: ContextVar[_Run] = ContextVar("celery_batches_run")
+_started: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("celery_batches_started")
 
 
-def _here() -> _Place:
-    place = os.getpid(), threading.get_native_id()
-    _threads[place] = threading.current_thread()
-    return place
-
-
-def run(body: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine to its end on this thread's loop."""
-    place = _here()
-    if _inside.get() == place:  # it would wait for its own turn to end
+def run(app: App, body: Coroutine[Any, Any, T], closes_connections: bool = False) -> T:
+    """Run a coroutine to its end on the loop, with the caller's context and current task."""
+    loop = _get_loop()
+    if green.running_loop() is loop:
         body.close()
-        raise RuntimeError("An async batch body cannot run another in the same thread")
-    if place not in _loops:
-        _close_abandoned()
-        _loops[place] = asyncio.new_event_loop(), threading.Lock()
-    loop, turn = _loops[place]
-    with turn:
-        context = contextvars.copy_context()
-        context.run(_inside.set, place)
-        future = context.run(loop.create_task, body)
+        raise RuntimeError(
+            "An async body cannot run a batch eagerly, for that would wait for the event loop "
+            "that it is blocking. Use await asyncio.to_thread(task.apply, args)"
+        )
+    green.share_with_threads(app)
+    job = _Run(body, closes_connections)
+    with lending_current_task(), job.reader:
         try:
-            return loop.run_until_complete(future)
-        except asyncio.CancelledError as exc:  # no Exception, so it would count as a lost process
-            raise RuntimeError("The batch was cancelled") from exc
-        finally:
-            # A time limit interrupts the loop, not the body, which would wake in the next batch.
-            if future.cancel():
-                with contextlib.suppress(asyncio.CancelledError, Exception):
-                    loop.run_until_complete(future)
-
-
-async def closing_connections(body: Coroutine[Any, Any, T]) -> T:
-    """Django's async ORM works on a thread of asgiref's, whose connections Celery never closes."""
+            loop.call_soon_threadsafe(job.start)
+            job.wait()
+        except BaseException:
+            loop.call_soon_threadsafe(job.cancel)
+            job.wait()
+            raise
     try:
-        return await body
+        result: T = job.task.result()
+    except asyncio.CancelledError as exc:  # no Exception, so it would count as a lost process
+        raise RuntimeError("The batch was cancelled") from exc
     finally:
-        if "django.db" in sys.modules:
-            await sys.modules["asgiref.sync"].sync_to_async(close_django_connections)()
+        del job.task  # which with its error and this frame would be a cycle that holds the batch
+    return result
 
 
-def _close_abandoned() -> None:
-    """Release the loops of threads that have ended, such as those of a web server."""
-    if detect_environment() != "default":  # there the loop outlasts the greenlet that made it
-        return
-    for place, thread in list(_threads.items()):
-        if place[0] == os.getpid() and not thread.is_alive():
-            _threads.pop(place, None)
-            if entry := _loops.pop(place, None):
-                entry[0].close()
-            if stand_in := _stand_ins.pop(place, None):
-                stand_in.shutdown(wait=False)
+def defer(function: Callable[[], None]) -> bool:
+    """Have whoever waits for the calling async body run a function, and say whether one does.
 
-
-def clear_of_loop(task: Task, run_batch: Callable[[], T]) -> T:
-    """Run a batch for a caller that may itself be async, such as a view or a test.
-
-    Loops do not nest, so an async body then runs in another thread while the caller waits.
+    The functions run in order, and all before ``run`` ends. An error in one is only logged.
     """
-    is_async = inspect.iscoroutinefunction(task.run)
-    # Under gevent and eventlet that would be a greenlet in this same thread.
-    if not (is_async and _loop_is_running()) or detect_environment() != "default":
-        return run_batch()
-    place = _here()
-    if place not in _stand_ins:
-        _stand_ins[place] = ThreadPoolExecutor(1, "batches-async")
-    set_current = current_app.set_current  # the current app is local to a thread
-
-    def call() -> T:
-        set_current()
-        return run_batch()
-
-    return _stand_ins[place].submit(contextvars.copy_context().run, call).result()
+    job = _run.get(None)
+    return job is not None and job.post(function)
 
 
-def _loop_is_running() -> bool:
+class _Run:
+    """A body on the loop, and the way back to its waiter."""
+
+    task: asyncio.Task[Any]
+
+    def __init__(self, body: Coroutine[Any, Any, Any], closes_connections: bool) -> None:
+        self._body = body
+        self._closes_connections = closes_connections and "django.db" in sys.modules
+        self._set_current_app = current_app.set_current
+        #: What the waiter is to call. ``None`` comes last, and stays.
+        self._calls: deque[Callable[[], None] | None] = deque()
+        #: It guards the writer, and that nothing is posted after the end.
+        self._lock = native("_thread", "allocate_lock")()
+        self._has_ended = False
+        # A socket is the one thing that threads and greenlets can all wait for, and that a signal
+        # interrupts.
+        self.reader, self._writer = socket.socketpair()
+        self.reader.setblocking(True)
+        self._writer.setblocking(False)
+
+    def start(self) -> None:
+        _run.set(self)
+        self._set_current_app()
+        self.task = asyncio.Task(self._supervise())
+        self.task.add_done_callback(self._end)
+
+    def cancel(self) -> None:
+        if hasattr(self, "task"):
+            self.task.cancel()
+        else:  # the waiter was interrupted before it had asked for the start
+            self._end()
+
+    def post(self, function: Callable[[], None] | None) -> bool:
+        with self._lock:
+            if self._has_ended:
+                return False
+            self._has_ended = function is None
+            self._calls.append(function)
+            with contextlib.suppress(OSError):  # the waiter has enough to wake it, or has gone
+                self._writer.send(b".")
+            return True
+
+    def wait(self) -> None:
+        calls = self._calls
+        while not calls or calls[0]:
+            if not calls:
+                self.reader.recv(4096)
+            elif function := calls.popleft():
+                try:
+                    function()
+                except Exception as exc:
+                    raise_soft_limit_in(exc)
+                    logger.exception("Error in a call that an async body has deferred")
+
+    def _end(self, _: object = None) -> None:
+        self._body.close()  # it may have been cancelled before its first step
+        self.post(None)
+        self._writer.close()
+
+    async def _supervise(self) -> Any:
+        connections = _own_connections() if self._closes_connections else contextlib.nullcontext()
+        async with connections, cancelling_on_error():
+            return await self._body
+
+
+@contextlib.asynccontextmanager
+async def cancelling_on_error() -> AsyncIterator[None]:
+    """If the block raises, cancel and await the tasks that it has started, and theirs."""
+    started: WeakSet[asyncio.Task[Any]] = WeakSet()
+    _started.set(started)
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+        yield
+    except BaseException:
+        while left := [task for task in started if task.cancel()]:
+            await asyncio.gather(*left, return_exceptions=True)
+        raise
+
+
+@contextlib.asynccontextmanager
+async def _own_connections() -> AsyncIterator[None]:
+    """Django's async ORM works on a thread of asgiref's, whose connections Celery never closes.
+
+    Each batch gets its own such thread, as each request does under ASGI.
+    """
+    asgiref = sys.modules["asgiref.sync"]
+    async with asgiref.ThreadSensitiveContext():
+        try:
+            yield
+        finally:
+            await asgiref.sync_to_async(close_django_connections)()
+
+
+def _new_task(loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> asyncio.Task[Any]:
+    task = asyncio.Task(coro, loop=loop, **options)
+    if (started := _started.get(None)) is not None:
+        started.add(task)
+    return task
+
+
+def _get_loop() -> asyncio.AbstractEventLoop:
+    if os.getpid() not in _loops:
+        ready = native("queue", "SimpleQueue")()
+        native("_thread", "start_new_thread")(_turn, (ready.put,))
+        if error := ready.get():
+            raise error
+    return _loops[os.getpid()]
+
+
+def _turn(report: Callable[[Exception | None], None]) -> None:
+    """Be the loop's thread. It makes the loop, for a green selector belongs to one thread."""
+    try:
+        loop = green.new_event_loop()
+    except Exception as exc:
+        return report(exc)
+    loop.set_task_factory(_new_task)
+    is_first = _loops.setdefault(os.getpid(), loop) is loop
+    report(None)
+    while is_first:
+        # asyncio lets these two out of the loop, but also gives them to whoever awaits the task.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+    loop.close()

@@ -30,7 +30,7 @@ from ..exceptions import PauseKey
 from ..message import build_request, unreadable_request
 from ..request import Outcome, SimpleRequest, Status, cause_of
 from ..telemetry.metrics import count_requests, has_provider, measure_batch
-from . import failures
+from . import failures, lifespan
 from .failures import safely
 from .protocol import Batch, Ending, Report, report_of
 from .record import Mode, Recorder
@@ -44,6 +44,7 @@ def apply_batches_task(
     task: Task, args: tuple[list[SimpleRequest]], loglevel: int = 0, logfile: str | None = None
 ) -> Any:
     """Run ``args[0]`` as one batch in this process, and return what the body returns."""
+    lifespan.enter(task)
     return trace(task, local_batch(), args[0]).retval
 
 
@@ -63,6 +64,11 @@ def run_in_pool(task: Task, batch: Batch) -> Report:
 
 def run_items(task: Task, batch: Batch) -> Ending:
     """Decode a batch and run it. The outcomes are in the order of its items."""
+    try:
+        lifespan.enter(task)
+    except Exception:
+        logger.exception("The lifespan of %s has failed, so its requests will run later", task.name)
+        return Ending([Outcome(Status.POSTPONED)] * len(batch.items))
     outcomes = [WITHDRAWN] * len(batch.items)
     requests = _build(task, batch, range(len(outcomes)))
     if task.acks_late and task.app.conf.worker_deduplicate_successful_tasks:

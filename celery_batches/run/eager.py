@@ -12,7 +12,7 @@ from ..client import payloads
 from ..compat.tasks import eager_result
 from ..compat.types import Task
 from ..request import STATES, SimpleRequest, Status
-from . import aio
+from . import lifespan
 from .batch import local_batch, trace
 from .record import Mode
 
@@ -39,7 +39,8 @@ def apply(task: Task, args: Any, kwargs: dict[str, Any], options: dict[str, Any]
         root_id=(parent and parent.root_id) or id,
     )
     payloads.load(task, request)
-    run = aio.clear_of_loop(task, lambda: trace(task, local_batch(id), [request], Mode.EAGER))
+    lifespan.enter(task)
+    run = trace(task, local_batch(id), [request], Mode.EAGER)
     status, value, traceback, *_ = run.outcomes[0]
     throw = options.get("throw")
     if status is Status.RETRIED:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 from functools import partial
 
 import pytest
@@ -10,7 +9,6 @@ from celery import Celery, Task, chain, chord, group, uuid
 from celery.exceptions import Ignore, ImproperlyConfigured, MaxRetriesExceededError, Reject
 
 from celery_batches import Batches, SimpleRequest
-from celery_batches.run import aio
 
 
 @pytest.fixture
@@ -253,13 +251,16 @@ def test_an_async_body_is_awaited(batches):
     assert task.delay(5).get() == 5
 
 
-def test_an_async_body_may_call_another_eagerly(batches):
+def test_an_async_body_may_call_another_eagerly_but_only_from_a_thread(batches):
     @batches(bind=True)
     async def task(self, requests):
         [depth] = requests[0].args
         await asyncio.sleep(0)
+        with pytest.raises(RuntimeError, match="to_thread"):
+            task.delay(0).get()
+        below = depth and (await asyncio.to_thread(task.delay, depth - 1)).result
         assert self.request.id == requests[0].id
-        return depth and depth + task.delay(depth - 1).result
+        return depth + below
 
     assert task.delay(2).get() == 3
 
@@ -291,15 +292,3 @@ def test_pydantic_is_refused_on_a_class():
 
         class Validated(Batches):
             pydantic = True
-
-
-def test_the_loop_of_a_thread_that_has_ended_is_closed():
-    async def running_loop():
-        return asyncio.get_running_loop()
-
-    loops = []
-    for _ in range(2):
-        thread = threading.Thread(target=lambda: loops.append(aio.run(running_loop())))
-        thread.start()
-        thread.join()
-    assert [loop.is_closed() for loop in loops] == [True, False]

@@ -113,7 +113,8 @@ def test_every_patch_is_made_through_the_table_of_hooks():
     nodes = [node for module in MODULES for node in nodes_of(module)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     stored = [a for a in attributes if isinstance(a.ctx, ast.Store) and not is_self(a.value)]
-    assigned = {a.attr for a in stored if ast.unparse(a) != "run.flush"}  # which is not the pool's
+    namesakes = "run.flush", "properties[name].lock"  # not the pool's, nor a log handler's
+    assigned = {a.attr for a in stored if ast.unparse(a) not in namesakes}
     assert not assigned & names
     used = {a.attr for a in attributes if getattr(a.value, "id", None) == "hooks"}
     assert used == {name for name, value in vars(hooks).items() if isinstance(value, hooks.Hook)}

@@ -27,6 +27,7 @@ POLICIES = [
         (Status.REJECTED, None, Action.REJECT),
         (Status.REQUEUED, None, Action.REQUEUE),
         (Status.UNRECORDED, None, Action.REQUEUE),
+        (Status.POSTPONED, None, Action.REQUEUE),
         (Status.FAILED, None, Action.DEAD_LETTER),
         (Status.MARKED_FAILED, None, Action.DEAD_LETTER),
         (Status.INVALID, None, Action.DEAD_LETTER),
@@ -55,6 +56,7 @@ def test_the_defaults(status, crashes, action):
         ({"acks_late": False}, Status.CRASHED, Crashes(1), "failed dead letter"),
         ({"acks_late": False}, Status.REQUEUED, None, "requeued requeue"),
         ({"acks_late": False}, Status.UNRECORDED, None, "unrecorded ack"),
+        ({"acks_late": False}, Status.POSTPONED, None, "postponed requeue"),
         ({"reruns_in_place": True}, Status.UNRECORDED, None, "unrecorded rerun"),
         ({"retry_on_worker_lost": True}, Status.CRASHED, Crashes(1, 1), "retried ack"),
         (

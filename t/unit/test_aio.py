@@ -1,0 +1,203 @@
+"""The process's event loop, and lifespans."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+from celery import Celery, current_task
+from celery.exceptions import ImproperlyConfigured
+
+from celery_batches import Batches
+from celery_batches.run import aio, lifespan
+from celery_batches.testing import fake_worker, make_request, run_batch
+
+
+@pytest.fixture
+def app():
+    with Celery(broker="memory://", backend="cache+memory://", set_as_current=False) as app:
+        yield app
+    lifespan.leave_all()
+
+
+@pytest.fixture
+def batches(app):
+    return partial(app.task, base=Batches, shared=False, bind=True, flush_every=1)
+
+
+async def running_loop():
+    return asyncio.get_running_loop()
+
+
+def test_overlapping_bodies_and_their_tasks_see_their_own_batch(batches):
+    variable = contextvars.ContextVar("variable")
+    arrived = []
+
+    @batches()
+    async def task(self, requests):
+        async def look():
+            arrived.append(asyncio.get_running_loop())
+            while len(arrived) < 2:
+                await asyncio.sleep(0)
+            return self.request.id, current_task.request.id, variable.get()
+
+        return await asyncio.create_task(look())
+
+    def call(id):
+        variable.set(id)
+        return task.apply(task_id=id).result
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(call, "ab")) == [("a",) * 3, ("b",) * 3]
+    assert arrived[0] is arrived[1]
+
+
+def test_only_a_failed_body_takes_its_tasks_with_it(app):
+    tasks = []
+
+    async def spawn(depth):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            if depth:  # even one that is started while its parent is being cancelled
+                tasks.append(asyncio.create_task(spawn(depth - 1)))
+
+    async def body(error, depth):
+        tasks.append(asyncio.create_task(spawn(depth)))
+        await asyncio.sleep(0)
+        if error:
+            raise error
+
+    aio.run(app, body(None, 0))
+    with pytest.raises(KeyError):
+        aio.run(app, body(KeyError, 1))
+    assert [task.cancelled() for task in tasks] == [False, True, True]
+    tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [(SystemExit,) * 2, (KeyboardInterrupt,) * 2, (asyncio.CancelledError, RuntimeError)],
+)
+def test_no_error_ends_the_loop(app, raised, seen):
+    async def body():
+        raise raised
+
+    loop = aio.run(app, running_loop())
+    with pytest.raises(seen):
+        aio.run(app, body())
+    assert aio.run(app, running_loop()) is loop
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_has_its_own_loop(app):
+    loop = aio.run(app, running_loop())
+    if not (pid := os.fork()):
+        try:
+            os._exit(aio.run(app, running_loop()) is loop)
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_the_waiter_runs_what_is_deferred_at_once_and_in_order(app, caplog):
+    calls = []
+    ran = threading.Event()
+
+    def note(number):
+        return aio.defer(lambda: calls.append((number, threading.get_ident())))
+
+    async def body():
+        assert aio.defer(lambda: 1 / 0)
+        assert aio.defer(ran.set)
+        assert await asyncio.to_thread(ran.wait, 60)
+        assert await asyncio.to_thread(note, 0)
+        assert all(map(note, range(1, 1000)))
+        raise KeyError(contextvars.copy_context())
+
+    with pytest.raises(KeyError) as caught:
+        aio.run(app, body())
+    assert not note("outside")
+    assert not caught.value.args[0].run(note, "late")
+    assert calls == [(number, threading.get_ident()) for number in range(1000)]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_tasks_share_a_lifespan_which_one_asyncio_task_enters_and_leaves(app, batches):
+    holders = []
+
+    @contextlib.asynccontextmanager
+    async def model(given):
+        holders.append(asyncio.current_task())
+        yield given, bool(current_task)
+        holders.append(asyncio.current_task())
+
+    first = batches(name="first", lifespan=model)(lambda self, requests: self.lifespan_state)
+
+    @batches(lifespan=model)
+    async def second(self, requests):
+        requests[0].succeed(self.lifespan_state)
+
+    with pytest.raises(AttributeError, match="entered no lifespan"):
+        first.lifespan_state  # noqa: B018
+    assert first.apply().result == run_batch(second, [make_request()])[0].value == (app, False)
+    lifespan.leave_all()
+    assert holders == [holders[0]] * 2
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_a_lifespan_that_fails_blames_no_request_and_is_tried_again(app, batches, error, caplog):
+    started = []
+
+    @contextlib.asynccontextmanager
+    async def model():
+        if len(started) < 4:
+            started.append(asyncio.create_task(asyncio.Event().wait()))
+            raise error("no model")
+        yield
+
+    @batches(lifespan=model, isolate_failures=True, autoretry_for=(Exception,))
+    async def task(self, requests):
+        app.backend.mark_as_done(requests[0].id, requests[0].retries)
+
+    with pytest.raises((OSError, RuntimeError), match="no model"):
+        task.apply()
+    caplog.clear()
+    with fake_worker(task) as worker:
+        result = task.delay()
+        for seconds, tries in (0.5, 2), (0.5, 3), (1.5, 3), (0.5, 4):
+            worker.advance(seconds)
+            assert (len(started), result.state) == (tries, "PENDING")
+        worker.advance(4)
+        assert (result.get(), worker.dead_letters) == (0, [])
+    assert all(each.cancelled() for each in started)
+    assert caplog.text.count("will run later") == 3
+
+
+def test_the_wait_for_a_lifespan_to_end_is_bounded(batches, monkeypatch, caplog):
+    released = threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def stuck():
+        yield
+        released.wait(60)
+
+    batches(name="task", lifespan=stuck)(lambda self, requests: None).apply()
+    monkeypatch.setattr(lifespan, "PATIENCE", 0)
+    lifespan.leave_all()
+    released.set()
+    assert "has not ended" in caplog.text
+
+
+async def undecorated():
+    yield
+
+
+@pytest.mark.parametrize("bad", [undecorated, contextlib.nullcontext(), lambda a, b, c: None])
+def test_what_is_no_lifespan_is_refused(batches, bad):
+    with pytest.raises(ImproperlyConfigured, match="lifespan must be"):
+        batches(name="task", lifespan=bad)(lambda self, requests: None).apply()
