@@ -49,8 +49,11 @@ def _work(calls: Any) -> None:
         call()
         del call  # or it would keep what it has worked on alive
     calls.put(None)  # for the next thread
-    if detect_environment() == "gevent":  # a hub keeps its descriptors after its thread has ended
+    # A hub would keep its descriptors after its thread has ended.
+    if detect_environment() == "gevent":
         sys.modules["gevent"].get_hub().destroy(destroy_loop=True)
+    else:
+        sys.modules["eventlet.hubs"].get_hub().abort(wait=True)
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -35,7 +35,7 @@ def test_a_process_has_one_loop_and_one_lifespan(cluster, backend, pool, slots, 
     assert len({(run["pid"], run["thread"], run["loop"]) for run in runs}) == processes
     cluster.assert_nothing_left()
 
-    worker.process.kill("SIGTERM")
+    worker.kill("SIGTERM")
     worker.wait()
     assert len(cluster.ledger.read("entering")) == processes
     assert len(cluster.ledger.read("left", alive=True)) == processes
@@ -67,10 +67,10 @@ def test_a_body_that_is_handed_back_is_cancelled(cluster, pool):
     worker = cluster.worker(module=MODULE, pool=pool, batch=options)
     cluster.send("batch", [1], do="hang")
     cluster.wait(1, "start")
-    worker.process.kill("SIGTERM")
+    worker.kill("SIGTERM")
     worker.wait()
     assert cluster.numbers("interrupted") == cluster.numbers("orphan") == [1]
-    assert cluster.broker.ready(cluster.queue) == 1
+    assert cluster.broker.depth(cluster.queue) == 1
 
 
 def test_a_failed_lifespan_loses_no_acked_request_and_a_recycled_process_leaves_its_own(cluster):

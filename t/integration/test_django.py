@@ -91,8 +91,11 @@ def test_a_timed_out_run_is_recorded_after_postgres_drops_an_idle_connection(
     cluster.assert_nothing_left()
 
 
-def test_an_async_body_recovers_once_postgres_drops_its_connection(cluster, postgres, on_postgres):
-    worker = cluster.worker(module=MODULE)
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_an_async_body_recovers_once_postgres_drops_its_connection(
+    cluster, postgres, on_postgres, pool
+):
+    worker = cluster.worker(module=MODULE, pool=pool)
     for number in range(3):
         cluster.send("awaiting", [number])
         assert cluster.wait(number + 1) == list(range(number + 1))

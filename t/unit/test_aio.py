@@ -29,6 +29,10 @@ def batches(app):
     return partial(app.task, base=Batches, shared=False, bind=True, flush_every=1)
 
 
+def read_state(self, requests):
+    return self.lifespan_state
+
+
 async def running_loop():
     return asyncio.get_running_loop()
 
@@ -133,10 +137,10 @@ def test_tasks_share_a_lifespan_which_one_asyncio_task_enters_and_leaves(app, ba
     @contextlib.asynccontextmanager
     async def model(given):
         holders.append(asyncio.current_task())
-        yield given, bool(current_task)
+        yield given is app, bool(current_task)
         holders.append(asyncio.current_task())
 
-    first = batches(name="first", lifespan=model)(lambda self, requests: self.lifespan_state)
+    first = batches(name="first", lifespan=model)(read_state)
 
     @batches(lifespan=model)
     async def second(self, requests):
@@ -144,7 +148,7 @@ def test_tasks_share_a_lifespan_which_one_asyncio_task_enters_and_leaves(app, ba
 
     with pytest.raises(AttributeError, match="entered no lifespan"):
         first.lifespan_state  # noqa: B018
-    assert first.apply().result == run_batch(second, [make_request()])[0].value == (app, False)
+    assert first.apply().result == run_batch(second, [make_request()])[0].value == (True, False)
     lifespan.leave_all()
     assert holders == [holders[0]] * 2
 
@@ -186,7 +190,7 @@ def test_the_wait_for_a_lifespan_to_end_is_bounded(batches, monkeypatch, caplog)
         yield
         released.wait(60)
 
-    batches(name="task", lifespan=stuck)(lambda self, requests: None).apply()
+    batches(name="task", lifespan=stuck)(read_state).apply()
     monkeypatch.setattr(lifespan, "PATIENCE", 0)
     lifespan.leave_all()
     released.set()
@@ -200,4 +204,4 @@ async def undecorated():
 @pytest.mark.parametrize("bad", [undecorated, contextlib.nullcontext(), lambda a, b, c: None])
 def test_what_is_no_lifespan_is_refused(batches, bad):
     with pytest.raises(ImproperlyConfigured, match="lifespan must be"):
-        batches(name="task", lifespan=bad)(lambda self, requests: None).apply()
+        batches(name="task", lifespan=bad)(read_state).apply()

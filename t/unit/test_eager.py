@@ -256,8 +256,7 @@ def test_an_async_body_may_call_another_eagerly_but_only_from_a_thread(batches):
     async def task(self, requests):
         [depth] = requests[0].args
         await asyncio.sleep(0)
-        with pytest.raises(RuntimeError, match="to_thread"):
-            task.delay(0).get()
+        assert "to_thread" in str(task.delay(0).result)
         below = depth and (await asyncio.to_thread(task.delay, depth - 1)).result
         assert self.request.id == requests[0].id
         return depth + below
