@@ -9,7 +9,7 @@ from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
 from .publishing import publish
 from .recovery import many_etas, renewal, takeover
-from .serving import serve
+from .serving import in_process, one_slow, serve
 from .throughput import backlog, idle, spread, trickle
 
 
@@ -56,11 +56,10 @@ def pair(measure, **arguments):
     return [Trial(c, c, partial(measure, **arguments)) for c in (OURS, BASELINE)]
 
 
-def serving(callers, batched, ordinary):
-    return [
-        Trial(contender, contender, partial(serve, count=count, callers=callers))
-        for contender, count in [(OURS, batched), (ORDINARY, ordinary)]
-    ]
+def serving(callers, count):
+    load = {"count": count, "callers": callers}
+    served = [Trial(c, c, partial(serve, **load)) for c in (OURS, ORDINARY)]
+    return [*served, ours("in process", in_process, **load)]
 
 
 REDIS = (20_000, 2_500, 1_000)
@@ -290,12 +289,26 @@ PUBLISHING = Table(
 
 SERVING = Table(
     "Serving",
-    "``examples/serving.py`` without HTTP, on ``-P threads -c 1``. The model takes 10 ms and 0.2 "
-    "ms a text. Each caller sends its next call when it has the last one's result.",
+    "Coroutines in one process, each of which awaits ``call()`` again when it has its result, with "
+    "Redis as broker and backend. The model is all-MiniLM-L6-v2, in ONNX on one core and ``-P "
+    "threads -c 1``, with batches of up to 50 and texts of 2 to 100 words. The ordinary task has "
+    'the same callers, and "in process" is the same batching with no Celery. In the last case an '
+    "async body on ``-P threads -c 8`` waits 200 ms for each request and 3 s for one more "
+    "caller's, which is left out of the figures.",
     ("count", "p50", "p99", "rate"),
     cases=[
-        Case("serving-1", "1 caller", serving(1, 100, 100)),
-        Case("serving-64", "64 callers", serving(64, 3_200, 192)),
+        Case("serving-1", "Model, 1 caller", serving(1, 300)),
+        Case("serving-100", "Model, 100 callers", serving(100, 1_500)),
+        Case(
+            "serving-trivial",
+            "No model, 500 callers",
+            [ours(OURS, serve, count=20_000, callers=500, body="echo")],
+        ),
+        Case(
+            "serving-slow",
+            "One slow call, 49 callers",
+            [ours(OURS, one_slow, count=980, callers=49)],
+        ),
     ],
 )
 

@@ -1,45 +1,121 @@
-"""How long a service's callers wait for inference, batched and not."""
+"""How long a service's callers wait for their results, batched and not."""
 
 import asyncio
-import importlib
-import os
+import random
 import statistics
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+from celery_batches import Batches
+from t.harness.settings import make_app
+
+from . import serving_tasks
 from .lab import ORDINARY
 
-MODULE = "benchmarks.serving_tasks"
+WORDS = "how do I reset the password of my account when an order was shipped late to a new city"
+SIZE = 50
 
 
-def serve(lab, contender, count, callers):
-    each = max(1, lab.scaled(count) // callers)
+def texts(count):
+    """Mostly queries, and some passages: from 2 to 100 words, with a median of 7."""
+    chance = random.Random(0)
+    lengths = (min(100, 2 + int(chance.lognormvariate(1.7, 0.8))) for _ in range(count))
+    return [" ".join(chance.choices(WORDS.split(), k=length)) for length in lengths]
+
+
+@contextmanager
+def _calling(lab, contender, body, concurrency=1):
+    """Start a worker, and give the coroutine function that calls it."""
     with lab.run(contender) as run:
-        os.environ["REDIS_URL"] = run.broker.url
-        for name in MODULE, "examples", "examples.serving":  # the last run has closed its pool
-            sys.modules.pop(name, None)
-        tasks = importlib.import_module(MODULE)
-        worker = run.cluster.worker("--loglevel=WARNING", module=MODULE, pool="threads", wait=False)
-        task = tasks.score_one if contender == ORDINARY else tasks.serving.score
-        waits, seconds = asyncio.run(_call(tasks.serving.results, task, callers, each))
+        cluster = run.cluster
+        cluster.configure(result_backend=run.broker.url)
+        worker = cluster.worker(
+            "--loglevel=WARNING",
+            module=serving_tasks.__name__,
+            pool="threads",
+            concurrency=concurrency,
+            wait=False,
+        )
+        app = serving_tasks.define(make_app(cluster.conf, cluster.queues))
+        task = app.tasks[body]
+        if contender == ORDINARY:
+            # The worker has an ordinary task of this name. The callers are the same for both.
+            task = app.task(name=f"{body}-one-call", base=Batches, shared=False)(lambda _: None)
+            task.name = f"{body}-one"
+        yield lambda text: task.call(text, timeout=120)
         worker.teardown()
-        percentiles = statistics.quantiles(waits, n=100, method="inclusive")
-        figures = {"count": len(waits), "rate": len(waits) / seconds}
-        return {**figures, "p50": percentiles[49], "p99": percentiles[98]}
 
 
-async def _call(results, task, callers, each):
+def serve(lab, contender, count, callers, body="embed"):
+    with _calling(lab, contender, body) as call:
+        return asyncio.run(_measure(call, texts(lab.scaled(count, callers)), callers))
+
+
+def in_process(lab, contender, count, callers):
+    """The limit: the same batches, with no broker, no serializer and no other process."""
+
+    async def main():
+        queue = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        async def call(text):
+            queue.put_nowait((text, future := loop.create_future()))
+            return await future
+
+        async def work(thread):
+            while True:
+                batch = [await queue.get()]
+                batch += [queue.get_nowait() for _ in range(min(SIZE - 1, queue.qsize()))]
+                given = [text for text, _ in batch]
+                results = await loop.run_in_executor(thread, serving_tasks.embed, given)
+                for (_, future), result in zip(batch, results, strict=True):
+                    future.set_result(result)
+
+        serving_tasks.model()  # An error here would otherwise leave the callers waiting.
+        with ThreadPoolExecutor(1) as thread:
+            worker = asyncio.create_task(work(thread))
+            try:
+                return await _measure(call, texts(lab.scaled(count, callers)), callers)
+            finally:
+                worker.cancel()
+
+    return asyncio.run(main())
+
+
+def one_slow(lab, contender, count, callers):
+    """One caller makes calls of 3 s beside the others, whose figures these are."""
+
+    async def main(call):
+        async def slowly():
+            while True:
+                await call("slow")
+
+        await call("")
+        slow = asyncio.create_task(slowly())
+        try:
+            return await _measure(call, texts(lab.scaled(count, callers)), callers, warm=False)
+        finally:
+            slow.cancel()
+
+    with _calling(lab, contender, "remote", concurrency=8) as call:
+        return asyncio.run(main(call))
+
+
+async def _measure(call, texts, callers, warm=True):
     waits = []
 
-    async def caller(length):
-        for _ in range(each):
+    async def caller(own):
+        for text in own:
             began = time.monotonic()
-            meta = await results.call(task, {"text": "x" * length})
-            assert meta["result"] == length, meta
+            answered, _ = await call(text)
             waits.append(1000 * (time.monotonic() - began))
+            assert answered == text
 
-    async with results.listen():
-        await results.call(task, {"text": ""})  # until the worker has started, and has its model
-        start = time.monotonic()
-        await asyncio.gather(*map(caller, range(callers)))
-        return waits, time.monotonic() - start
+    if warm:
+        await call("")  # until the worker has started, and has its model
+    start = time.monotonic()
+    await asyncio.gather(*(caller(texts[n::callers]) for n in range(callers)))
+    figures = {"count": len(waits), "rate": len(waits) / (time.monotonic() - start)}
+    percentiles = statistics.quantiles(waits * 2, n=100, method="inclusive")  # It needs two.
+    return {**figures, "p50": percentiles[49], "p99": percentiles[98]}

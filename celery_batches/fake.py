@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import builtins
 import contextlib
 import math
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ from kombu import Connection
 from kombu.compression import decompress
 from kombu.serialization import prepare_accept_content
 
+from .client import calls
 from .client.dead_letters import Letter
 from .client.dead_letters import connection as letter_queues
 from .client.dead_letters.memory import MemoryQueue
@@ -43,6 +46,8 @@ from .worker.tasks import config_of
 
 #: Sums of seconds are not exact.
 _SLACK = 1e-6
+#: The real seconds that other coroutines get to join a batch, before a caller moves the clock.
+_TURN = 0.01
 
 
 @dataclass
@@ -91,6 +96,26 @@ class FakeWorker:
             clock.now = max(clock.now, when)
             self._work()
         clock.now = max(clock.now, end)
+
+    async def wait_for(self, result: Any, timeout: float | None) -> None:
+        """Move the clock until a call has its result, as ``await task.call()`` does."""
+        if self._working:
+            raise RuntimeError(
+                "fake_worker runs one batch at a time, so a body cannot await a call"
+            )
+        clock = self._clock
+        end = clock.now + (timeout or math.inf)
+        while not result.ready():
+            await asyncio.sleep(_TURN)
+            self.advance()
+            if result.ready():
+                return
+            when = min(self._engine.next_look(), end)
+            if when == math.inf or clock.now >= end:
+                # A request expires only once its time has passed.
+                self.advance(2 * _SLACK)
+                raise builtins.TimeoutError(f"{result.id} is still {result.state}")
+            self.advance(max(when - clock.now, 0))
 
     def pause(self, task: Any, key: object = None) -> None:
         """Do ``control batches_pause``, for a task or for one of its keys."""
@@ -290,6 +315,7 @@ def fake_worker(task: Any, *others: Any) -> Iterator[FakeWorker]:
         stack.enter_context(mock.patch.multiple(app, send_task=send, now=worker.now))
         stack.enter_context(mock.patch.dict(app.conf.changes, not_eager))
         stack.enter_context(mock.patch.object(app.control, "broadcast", refuse))
+        stack.enter_context(mock.patch.dict(calls.fakes, {app: worker.wait_for}))
         letters = contextlib.nullcontext(MemoryQueue(worker.letters, worker.receive))
         stack.enter_context(mock.patch.object(letter_queues, "open_queue", lambda task: letters))
         yield worker

@@ -11,9 +11,10 @@ from celery import Task
 from celery.app.task import Context
 from celery.exceptions import ImproperlyConfigured, Retry
 
+from .client import calls as awaited
 from .client import dead_letters
 from .client.dead_letters import DeadLetter, Filter
-from .client.publishing import publish_many
+from .client.publishing import Call, Dumped, publish_each, publish_many
 from .client.routing import Router
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
@@ -225,6 +226,18 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         request = next((request for request in requests if request.id == task_id), batch)
         self.backend.store_result(task_id, meta, state, request=request, **kwargs)
 
+    async def call(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+        """Send a call as ``delay`` does, and return its result or raise its error.
+
+        It never blocks the event loop. After ``timeout`` seconds it raises the built-in
+        ``TimeoutError``, and the request expires if it has not begun. See :doc:`serving`.
+        """
+        return await awaited.call(self, self._publish_each, args, kwargs, timeout)
+
+    async def send(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Do ``delay`` without blocking the event loop, and return the ``AsyncResult``."""
+        return await awaited.send(self, self._publish_each, args, kwargs)
+
     def delay_many(self, calls: Iterable[Sequence[Any]]) -> list[Any]:
         """Do ``delay(*args)`` for each tuple of arguments, and return the results.
 
@@ -251,10 +264,16 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         _on_commit(functools.partial(self.apply_many, list(calls), **options))
 
     def _publish_many(self, calls: Iterable[tuple[Any, Any]], options: dict[str, Any]) -> list[Any]:
+        return publish_many(self, calls, options, self._stock_dumped(), self._route)
+
+    def _publish_each(self, producer: Any, calls: list[Call]) -> list[Any]:
+        return publish_each(self, self._stock_dumped(), self._route, producer, calls)
+
+    def _stock_dumped(self) -> Dumped | None:
         # A bulk send goes past ``apply_async``, which it may do only if nobody has overridden that.
         owners = [each for each in (self, *type(self).__mro__) if "apply_async" in vars(each)]
         stock = all(each is not self and each.__module__.startswith(_OURS) for each in owners)
-        return publish_many(self, calls, options, self._dumped if stock else None, self._route)
+        return self._dumped if stock else None
 
     def _dumped(self, args: Any) -> Any:
         """Return a call's arguments as they are sent."""

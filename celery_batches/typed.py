@@ -33,6 +33,12 @@ class BatchTask(Batches, Generic[T]):
     def delay(self, payload: T, /) -> Any:
         return self.apply_async((payload,))
 
+    async def call(self, payload: T, /, *, timeout: float | None = None) -> Any:  # type: ignore[override]
+        return await super().call(payload, timeout=timeout)
+
+    async def send(self, payload: T, /) -> Any:  # type: ignore[override]
+        return await super().send(payload)
+
     def apply_async(self, args: Any = None, *more: Any, **options: Any) -> Any:
         return super().apply_async(self._dumped(args), *more, **options)
 

@@ -9,7 +9,8 @@ go by itself, and then that code goes on once the broker has confirmed it.
 
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable
-from typing import Any
+from contextvars import Context
+from typing import Any, NamedTuple
 
 from amqp.exceptions import MessageNacked
 from celery import signals, uuid
@@ -20,7 +21,11 @@ from kombu.serialization import dumps
 
 from ..brokers.sending import Outgoing, giving_up_after, send
 from ..compat.producer import collect, is_plain_call, repr_options, result_class_like, timeout_in
+from ..compat.results import not_subscribing
 from ..core.chunks import CHUNK, CHUNK_BYTES
+
+Dumped = Callable[[Any], Any]
+Router = Callable[[Any, Any, dict[str, Any]], dict[str, Any]]
 
 
 class PublishError(OperationalError):  # type: ignore[misc]
@@ -38,8 +43,8 @@ def publish_many(
     task: Any,
     calls: Iterable[tuple[Any, Any]],
     options: dict[str, Any],
-    dumped: Callable[[Any], Any] | None,
-    route: Callable[[Any, Any, dict[str, Any]], dict[str, Any]],
+    dumped: Dumped | None,
+    route: Router,
 ) -> list[Any]:
     """``dumped`` and ``route`` do to a call's arguments and options all that the task's
     ``apply_async`` does, unless that is not known."""
@@ -50,20 +55,10 @@ def publish_many(
     if connection := options.pop("connection", None):  # Celery would pass our producer over for it
         given = app.amqp.Producer(connection, auto_declare=False)
     with app.producer_or_acquire(given) as producer:
-        singly = dumped is None or bool(signals.after_task_publish.receivers)
-        publisher = _Publisher(task, producer, options, singly)
-        copies = dumped is not None and is_plain_call(task, options)
-        is_routed = bool(task.partitions)
+        publisher = _Publisher(task, producer, dumped, route, is_plain_call(task, options))
         try:
             for args, kwargs in calls:
-                place = None
-                if dumped and copies:
-                    args = dumped(args)
-                    place = _place(route(args, kwargs, options)) if is_routed else None
-                if copies and place in publisher.templates:
-                    publisher.add_copy(args, kwargs, publisher.templates[place])
-                else:
-                    publisher.add(args, kwargs, place)
+                publisher.add(args, kwargs, options)
                 if len(publisher.waiting) >= CHUNK or publisher.size > CHUNK_BYTES:
                     publisher.flush()
         finally:  # the calls before a bad one are sent
@@ -71,19 +66,65 @@ def publish_many(
     return publisher.results
 
 
-def _place(route: dict[str, Any]) -> Hashable:
-    return route.get("routing_key"), route.get("MessageGroupId")
+class Call(NamedTuple):
+    """One of several calls that have different callers."""
+
+    id: str
+    args: Any
+    kwargs: Any
+    #: The caller's context variables, in which tracing libraries find the parent span.
+    context: Context
+    #: Calls can be copies of one message only if they have this same dict.
+    options: dict[str, Any]
+
+
+def publish_each(
+    task: Any, dumped: Dumped | None, route: Router, producer: Any, calls: list[Call]
+) -> list[Any]:
+    """Return each call's result, or its error. A bad call does not stop those after it."""
+    publisher = _Publisher(task, producer, dumped, route, is_plain_call(task, {}))
+    outcomes: list[Any] = []
+    #: For each of the publisher's positions, the call's place among ``outcomes``.
+    places = []
+    try:
+        with not_subscribing(task.app.backend):
+            for id, args, kwargs, context, options in calls:
+                try:
+                    context.run(publisher.add, args, kwargs, options, id)
+                except PublishError:
+                    raise
+                except Exception as exc:
+                    outcomes.append(exc)
+                    continue
+                places.append(len(outcomes))
+                outcomes.append(publisher.results[-1])
+                if publisher.size > CHUNK_BYTES:
+                    publisher.flush()
+        publisher.flush()
+    except PublishError as error:
+        failure = OperationalError(f"{task.name} may not have been sent: {error.__cause__!r}")
+        failure.__cause__ = error.__cause__
+        for position, place in enumerate(places):
+            outcomes[place] = error.sent.get(position, failure)
+        outcomes += [failure] * (len(calls) - len(outcomes))
+    return outcomes
 
 
 class _Publisher:
-    def __init__(self, task: Any, producer: Any, options: dict[str, Any], singly: bool) -> None:
-        self._singly = singly
-        self._task, self._producer, self._options = task, producer, options
+    def __init__(
+        self, task: Any, producer: Any, dumped: Dumped | None, route: Router, is_plain: bool
+    ) -> None:
+        self._singly = dumped is None or bool(signals.after_task_publish.receivers)
+        self._task = task
+        self._producer = producer
+        #: This is ``None`` if no call may be a copy of another.
+        self._dumped = dumped if is_plain else None
+        self._route = route if task.partitions else None
         self.results: list[Any] = []
         #: The messages that have yet to be sent, each with its call's position.
         self.waiting: list[tuple[int, Outgoing]] = []
         self.size = 0
-        #: A message that Celery has built, for each partition that the chunk goes to.
+        #: A message that Celery has built, for each partition and set of options in the chunk.
         self.templates: dict[Hashable, Outgoing] = {}
         self._result_class: Any = None
         self._backend, self._parent = task.backend, task.app.current_worker_task
@@ -91,7 +132,18 @@ class _Publisher:
         self._args_repr = functools.partial(saferepr, maxlen=args, **levels)
         self._kwargs_repr = functools.partial(saferepr, maxlen=kwargs, **levels)
 
-    def add(self, args: Any, kwargs: Any, place: Hashable) -> None:
+    def add(self, args: Any, kwargs: Any, options: dict[str, Any], task_id: str = "") -> None:
+        place = None
+        if self._dumped:
+            args = self._dumped(args)
+            route = self._route(args, kwargs, options) if self._route else {}
+            place = id(options), route.get("routing_key"), route.get("MessageGroupId")
+            if like := self.templates.get(place):
+                self._copy(args, kwargs, like, task_id or uuid())
+                return
+        self._build(args, kwargs, {**options, "task_id": task_id} if task_id else options, place)
+
+    def _build(self, args: Any, kwargs: Any, options: dict[str, Any], place: Hashable) -> None:
         producer = self._producer
         position = len(self.results)
         failed: list[Outgoing] = []
@@ -104,9 +156,9 @@ class _Publisher:
         try:
             with (
                 collect(producer, send_now if self._singly else None) as built,
-                giving_up_after(timeout_in(self._options), producer),
+                giving_up_after(timeout_in(options), producer),
             ):
-                result = self._task.apply_async(args, kwargs, producer=producer, **self._options)
+                result = self._task.apply_async(args, kwargs, producer=producer, **options)
         except Exception as exc:
             if not (failed or isinstance(exc, (OperationalError, MessageNacked))):
                 raise
@@ -122,9 +174,8 @@ class _Publisher:
                 self.templates[place] = built[0]
         self.results.append(result)
 
-    def add_copy(self, args: Any, kwargs: Any, like: Outgoing) -> None:
+    def _copy(self, args: Any, kwargs: Any, like: Outgoing, id: str) -> None:
         first = self.results[-1]
-        id = uuid()
         body = dumps((args, kwargs or {}, like.payload[2]), like.serializer)[2]
         if compression := like.headers.get("compression"):
             body = compress(body, compression)[0]

@@ -100,6 +100,7 @@ STORE_RESULT = Hook("backend.store_result", "See what a body stores, and what is
 COUNT_IN_CHORD = Hook("backend.on_chord_part_return", "See what is refused")
 MARK_AS_RETRY = Hook("backend.mark_as_retry", "See that Celery has published a retry")
 ACQUIRE_PRODUCER = Hook("app.producer_or_acquire", "Confirm what is published before an ack")
+ON_TASK_CALL = Hook("backend.on_task_call", "``call``, ``send``: do not subscribe to each result")
 PUBLISH = Hook("producer.publish", "``delay_many``: see what a message is made from")
 SEND = Hook("producer._publish", "``delay_many``: collect messages, to send them together")
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")

@@ -6,12 +6,11 @@ import os
 import re
 import subprocess
 import sys
-import threading
 import urllib.request
 
 import pytest
 
-from t.harness.process import ROOT, free_port, wait_for
+from t.harness.process import ROOT, LocalProcess, free_port, listening, wait_for
 
 
 def output_of(name, *arguments):
@@ -164,26 +163,28 @@ def test_one_port_has_the_metrics_that_the_manual_scales_by_and_the_probe_sees_l
     assert subprocess.run(["sh", "-c", probe]).returncode == 1
 
 
-def test_the_service_awaits_batched_inference_without_a_thread_for_each_caller(cluster, example):
+def test_the_service_awaits_batched_inference_over_http(cluster, example):
     import httpx
 
-    serving = example("serving")
     worker = cluster.worker(module="examples.serving", pool="threads")
+    port = free_port()
+    command = [sys.executable, "-m", "uvicorn", "examples.serving:api", "--port", port]
+    command += ["--host", "127.0.0.1"]
+    server = LocalProcess("api", command, cluster.folder, ready=lambda: listening(port))
 
     async def ask():
-        transport = httpx.ASGITransport(serving.api)
-        async with serving.results.listen(), httpx.AsyncClient(transport=transport) as client:
-            threads = threading.active_count()
-            calls = [client.post("http://api/score", json={"text": "x" * n}) for n in range(100)]
+        async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+            url = f"http://127.0.0.1:{port}/score"
             worker.kill("SIGSTOP")  # or the size of a batch depends on how fast the calls are sent
-            replies = asyncio.gather(*calls)
-            while len(serving.results.waiting) < 100 and not replies.done():
-                await asyncio.sleep(0)
+            replies = asyncio.gather(*(client.post(url, json={"text": "x" * n}) for n in range(70)))
+            await asyncio.to_thread(wait_for, lambda: cluster.broker.depth("celery") >= 69)
             worker.kill("SIGCONT")
-            return [reply.json() for reply in await replies], threading.active_count() - threads
+            return [reply.json() for reply in await replies]
 
-    scores, more_threads = asyncio.run(ask())
-    assert scores == list(range(100))
-    assert more_threads < 3
+    try:
+        server.start().ready()
+        assert asyncio.run(ask()) == list(range(70))
+    finally:
+        server.teardown()
     assert worker.logs().count("loading the model") == 1
     worker.wait_for_log("size 64, flushed by")

@@ -1,0 +1,224 @@
+"""``await task.call(...)`` and ``await task.send(...)``, with real workers."""
+
+import asyncio
+import contextvars
+import gc
+import multiprocessing
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from celery import signals
+from celery.app.task import Context
+from celery.exceptions import ImproperlyConfigured, TaskRevokedError
+from kombu.exceptions import EncodeError, OperationalError
+
+from celery_batches import Batches
+from celery_batches.client import calls
+from celery_batches.compat.tasks import as_current_task
+from t.harness.process import PATIENCE, wait_for
+from t.harness.proxy import Proxy
+
+AT_ONCE = {"flush_every": 100, "flush_interval": 0}
+
+
+def our_threads():
+    return {t for t in threading.enumerate() if t.name in ("batches-sender", "batches-listener")}
+
+
+@pytest.fixture
+def define(cluster, monkeypatch):
+    """Gives the caller's side of the workers' task, and checks that its calls leave nothing."""
+    monkeypatch.setattr(calls, "IDLE", 0.5)
+    before = our_threads()
+    yield lambda **options: cluster.app.task(name="batch", base=Batches, shared=False, **options)(
+        lambda requests: None
+    )
+    for caller in cluster.app.batches_callers.values():
+        assert (caller.waiting, caller.unsent) == ({}, {})
+    wait_for(lambda: our_threads() <= before, "the threads to end")
+
+
+async def until(condition):
+    await asyncio.to_thread(wait_for, condition)
+
+
+def ask(task, number, **options):
+    return task.call(number, **{"do": "succeed", "timeout": PATIENCE, **options})
+
+
+@pytest.mark.parametrize(
+    ("broker", "results"),
+    [
+        pytest.param("redis", "redis", marks=pytest.mark.core),
+        pytest.param("rabbitmq", "rpc://", marks=pytest.mark.core),
+        ("redis", "db+sqlite:///{}/results.db"),
+        ("redis", "file://{}"),
+    ],
+)
+def test_each_caller_gets_its_own_result_or_error_on_any_loop(cluster, define, results):
+    cluster.configure(
+        result_backend=cluster.broker.url if results == "redis" else results.format(cluster.folder),
+        result_backend_transport_options={"global_keyprefix": "[a]*:"},
+    )
+    task = define()
+    cluster.worker(batch=AT_ONCE)
+
+    async def main(first):
+        odd = ask(task, 7, do="fail"), ask(task, object())
+        return await asyncio.gather(
+            *odd, *(ask(task, n) for n in range(first, first + 20)), return_exceptions=True
+        )
+
+    with ThreadPoolExecutor() as threads:
+        answers = list(threads.map(lambda first: asyncio.run(main(first)), (0, 100)))
+    for first, (failed, unsendable, *values) in zip((0, 100), answers, strict=True):
+        assert values == [2 * n for n in range(first, first + 20)]
+        assert (repr(failed), type(unsendable)) == ("ValueError('bad 7')", EncodeError)
+    assert asyncio.run(task.send(21, do="succeed")).get(timeout=PATIENCE) == 42
+    gc.collect()  # while the backend is still there
+
+
+def test_calls_share_a_push_and_a_subscription_and_those_that_timed_out_do_not_run(
+    cluster, backend, define
+):
+    task = define()
+    redis = cluster.broker.client
+    redis.config_resetstat()
+
+    async def main():
+        late = [ask(task, n, timeout=1) for n in range(200)]
+        errors = await asyncio.gather(*late, ask(task, 1, timeout=0), return_exceptions=True)
+        assert {type(error) for error in errors} == {TimeoutError}
+        assert cluster.broker.depth(cluster.queue) == 200
+        assert redis.info("commandstats")["cmdstat_lpush"]["calls"] < 50
+        kept = asyncio.ensure_future(ask(task, 1000))
+        await until(backend.client.pubsub_numpat)
+        assert (backend.client.pubsub_numpat(), backend.client.pubsub_channels()) == (1, [])
+        await asyncio.to_thread(cluster.worker, batch=AT_ONCE)
+        return await kept
+
+    assert asyncio.run(main()) == 2000
+    assert cluster.numbers("start") == [1000]
+    wait_for(lambda: not backend.client.pubsub_numpat(), "the subscription to end")
+
+
+def test_a_paused_redis_blocks_no_loop_and_what_was_given_up_meanwhile_is_not_sent(cluster, define):
+    cluster.configure(result_backend=cluster.broker.url)
+    task = define()
+    redis = cluster.broker.container
+
+    async def main():
+        await task.send(0)
+        (caller,) = cluster.app.batches_callers.values()
+        redis.kill("SIGSTOP")
+        try:
+            stuck = asyncio.ensure_future(task.send(1))
+            await until(lambda: caller.waiting and not caller.unsent)
+            cancelled = asyncio.ensure_future(ask(task, 2))
+            with pytest.raises(TimeoutError):
+                await ask(task, 3, timeout=0.1)
+            cancelled.cancel()
+            await asyncio.wait([cancelled])
+            assert (stuck.done(), len(caller.waiting), caller.unsent) == (False, 1, {})
+        finally:
+            redis.kill("SIGCONT")
+        await stuck
+        await task.send(4)
+
+    asyncio.run(main())
+    cluster.worker(batch=AT_ONCE)
+    assert cluster.wait(3) == [0, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("broker", "fault"), [("redis", "black_hole"), ("redis", "silence"), ("rabbitmq", "black_hole")]
+)
+def test_a_result_that_is_stored_while_the_connection_is_down_arrives(
+    cluster, define, broker, fault, monkeypatch
+):
+    monkeypatch.setattr("celery_batches.client.replies._SILENT", 1)
+    direct = {"broker_url": cluster.broker.url}
+    direct["result_backend"] = cluster.broker.url if broker == "redis" else "rpc://"
+    with Proxy(cluster.broker.port) as proxy:
+        cluster.configure(**{name: proxy.reroute(url) for name, url in direct.items()})
+        task = define()
+        cluster.worker(conf=direct, batch=AT_ONCE)
+
+        async def main():
+            held = asyncio.ensure_future(ask(task, 2, gate="go"))
+            await until(lambda: cluster.batches("start"))
+            (caller,) = cluster.app.batches_callers.values()
+            await until(lambda: caller._listener.is_connected)
+            getattr(proxy, fault)()
+            (cluster.folder / "go.open").touch()
+            await until(lambda: cluster.batches() and not cluster.broker.held(cluster.queue))
+            if fault == "black_hole":
+                proxy.heal()
+            return await held
+
+        assert asyncio.run(main()) == 4
+
+
+def test_a_forked_process_makes_calls_beside_its_parent(cluster, backend, define):
+    task = define()
+    cluster.worker(batch=AT_ONCE)
+    context = multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    assert asyncio.run(ask(task, 1)) == 2
+    child = context.Process(target=lambda: answers.put(asyncio.run(ask(task, 2))))
+    child.start()
+    assert asyncio.run(ask(task, 3)) == 6
+    child.join()
+    assert (child.exitcode, answers.get()) == (0, 4)
+
+
+def test_a_call_has_its_callers_context_and_parent_and_raises_if_revoked(cluster, backend, define):
+    task = define()
+    span = contextvars.ContextVar("span")
+    seen = {}
+
+    def note(headers, body, **_):
+        seen[body[0][0]] = span.get(), headers["parent_id"]
+        cluster.app.backend.mark_as_revoked(str(uuid.UUID(headers["id"])), "revoked")
+
+    async def traced(number):
+        span.set(number)
+        with pytest.raises(TaskRevokedError):
+            await ask(task, number)
+
+    async def main():
+        await asyncio.gather(*map(traced, range(3)))
+
+    signals.before_task_publish.connect(note)
+    try:
+        with as_current_task(task, Context(id="parent", called_directly=False)):
+            asyncio.run(main())
+    finally:
+        signals.before_task_publish.disconnect(note)
+    assert seen == {n: (n, "parent") for n in range(3)}
+
+
+def test_a_call_that_could_get_no_answer_is_refused_and_not_sent(cluster, define):
+    task = define()
+    with pytest.raises(ImproperlyConfigured, match="needs a result backend"):
+        asyncio.run(ask(task, 1))
+    task.ignore_result = True
+    with pytest.raises(ImproperlyConfigured, match="ignore_result"):
+        asyncio.run(ask(task, 1))
+    assert asyncio.run(task.send(1)).ignored
+    assert cluster.broker.depth(cluster.queue) == 1
+
+
+def test_each_caller_hears_that_the_broker_is_down(cluster, define, proxy):
+    cluster.configure(**cluster.behind(proxy), task_publish_retry=False)
+    cluster.configure(transport={"max_retries": 0})
+    task = define()
+
+    async def main():
+        await task.send(0)
+        proxy.close()
+        return await asyncio.gather(*map(task.send, range(3)), return_exceptions=True)
+
+    assert [type(error) for error in asyncio.run(main())] == [OperationalError] * 3
