@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from celery_batches import Batches
 from t.harness.settings import make_app
 
 from . import serving_tasks
@@ -41,7 +40,6 @@ def _calling(lab, contender, body, concurrency=1):
         task = app.tasks[body]
         if contender == ORDINARY:
             # The worker has an ordinary task of this name. The callers are the same for both.
-            task = app.task(name=f"{body}-one-call", base=Batches, shared=False)(lambda _: None)
             task.name = f"{body}-one"
         yield lambda text: task.call(text, timeout=120)
         worker.teardown()

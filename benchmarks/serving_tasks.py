@@ -22,7 +22,8 @@ def model():
     options.intra_op_num_threads = 1  # The callers and the broker need a core too.
     session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    return session, tokenizer
+    tokenizer.padding = None
+    return session, tokenizer.compile()
 
 
 def embed(texts):
@@ -30,7 +31,7 @@ def embed(texts):
     import numpy
 
     session, tokenizer = model()
-    tokens = [[id for id in tokenizer.encode(text).ids if id] for text in texts]
+    tokens = [list(tokenizer.encode(text).ids) for text in texts]
     left = sorted(range(len(texts)), key=lambda n: -len(tokens[n]))
     vectors = {}
     while left:

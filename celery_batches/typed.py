@@ -36,7 +36,7 @@ class BatchTask(Batches, Generic[T]):
     async def call(self, payload: T, /, *, timeout: float | None = None) -> Any:  # type: ignore[override]
         return await super().call(payload, timeout=timeout)
 
-    async def send(self, payload: T, /) -> Any:  # type: ignore[override]
+    async def send(self, payload: T, /) -> Any:
         return await super().send(payload)
 
     def apply_async(self, args: Any = None, *more: Any, **options: Any) -> Any:

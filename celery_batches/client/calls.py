@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import uuid
 from celery.backends.base import DisabledBackend
@@ -91,8 +91,7 @@ def _caller_of(task: Any) -> "Caller":
     return callers.get(key) or callers.setdefault(key, Caller(task.app))
 
 
-@dataclass(frozen=True)
-class _Kind:
+class _Kind(NamedTuple):
     """What the calls that are published together have in common."""
 
     task: Any

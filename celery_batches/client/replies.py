@@ -72,9 +72,11 @@ class Listener:
                     self._listen(self._task.backend)
                     has_warned = False
             except Exception as exc:
-                if self.is_connected or not has_warned:
-                    logger.warning("Cannot hear the results of calls, and will try again: %r", exc)
-                has_warned = True
+                has_warned = has_warned and not self.is_connected  # An outage is logged once.
+                if self._waiting and not has_warned:
+                    text = "Cannot hear the results of calls, and will try again. %s: %s"
+                    logger.warning(text, type(exc).__name__, exc)
+                    has_warned = True
                 self.is_connected = False
                 pause = _RETRY
                 close_django_connections()

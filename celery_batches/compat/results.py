@@ -20,7 +20,7 @@ def own_backend(task: Any) -> Any:
 
 @contextlib.contextmanager
 def not_subscribing(backend: Any) -> Iterator[None]:
-    """Keep Celery from listening for the results of this thread's calls. Nothing would read them."""
+    """Keep Celery from subscribing to this thread's results, which nothing would read."""
     thread = threading.current_thread()
     stock = backend.on_task_call
 

@@ -32,9 +32,11 @@ def define(cluster, monkeypatch):
     """Gives the caller's side of the workers' task, and checks that its calls leave nothing."""
     monkeypatch.setattr(calls, "IDLE", 0.5)
     before = our_threads()
-    yield lambda **options: cluster.app.task(name="batch", base=Batches, shared=False, **options)(
-        lambda requests: None
-    )
+
+    def batch(requests):
+        raise AssertionError("Only the workers run it")
+
+    yield lambda: cluster.app.task(name="batch", base=Batches, shared=False, lazy=False)(batch)
     for caller in cluster.app.batches_callers.values():
         assert (caller.waiting, caller.unsent) == ({}, {})
     wait_for(lambda: our_threads() <= before, "the threads to end")
@@ -152,7 +154,7 @@ def test_a_result_that_is_stored_while_the_connection_is_down_arrives(
             (caller,) = cluster.app.batches_callers.values()
             await until(lambda: caller._listener.is_connected)
             getattr(proxy, fault)()
-            (cluster.folder / "go.open").touch()
+            cluster.ledger.open_gate("go")
             await until(lambda: cluster.batches() and not cluster.broker.held(cluster.queue))
             if fault == "black_hole":
                 proxy.heal()

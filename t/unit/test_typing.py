@@ -156,6 +156,9 @@ def bare(requests: list[SimpleRequest[str]]) -> None: ...
 
 ingest.delay(Event(1)), bound.delay(1), bare.delay("a"), ingest.delay_many([(Event(1),)])
 ingest.delay(1)  # wrong
+calls = ingest.call(Event(1), timeout=1), ingest.send(Event(1))
+wrong_call = ingest.call(1)  # wrong
+wrong_send = ingest.send(1)  # wrong
 bound.delay("a")  # wrong
 bare.delay(1)  # wrong
 ingest.delay(qty="x", nonsense=3)  # wrong
