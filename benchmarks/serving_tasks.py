@@ -9,7 +9,7 @@ from t.harness.settings import from_environment
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 #: A padded group of texts has at most this many tokens.
-GROUP_TOKENS = 256
+GROUP_TOKENS = 128
 
 
 @functools.cache

@@ -256,7 +256,7 @@ class Caller:
             if is_rpc:  # This is the queue that ``delay`` would declare on the caller's thread.
                 queue = backend.binding
                 queue.name = queue.routing_key = kind.reply_to
-                producer.maybe_declare(queue, retry=True, max_retries=1, interval_start=0)
+                _declare(producer, queue)
             return {"reply_to": kind.reply_to}
         if isinstance(backend, DisabledBackend):
             raise ImproperlyConfigured(
@@ -265,8 +265,14 @@ class Caller:
         listener = self._listener or Listener(task, self._prefix, self.waiting, self._deliver)
         self._listener = listener
         if is_rpc and not listener.is_connected:  # A reply to a missing queue is dropped.
-            producer.maybe_declare(listener.queue, retry=True, max_retries=1, interval_start=0)
+            _declare(producer, listener.queue)
         return {"reply_to": listener.queue.name}
+
+
+def _declare(producer: Any, queue: Any) -> None:
+    """The connection may have died since its last use, and then a second try has a new one."""
+    connection = producer.connection
+    connection.ensure(producer, producer.maybe_declare, max_retries=1, interval_start=0)(queue)
 
 
 def _resolve(answers: list[tuple[asyncio.Future[Reply], Reply]]) -> None:

@@ -148,6 +148,7 @@ class Listener:
                 if time.monotonic() > check_at:
                     check_at = time.monotonic() + 1
                     connection.heartbeat_check()
+            consumer.cancel()
             consumer.queues[0].delete()
             connection.release()
         finally:
