@@ -139,7 +139,7 @@ class _Publisher:
             route = self._route(args, kwargs, options) if self._route else {}
             place = id(options), route.get("routing_key"), route.get("MessageGroupId")
             if like := self.templates.get(place):
-                self._copy(args, kwargs, like, task_id or uuid())
+                self.add_copy(args, kwargs, like, task_id or uuid())
                 return
         self._build(args, kwargs, {**options, "task_id": task_id} if task_id else options, place)
 
@@ -174,7 +174,7 @@ class _Publisher:
                 self.templates[place] = built[0]
         self.results.append(result)
 
-    def _copy(self, args: Any, kwargs: Any, like: Outgoing, id: str) -> None:
+    def add_copy(self, args: Any, kwargs: Any, like: Outgoing, id: str) -> None:
         first = self.results[-1]
         body = dumps((args, kwargs or {}, like.payload[2]), like.serializer)[2]
         if compression := like.headers.get("compression"):
