@@ -35,12 +35,10 @@ def _calling(lab, contender, body, concurrency=1):
             pool="threads",
             concurrency=concurrency,
             wait=False,
+            ordinary=contender == ORDINARY,
         )
         app = serving_tasks.define(make_app(cluster.conf, cluster.queues))
-        task = app.tasks[body]
-        if contender == ORDINARY:
-            # The worker has an ordinary task of this name. The callers are the same for both.
-            task.name = f"{body}-one"
+        task = app.tasks[body]  # The callers are the same, whichever task the worker has.
         yield lambda text: task.call(text, timeout=120)
         worker.teardown()
 

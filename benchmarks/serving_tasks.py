@@ -55,6 +55,16 @@ def seconds_for(text):
     return 3 if text == "slow" else 0.2
 
 
+def define_ordinary(app):
+    for body in embed, echo:
+
+        @app.task(name=body.__name__, shared=False, acks_late=True)
+        def ordinary(text, body=body):
+            return body([text])[0]
+
+    return app
+
+
 def define(app):
     """Each result is a pair that begins with its text, so that the caller can check it."""
     for body in embed, echo:
@@ -62,10 +72,6 @@ def define(app):
         @batch_task(app=app, name=body.__name__, shared=False, flush_every=50, flush_interval=0)
         def batched(requests: list[SimpleRequest[str]], body=body):
             return body([request.payload for request in requests])
-
-        @app.task(name=f"{body.__name__}-one", shared=False, acks_late=True)
-        def ordinary(text, body=body):
-            return body([text])[0]
 
     @batch_task(app=app, name="remote", shared=False, flush_every=50, flush_interval=0.01)
     async def remote(requests: list[SimpleRequest[str]]):
@@ -79,4 +85,6 @@ def define(app):
 
 
 if "T_SETUP" in os.environ:
-    app = define(from_environment()[0])
+    # A worker with no batch task fetches as stock Celery does.
+    app, _, options = from_environment()
+    (define_ordinary if options["ordinary"] else define)(app)
