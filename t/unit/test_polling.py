@@ -58,3 +58,18 @@ def test_messages_that_come_with_no_notice_are_counted_until_there_is_one():
     policy.on_notice(3)
     policy.on_poll(3, ["a"], taken=True, more=False)
     assert policy.missed == 0
+
+
+def test_a_call_that_follows_an_ack_is_fetched_at_once_and_the_pause_then_returns():
+    policy = PollPolicy(0)
+    policy.is_tracked = True
+    policy.on_poll(0, ["a"], taken=False, more=False)
+    policy.on_notice(0)
+    assert not policy.is_due(0, ["a"])
+    policy.on_ack(0)
+    due = []
+    for _ in range(4):
+        due.append(policy.is_due(0, ["a"]))
+        policy.on_poll(0, ["a"], taken=False, more=False)
+        policy.on_notice(0)
+    assert due == [True, True, True, False]

@@ -127,6 +127,7 @@ class RedisBroker(Broker):
         tags = [delivery.message.tag for delivery in deliveries]
         if action in (BrokerAction.ACK, BrokerAction.REJECT):
             self.store.remove(tags)
+            self._fetcher.on_ack()
             return
         self.store.hold_again(deliveries)
         # A partition's messages go back when it is unlocked.

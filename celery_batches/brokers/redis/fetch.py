@@ -54,6 +54,9 @@ class Fetcher:
         if delivery.task not in self._budget.tasks:
             self._ordinary[delivery.queue] = delivery
 
+    def on_ack(self) -> None:
+        self._policy.on_ack(time.monotonic())
+
     def poll_limits(self) -> dict[str, int]:
         """If it is time to poll, say how much each open queue may give, in their order."""
         now = time.monotonic()
