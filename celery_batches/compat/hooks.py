@@ -93,6 +93,7 @@ MESSAGE_REJECT = Hook("message.reject", "The same")
 MESSAGE_REQUEUE = Hook("message.requeue", "The same")
 
 STACK_LOCAL = Hook("stack._local", "Give each async body its own ``current_task`` and ``request``")
+STACK_CLASS = Hook("stack.__class__", "The same, with ``USE_FAST_LOCALS``")
 POOL_ACQUIRE = Hook("producer_pool.acquire",
                     "Green pools: an async body cannot use the hub's connections")
 LOG_LOCK = Hook("log_handler.lock", "Green pools: nor can it wait for the hub's locks")

@@ -14,7 +14,7 @@ from celery.app import trace as celery_trace
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.result import EagerResult
-from celery.utils.threads import get_ident
+from celery.utils.threads import _FastLocalStack, get_ident
 
 from . import VERSION, hooks
 from .check import require
@@ -116,7 +116,7 @@ def as_current_task(task: Task, context: object) -> Iterator[None]:
 
 
 #: The stacks that an async body has been lent. Each thread that it uses pushes on its own copy.
-_lent: ContextVar[dict["_Lendable", dict[object, list[Any]]]] = ContextVar("celery_batches_stacks")
+_lent: ContextVar[dict[object, dict[object, list[Any]]]] = ContextVar("celery_batches_stacks")
 
 
 class _Lendable:
@@ -136,15 +136,29 @@ class _Lendable:
         self._local.stack = value
 
 
+class _LendableFastStack(_FastLocalStack):  # type: ignore[misc]
+    """The same with ``USE_FAST_LOCALS``, where each thread has a list and two of its methods."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("stack", "push", "pop") and (copies := _lent.get({}).get(self)) is not None:
+            stack = copies[get_ident()]
+            return {"stack": stack, "push": stack.append, "pop": stack.pop}[name]
+        return super().__getattribute__(name)
+
+
 @contextlib.contextmanager
 def lending_current_task() -> Iterator[None]:
     """Have ``current_task`` and its ``request`` go wherever the context goes, for this long."""
-    lent: dict[_Lendable, dict[object, list[Any]]] = {}
+    lent: dict[object, dict[object, list[Any]]] = {}
     for stack in _task_stack, *(task.request_stack for task in _task_stack.stack):
-        require(stack, "_local")
-        # With ``setdefault``, two threads that come at once agree on one.
-        local = vars(stack).setdefault("batches_local", _Lendable(stack._local))
-        hooks.STACK_LOCAL.replace(stack, local)
+        if isinstance(stack, _FastLocalStack):
+            local = stack
+            hooks.STACK_CLASS.replace(stack, _LendableFastStack)
+        else:
+            require(stack, "_local")
+            # With ``setdefault``, two threads that come at once agree on one.
+            local = vars(stack).setdefault("batches_local", _Lendable(stack._local))
+            hooks.STACK_LOCAL.replace(stack, local)
         if stack.stack:
             lent[local] = defaultdict(stack.stack.copy().copy)
     token = _lent.set(lent)
