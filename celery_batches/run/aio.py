@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from celery import current_app
+from celery.utils.threads import get_ident
 
 from ..compat import green
 from ..compat.pool import native
@@ -31,7 +32,8 @@ T = TypeVar("T")
 
 #: By process. A fork has its parent's too, and must neither use nor close that.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
-_run: ContextVar[_Run] = ContextVar("celery_batches_run")
+#: By the thread or greenlet that waits for each.
+_runs: dict[object, _Run] = {}
 _started: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("celery_batches_started")
 
 
@@ -46,14 +48,19 @@ def run(app: App, body: Coroutine[Any, Any, T], closes_connections: bool = False
         )
     green.share_with_threads(app)
     job = _Run(body, closes_connections)
+    waiter = get_ident()
     with lending_current_task(), job.reader:
         try:
+            _runs.setdefault(waiter, job)  # a deferred function may run another body
             loop.call_soon_threadsafe(job.start)
             job.wait()
         except BaseException:
             loop.call_soon_threadsafe(job.cancel)
             job.wait()
             raise
+        finally:
+            if _runs.get(waiter) is job:
+                del _runs[waiter]
     try:
         result: T = job.task.result()
     except asyncio.CancelledError as exc:  # no Exception, so it would count as a lost process
@@ -63,12 +70,12 @@ def run(app: App, body: Coroutine[Any, Any, T], closes_connections: bool = False
     return result
 
 
-def defer(function: Callable[[], None]) -> bool:
-    """Have whoever waits for the calling async body run a function, and say whether one does.
+def defer(function: Callable[[], None], waiter: object) -> bool:
+    """Have a thread or greenlet run a function if it waits for an async body, and say if it does.
 
     The functions run in order, and all before ``run`` ends. An error in one is only logged.
     """
-    job = _run.get(None)
+    job = _runs.get(waiter)
     return job is not None and job.post(function)
 
 
@@ -93,7 +100,6 @@ class _Run:
         self._writer.setblocking(False)
 
     def start(self) -> None:
-        _run.set(self)
         self._set_current_app()
         self.task = asyncio.Task(self._supervise())
         self.task.add_done_callback(self._end)

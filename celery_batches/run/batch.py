@@ -22,7 +22,7 @@ from kombu.serialization import prepare_accept_content
 
 from .. import telemetry
 from ..client.payloads.values import is_numpy
-from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras
+from ..compat.tasks import as_current_task, raise_soft_limit_in, success_extras, unproxied
 from ..compat.types import Task
 from ..core.chunks import CHUNK, abridged, chunks
 from ..core.outage import Health
@@ -47,7 +47,7 @@ def apply_batches_task(
     task: Task, args: tuple[list[SimpleRequest]], loglevel: int = 0, logfile: str | None = None
 ) -> Any:
     """Run ``args[0]`` as one batch in this process, and return what the body returns."""
-    lifespan.enter(task)
+    lifespan.enter(unproxied(task))
     return trace(task, local_batch(), args[0]).retval
 
 

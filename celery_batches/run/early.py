@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from celery.utils.threads import get_ident
+
 from ..core.chunks import chunks
 from ..request import Outcome, SimpleRequest, Status, open_runs
 from . import aio, failures
@@ -85,6 +87,7 @@ class Early:
         self._waiting: deque[SimpleRequest] = deque()
         self._lock = threading.RLock()
         self._is_open = True
+        self._runner = get_ident()
         self.done: dict[SimpleRequest, Outcome] = {}
 
     def __enter__(self) -> "Early":
@@ -108,7 +111,8 @@ class Early:
     def _offer(self, request: SimpleRequest) -> None:
         if request in self._own:
             self._waiting.append(request)
-            if not aio.defer(self._record):  # which keeps the backend's calls off the event loop
+            # That keeps the backend's calls off the event loop, whichever of its tasks this is.
+            if not aio.defer(self._record, self._runner):
                 self._record()
 
     def _record(self) -> None:

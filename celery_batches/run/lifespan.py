@@ -29,6 +29,7 @@ PATIENCE = 10
 
 class _Lifespan:
     def __init__(self, function: Callable[..., Any], app: App) -> None:
+        #: It has been entered, and is not yet being left.
         self.is_open = False
         self.state: Any = None
         #: It gets the error that kept it from being entered, or ``None``.
@@ -43,11 +44,14 @@ class _Lifespan:
             async with aio.cancelling_on_error(), function(*args) as self.state:
                 self.is_open = True
                 self.entered.set_result(None)
-                await self._leave.wait()
+                try:
+                    await self._leave.wait()
+                finally:
+                    self.is_open = False
         except GeneratorExit:  # the interpreter is ending
             raise
         except BaseException as exc:
-            if self.is_open:
+            if self.entered.done():
                 logger.exception("The lifespan %r has ended with an error", function)
             else:
                 self.entered.set_result(exc)
@@ -70,7 +74,9 @@ def enter(task: Task) -> None:
     async def entered() -> BaseException | None:
         if key not in _lifespans:
             _lifespans[key] = _Lifespan(function, task.app)
-        return await asyncio.shield(_lifespans[key].entered)
+        lifespan = _lifespans[key]
+        error = await asyncio.shield(lifespan.entered)
+        return error or (None if lifespan.is_open else RuntimeError("The lifespan has ended"))
 
     lifespan = _lifespans.get(key)
     if not (lifespan and lifespan.is_open) and (error := aio.run(task.app, entered())):
@@ -81,7 +87,7 @@ def enter(task: Task) -> None:
 
 def state_of(task: Task) -> Any:
     lifespan = _lifespans.get((os.getpid(), option_of(task, "lifespan")))
-    if not (lifespan and lifespan.is_open):
+    if not (lifespan and lifespan.entered.done()):
         raise AttributeError(f"{task.name} has entered no lifespan in this process")
     return lifespan.state
 

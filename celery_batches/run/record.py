@@ -77,6 +77,8 @@ class Recorder:
         #: The body is still running, and the same when the backend or the broker was down.
         self._is_early = False
         self._has_failed_early = False
+        #: The steps that were taken early. They are not repeated if a later one was cut short.
+        self._taken: dict[SimpleRequest, Outcome] = {}
         #: The requests whose state was stored in bulk.
         self._stored: set[SimpleRequest] = set()
         #: Those whose chain and links have been sent, with the results that that gave.
@@ -175,7 +177,11 @@ class Recorder:
                 self._stored = self._store_in_bulk(list(filter(None, writes)))
         for request, outcome in todo.items():
             if request not in self._stored or request.errbacks:
-                outcomes[request] = self._attempt(steps[outcome.status], request, outcome)
+                step = steps[outcome.status]
+                taken = self._taken.get(request) or self._attempt(step, request, outcome)
+                outcomes[request] = taken
+                if self._is_early and not self._outage:
+                    self._taken[request] = taken
 
     def _needs_nothing(self, request: SimpleRequest, outcome: Outcome) -> bool:
         if outcome.status is not Status.SUCCEEDED or request.chord or has_links(request):
@@ -244,6 +250,9 @@ class Recorder:
             return step(request, outcome)
         except Exception as exc:
             if self._is_early:
+                # At the end its state would pass for the body's, and nothing more would be done.
+                if request.id not in self._by_body:
+                    self.watch.results.pop(request.id, None)
                 raise_soft_limit_in(exc)
             if self.watch.is_outage(exc, uses_backend=self._keeps_error(request)):
                 logger.exception("Could not record the outcome of %s[%s]", request.name, request.id)
@@ -258,7 +267,8 @@ class Recorder:
 
     def _unrecorded(self, outcome: Outcome, outage: Outcome) -> Outcome:
         """What is acked already will not run again, so its failure is final, stored or not."""
-        if self._acks_late or outcome.status not in (Status.FAILED, Status.RETRIED):
+        comes_again = self._acks_late or self._is_early
+        if comes_again or outcome.status not in (Status.FAILED, Status.RETRIED):
             return outage
         return self._failure(outage.value) if outcome.status is Status.RETRIED else outcome
 
@@ -277,7 +287,6 @@ class Recorder:
     def _continue_canvas(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         if request in self._continued or not has_links(request):
             return outcome
-        self._continued[request] = []
         # The chain goes out before the result is stored, so each run in an outage would send it.
         writes = request.id not in self._by_body and (self._keeps_result(request) or request.chord)
         if writes and self.mode is Mode.WORKER and self._acks_late:
@@ -291,12 +300,12 @@ class Recorder:
         if app.conf.task_inherit_parent_priority:
             options["priority"] = request.delivery_info.get("priority")
         with self._as_current(request) as context:
-            self._continued[request] = context.children
             for link in request.callbacks or ():
                 maybe_signature(link, app=app).apply_async(args, **options)
             if request.chain:
                 *later, following = request.chain
                 maybe_signature(following, app=app).apply_async(args, chain=later, **options)
+        self._continued[request] = context.children
         return outcome
 
     def _fail(self, request: SimpleRequest, outcome: Outcome) -> Outcome:

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import contextvars
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,6 +13,7 @@ from functools import partial
 import pytest
 from celery import Celery, current_task
 from celery.exceptions import ImproperlyConfigured
+from celery.utils.threads import get_ident
 
 from celery_batches import Batches
 from celery_batches.run import aio, lifespan
@@ -58,6 +61,21 @@ def test_overlapping_bodies_and_their_tasks_see_their_own_batch(batches):
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(call, "ab")) == [("a",) * 3, ("b",) * 3]
     assert arrived[0] is arrived[1]
+
+
+def test_a_body_has_its_request_with_fast_locals():
+    script = """if True:
+        import asyncio, celery, celery_batches
+
+        @celery.Celery().task(base=celery_batches.Batches, bind=True)
+        async def task(self, requests):
+            return self.request.id, await asyncio.to_thread(lambda: celery.current_task.request.id)
+
+        print(task.apply(task_id="a").get(), task.apply(task_id="b").get(), task.request.id)
+    """
+    env = {**os.environ, "USE_FAST_LOCALS": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert output == "('a', 'a') ('b', 'b') None\n"
 
 
 def test_only_a_failed_body_takes_its_tasks_with_it(app):
@@ -111,22 +129,22 @@ def test_a_fork_has_its_own_loop(app):
 def test_the_waiter_runs_what_is_deferred_at_once_and_in_order(app, caplog):
     calls = []
     ran = threading.Event()
+    defer = partial(aio.defer, waiter=get_ident())
 
     def note(number):
-        return aio.defer(lambda: calls.append((number, threading.get_ident())))
+        return defer(lambda: calls.append((number, threading.get_ident())))
 
     async def body():
-        assert aio.defer(lambda: 1 / 0)
-        assert aio.defer(ran.set)
+        assert defer(lambda: 1 / 0)
+        assert defer(ran.set)
         assert await asyncio.to_thread(ran.wait, 60)
         assert await asyncio.to_thread(note, 0)
         assert all(map(note, range(1, 1000)))
-        raise KeyError(contextvars.copy_context())
+        raise KeyError
 
-    with pytest.raises(KeyError) as caught:
+    with pytest.raises(KeyError):
         aio.run(app, body())
-    assert not note("outside")
-    assert not caught.value.args[0].run(note, "late")
+    assert not note("late")
     assert calls == [(number, threading.get_ident()) for number in range(1000)]
     assert "ZeroDivisionError" in caplog.text
 
@@ -180,6 +198,29 @@ def test_a_lifespan_that_fails_blames_no_request_and_is_tried_again(app, batches
         assert (result.get(), worker.dead_letters) == (0, [])
     assert all(each.cancelled() for each in started)
     assert caplog.text.count("will run later") == 3
+
+
+def test_no_batch_begins_on_a_lifespan_that_is_ending(batches):
+    closing = threading.Event()
+    closed = threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def client():
+        try:
+            yield asyncio.current_task()
+        finally:
+            closing.set()
+            await asyncio.to_thread(closed.wait, 60)
+
+    task = batches(name="task", lifespan=client)(read_state)
+    holder = task.apply().result
+    holder.get_loop().call_soon_threadsafe(holder.cancel)  # as a task group does on an error
+    assert closing.wait(60)
+    try:
+        with pytest.raises(RuntimeError, match="lifespan has ended"):
+            task.apply()
+    finally:
+        closed.set()
 
 
 def test_the_wait_for_a_lifespan_to_end_is_bounded(batches, monkeypatch, caplog):
