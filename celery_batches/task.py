@@ -80,6 +80,12 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        # These names are common, and a mixin that has one may come after ``Batches``.
+        for name in "call", "send":
+            owners = [each for each in cls.__mro__ if name in vars(each)]
+            theirs = [each for each in owners if not each.__module__.startswith(_OURS)]
+            if theirs and theirs[0] is not owners[0]:
+                setattr(cls, name, vars(theirs[0])[name])
         if wants_pydantic(cls):
             raise ImproperlyConfigured(
                 f"Task {cls.name or cls.__name__!r}: pydantic=True cannot be used with Batches, "

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from celery import Celery
 
-from celery_batches import SimpleRequest, batch_task
+from celery_batches import Batches, SimpleRequest, batch_task
 from celery_batches.testing import fake_worker
 
 
@@ -50,3 +50,15 @@ def test_a_fake_call_times_out_on_the_fake_clock_and_is_then_not_run(invert):
         worker.pause(invert)
         with pytest.raises(TimeoutError):  # Nothing would ever end this wait.
             asyncio.run(invert.call(1))
+
+
+def test_a_users_own_call_and_send_stay_whatever_the_order_of_the_bases():
+    class Mailer:
+        call = "a setting"
+
+        def send(self):
+            return "mailed"
+
+    for bases in (Mailer, Batches), (Batches, Mailer):
+        task = type("Mail", bases, {})()
+        assert (task.call, task.send()) == ("a setting", "mailed")
