@@ -23,11 +23,12 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import ImproperlyConfigured, TaskRevokedError
 
+from ..brokers.sending import giving_up_after
 from ..compat.results import SentResult, own_backend
 from ..compat.tasks import as_current_task, close_django_connections
 from ..core.chunks import CHUNK
 from .publishing import Call
-from .replies import Listener, Reply
+from .replies import Listener, Reply, connection_with_timeouts
 
 #: Seconds without a call after which the threads end and their connections close.
 IDLE = 30.0
@@ -183,6 +184,9 @@ class Caller:
         kinds = defaultdict(list)
         with self._changed:
             while not self._changed.wait_for(lambda: self.unsent, IDLE):
+                for id, pending in self.waiting.copy().items():
+                    if pending.future.get_loop().is_closed():  # Its caller can never leave.
+                        self.waiting.pop(id, None)
                 if not self.waiting:
                     self._is_running = False
                     if self._listener:
@@ -205,7 +209,8 @@ class Caller:
                 except Exception as exc:
                     self._deliver([(each.call.id, None, exc) for each in calls])
                     if producer:
-                        producer.connection.collect()
+                        with contextlib.suppress(Exception):  # or no later call would be sent
+                            producer.connection.collect()
                     producer = None
                 del kind, calls  # or their arguments would stay until the next call
         close_django_connections()
@@ -216,12 +221,14 @@ class Caller:
     def _new_producer(self) -> Any:
         """The app's pool may be exhausted, or after a bare ``fork`` hold the parent's sockets."""
         app = self._app
-        return app.amqp.Producer(app.connection_for_write(), auto_declare=False)
+        return app.amqp.Producer(connection_with_timeouts(app), auto_declare=False)
 
     def _send(self, producer: Any, kind: _Kind, pending: list[_Pending]) -> list[Reply]:
         """Return the replies that are known already: each error, and each ``send``'s result."""
         task = kind.task
         shared = self._prepare_replies(producer, kind)
+        if seconds := _patience(producer):
+            shared["timeout"] = seconds
         now = time.monotonic()
         options = {
             tick: shared | _expiry(task, tick and tick * _TICK - now)
@@ -272,7 +279,16 @@ class Caller:
 def _declare(producer: Any, queue: Any) -> None:
     """The connection may have died since its last use, and then a second try has a new one."""
     connection = producer.connection
-    connection.ensure(producer, producer.maybe_declare, max_retries=1, interval_start=0)(queue)
+    declare = connection.ensure(producer, producer.maybe_declare, max_retries=1, interval_start=0)
+    with giving_up_after(_patience(producer), producer):
+        declare(queue)
+
+
+def _patience(producer: Any) -> float | None:
+    """RabbitMQ's ``read_timeout`` alone does nothing over TLS, and keeps the silent connection."""
+    options = producer.connection.transport_options
+    seconds: float | None = options.get("read_timeout")
+    return seconds
 
 
 def _resolve(answers: list[tuple[asyncio.Future[Reply], Reply]]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Hashable, Iterable
 from contextvars import Context
 from typing import Any, NamedTuple
 
-from amqp.exceptions import MessageNacked
+from amqp.exceptions import ChannelError, MessageNacked
 from celery import signals, uuid
 from celery.utils.saferepr import saferepr
 from kombu.compression import compress
@@ -82,13 +82,24 @@ def publish_each(
     task: Any, dumped: Dumped | None, route: Router, producer: Any, calls: list[Call]
 ) -> list[Any]:
     """Return each call's result, or its error. A bad call does not stop those after it."""
+    outcomes: list[Any] = []
+    while rest := calls[len(outcomes) :]:
+        outcomes += _publish_until_refused(task, dumped, route, producer, rest)
+    return outcomes
+
+
+def _publish_until_refused(
+    task: Any, dumped: Dumped | None, route: Router, producer: Any, calls: list[Call]
+) -> list[Any]:
     publisher = _Publisher(task, producer, dumped, route, is_plain_call(task, {}))
     outcomes: list[Any] = []
     #: For each of the publisher's positions, the call's place among ``outcomes``.
     places = []
+    tried = 0
     try:
         with not_subscribing(task.app.backend):
             for id, args, kwargs, context, options in calls:
+                tried += 1
                 try:
                     context.run(publisher.add, args, kwargs, options, id)
                 except PublishError:
@@ -106,7 +117,9 @@ def publish_each(
         failure.__cause__ = error.__cause__
         for position, place in enumerate(places):
             outcomes[place] = error.sent.get(position, failure)
-        outcomes += [failure] * (len(calls) - len(outcomes))
+        # A broker that has refused one message may take the others. One that is down will not.
+        is_refusal = isinstance(error.__cause__, (ChannelError, MessageNacked))
+        outcomes += [failure] * ((tried if is_refusal else len(calls)) - len(outcomes))
     return outcomes
 
 
@@ -200,11 +213,13 @@ class _Publisher:
         self.size = 0
         self.templates = {}
         left = [message for _, message in waiting]
+        # For a message that is too large RabbitMQ closes the channel, and confirms no others.
+        large = [left.pop()] if left and len(left[-1].body) > CHUNK_BYTES else []
         try:
-            if left:
-                send(self._producer, left)
+            for part in filter(None, (left, large)):
+                send(self._producer, part)
         except Exception as exc:
-            unsent = set(left)
+            unsent = {*left, *large}
             positions = {n for n, message in waiting if message in unsent}
             maybe = {n for n, message in waiting if _may_have_gone([message], unsent)}
             raise self._error(exc, positions, maybe & positions) from exc

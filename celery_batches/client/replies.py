@@ -19,6 +19,8 @@ from celery.exceptions import SecurityError
 from kombu import Queue
 from kombu.exceptions import SerializationError, SerializerNotInstalled
 
+from ..brokers import PATIENCE
+from ..compat import confirms
 from ..compat.results import redis_client, worth_reading
 from ..compat.tasks import close_django_connections
 from ..core.chunks import CHUNK
@@ -36,10 +38,30 @@ _QUIET = 2
 _SILENT = 5
 #: Seconds for which a reply queue outlasts its consumer.
 _QUEUE_EXPIRES = 3600
+#: A poll reads and decodes in one step. These errors come from the result, not from an outage.
+_MALFORMED = (
+    SerializationError,
+    SerializerNotInstalled,
+    SecurityError,
+    ValueError,
+    TypeError,
+    KeyError,
+)
+
+
+def connection_with_timeouts(app: Any, **options: Any) -> Any:
+    """By default kombu waits for ever on a connection that has gone silent."""
+    timeouts = {
+        "redis": {"socket_timeout": PATIENCE, "socket_connect_timeout": PATIENCE},
+        "amqp": {"read_timeout": confirms.TIMEOUT, "write_timeout": confirms.TIMEOUT},
+    }
+    stock = app.connection_for_write()
+    merged = timeouts.get(stock.get_transport_cls().driver_type, {}) | stock.transport_options
+    return app.connection_for_write(transport_options=merged, **options)
 
 
 class Listener:
-    """Gives ``deliver`` the replies to the ids in ``waiting``, which all begin with ``prefix``."""
+    """Gives ``deliver`` the replies to the ids in ``waiting`` that begin with ``prefix``."""
 
     def __init__(
         self,
@@ -93,12 +115,12 @@ class Listener:
                 client.connection_pool.disconnect()
         else:
             for ids in self._chunks():
-                self._deliver(
-                    _replies(backend.get_task_meta, [(i, i) for i in worth_reading(backend, ids)])
-                )
+                stored = [(id, id) for id in worth_reading(backend, ids)]
+                self._deliver(_replies(backend.get_task_meta, stored, _MALFORMED))
 
     def _chunks(self) -> list[list[str]]:
-        ids = list(self._waiting)
+        # A ``send`` waits there too, and must not be given the task's result.
+        ids = [id for id in list(self._waiting) if id.startswith(self._prefix)]
         return [ids[start : start + CHUNK] for start in range(0, len(ids), CHUNK)]
 
     def _subscribe(self, backend: Any, client: Any) -> None:
@@ -135,7 +157,7 @@ class Listener:
             self._deliver(_replies(decode, [(message.properties.get("correlation_id"), message)]))
             message.ack()  # or a reply that was sent to a dead connection would be lost
 
-        connection = self._app.connection_for_write(heartbeat=_SILENT)
+        connection = connection_with_timeouts(self._app, heartbeat=_SILENT)
         try:
             connection.ensure_connection(max_retries=1, interval_start=0)  # which may fail over
             consumer = connection.Consumer(self.queue, on_message=on_message, accept=backend.accept)
@@ -155,17 +177,20 @@ class Listener:
             connection.collect()  # A polite close would wait for a broker that may be silent.
 
 
-def _replies(read: Callable[[Any], Any], stored: list[tuple[str, Any]]) -> list[Reply]:
+def _replies(
+    read: Callable[[Any], Any],
+    stored: list[tuple[str, Any]],
+    errors: tuple[type[Exception], ...] = (Exception,),
+) -> list[Reply]:
     """Keep the final states. One that cannot be decoded is an error only for its own caller."""
     replies: list[Reply] = []
     for id, data in stored:
         try:
             meta = read(data)
-        except (SerializationError, SerializerNotInstalled, SecurityError, ValueError) as exc:
+            if meta["status"] == states.SUCCESS:
+                replies.append((id, meta["result"], None))
+            elif meta["status"] in states.PROPAGATE_STATES:
+                replies.append((id, None, meta["result"] or RuntimeError(meta["status"])))
+        except errors as exc:
             replies.append((id, None, exc))
-            continue
-        if meta["status"] == states.SUCCESS:
-            replies.append((id, meta["result"], None))
-        elif meta["status"] in states.PROPAGATE_STATES:
-            replies.append((id, None, meta["result"] or RuntimeError(meta["status"])))
     return replies

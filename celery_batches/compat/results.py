@@ -14,8 +14,9 @@ from . import hooks
 
 
 def own_backend(task: Any) -> Any:
-    """Return the backend that a task was given, if any. Asking for the app's would make one."""
-    return task._backend
+    """Return what is equal for tasks with one backend. Asking for the app's would make one."""
+    # ``@app.task(backend=...)`` and a class attribute hide Celery's property.
+    return task._backend or vars(task).get("backend") or type(task).backend
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from celery import signals
 from celery.app.task import Context
+from celery.backends.cache import CacheBackend
 from celery.exceptions import ImproperlyConfigured, TaskRevokedError
 from kombu.exceptions import EncodeError, OperationalError
 
@@ -36,7 +37,10 @@ def define(cluster, monkeypatch):
     def batch(requests):
         raise AssertionError("Only the workers run it")
 
-    yield lambda: cluster.app.task(name="batch", base=Batches, shared=False, lazy=False)(batch)
+    def define(name="batch", **options):
+        return cluster.app.task(name=name, base=Batches, shared=False, lazy=False, **options)(batch)
+
+    yield define
     for caller in cluster.app.batches_callers.values():
         assert (caller.waiting, caller.unsent) == ({}, {})
     wait_for(lambda: our_threads() <= before, "the threads to end")
@@ -224,3 +228,98 @@ def test_each_caller_hears_that_the_broker_is_down(cluster, define, proxy):
         return await asyncio.gather(*map(task.send, range(3)), return_exceptions=True)
 
     assert [type(error) for error in asyncio.run(main())] == [OperationalError] * 3
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_silent_connection_does_not_stop_later_calls(cluster, define, proxy, monkeypatch):
+    monkeypatch.setattr("celery_batches.client.replies.PATIENCE", 1)
+    monkeypatch.setattr("celery_batches.compat.confirms.TIMEOUT", 1)
+    cluster.configure(**cluster.behind(proxy), task_publish_retry=False)
+    task = define()
+
+    async def main():
+        await task.send(0)
+        proxy.silence()
+        with pytest.raises(OperationalError):
+            await task.send(1)
+        await task.send(2)
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert cluster.broker.depth(cluster.queue) == 2
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_call_that_the_broker_refuses_fails_alone(cluster, define):
+    task = define()
+
+    async def main():
+        await task.send(0)
+        (caller,) = cluster.app.batches_callers.values()
+        with caller._changed:  # so that the sender takes them all at once
+            sent = [asyncio.ensure_future(task.send(x)) for x in (1, "\ud800", "x" * 2**24, 2)]
+            await asyncio.sleep(0)
+        return await asyncio.gather(*sent, return_exceptions=True)
+
+    failed = [isinstance(each, Exception) for each in asyncio.run(main())]
+    assert failed == [False, False, True, False]
+    assert cluster.broker.depth(cluster.queue) == 4
+
+
+def store_on_publish(task, store):
+    """Stand in for a worker that is quicker than the sender."""
+    stock = task.apply_async
+
+    def apply_async(args, *more, **options):
+        result = stock(args, *more, **options)
+        store(result.id, *args)
+        return result
+
+    task.apply_async = apply_async
+
+
+def test_a_malformed_result_fails_alone_and_a_task_may_have_its_own_backend(
+    cluster, backend, define
+):
+    task = define()
+    other = define("other", backend=CacheBackend(cluster.app, backend="memory"))
+
+    def store(id, status):
+        meta = task.backend.encode({"status": status, "result": 42, "task_id": id})
+        task.backend.set(task.backend.get_key_for_task(id), meta)
+
+    store_on_publish(task, store)
+    store_on_publish(other, other.backend.mark_as_done)
+
+    async def main():
+        asked = ask(task, "FAILURE"), ask(task, "SUCCESS"), ask(other, 7)
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    malformed, *values = asyncio.run(main())
+    assert (type(malformed), values) == (TypeError, [42, 7])
+
+
+def test_send_is_not_given_a_quick_result_and_a_closed_loop_leaves_nothing(cluster, define):
+    cluster.configure(result_backend="cache+memory://")
+    task = define()
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+
+    def store(id, number):
+        if number:
+            task.backend.mark_as_done(id, number)
+            (caller,) = cluster.app.batches_callers.values()
+            task.backend.mark_as_done(first := next(iter(caller.waiting)), "heard")
+            wait_for(lambda: first not in caller.waiting)
+
+    store_on_publish(task, store)
+
+    async def main():
+        waiting = [asyncio.ensure_future(task.call(0)) for _ in range(2)]
+        await asyncio.sleep(0)
+        return await task.send(5), await waiting[0]
+
+    sent, heard = loop.run_until_complete(main())
+    loop.close()  # with the second call still waiting
+    assert (sent.get(), heard) == (5, "heard")
+    (caller,) = cluster.app.batches_callers.values()
+    wait_for(lambda: not caller.waiting, "the call to be forgotten")
