@@ -8,7 +8,7 @@ from .dead_letters import dead_letters
 from .django_results import django_results
 from .lab import BASELINE, CONTENDERS, ORDINARY, OURS
 from .publishing import publish
-from .recovery import many_etas, renewal, takeover
+from .recovery import due_together, many_etas, renewal, takeover
 from .serving import in_process, one_slow, serve
 from .throughput import backlog, idle, spread, trickle
 
@@ -154,10 +154,9 @@ CAPPED = {"size": 1000, "padding": 10_000_000, "interval": 3, "cap": 3 << 29}
 
 MEMORY = Table(
     "Memory",
-    "On Redis: messages of 1 MB in batches of 10; messages of 10 MB with ``flush_every=1000``, "
-    "where each process's data is capped at 1.5 GiB; and requests that wait for their ETA, with "
-    "the time from SIGTERM until all are back in their queue.",
-    ("count", "main", "each", "all"),
+    "On Redis: messages of 1 MB in batches of 10, and of 10 MB with ``flush_every=1000``, "
+    "where each process's data is capped at 1.5 GiB.",
+    ("count", "main"),
     cases=[
         Case("huge", "1 MB", pair(backlog, count=600, size=10, padding=1_000_000), once=True),
         Case(
@@ -166,7 +165,36 @@ MEMORY = Table(
             [ours(f"{n}x backlog", backlog, count=30 * n, **CAPPED) for n in (1, 10)],
             once=True,
         ),
-        Case("many-etas", "ETA", [ours(OURS, many_etas, count=100_000)], once=True),
+    ],
+)
+
+PARKING = Table(
+    "Parking",
+    "A worker on Redis takes requests that are due in a day, is idle for five seconds, and gets "
+    "SIGTERM. Growth is that of the main process's peak memory.",
+    ("count", "cpu", "rate", "growth", "share", "stop"),
+    cases=[
+        Case(
+            "many-etas",
+            "Parked",
+            [ours(f"{n:,}", many_etas, count=n) for n in (0, 1_000_000)],
+            once=True,
+        )
+    ],
+)
+
+FALLING_DUE = Table(
+    "Falling due",
+    "Parked requests on Redis that all have the same ETA, with ``park_after=20``. Times run from "
+    "the ETA until one worker starts them.",
+    ("count", "first", "all", "script"),
+    cases=[
+        Case(
+            "due",
+            "Same ETA",
+            [ours(f"{n:,}", due_together, count=n) for n in (500, 100_000)],
+            once=True,
+        )
     ],
 )
 
@@ -179,7 +207,7 @@ GROWTH = Table(
         Case("memory", "Backlog", [ours(f"{n}x", backlog, count=n * 5_000) for n in (1, 10)]),
         Case(
             "eta",
-            "Waiting ETA requests",
+            "Parked requests",
             [ours(f"{n:,}", backlog, count=10_000, waiting=n) for n in (1_000, 100_000)],
         ),
         Case(
@@ -371,6 +399,18 @@ DEAD_LETTERS = Table(
 
 TABLES = (
     *(BACKLOG, OPTIONS, TRICKLE, QUIET, SERVING, DJANGO, PUBLISHING),
-    *(MEMORY, GROWTH, PARTITIONS, IDLE_OWNER, SPREAD, SCRIPTS, TAKEOVER, RENEWAL, DEAD_LETTERS),
+    *(
+        MEMORY,
+        PARKING,
+        FALLING_DUE,
+        GROWTH,
+        PARTITIONS,
+        IDLE_OWNER,
+        SPREAD,
+        SCRIPTS,
+        TAKEOVER,
+        RENEWAL,
+        DEAD_LETTERS,
+    ),
 )
 CASES = {case.name: case for table in TABLES for case in table.cases}

@@ -8,6 +8,7 @@ from t.harness.process import wait_for
 from .usage import Usage
 
 HELD = 1000
+PARKED = "celery-batches:v1:parked:work"
 
 
 def takeover(lab, contender, signal, deadline, **options):
@@ -37,21 +38,50 @@ def takeover(lab, contender, signal, deadline, **options):
 
 
 def many_etas(lab, contender, count):
-    """Have a worker take requests whose ETA is far off, and then stop it."""
-    count = lab.scaled(count)
+    """Have a worker park requests whose ETA is far off, watch it idle, and then stop it."""
+    count = count and lab.scaled(count)
     with lab.run(contender) as run:
-        feed = run.feed(countdown=1800)
+        feed = run.feed(countdown=86400)
         worker = run.worker(flush_every=500, flush_interval=60)
         before = worker.usage.peak_megabytes(main_only=True)
+        worker.process.kill("SIGSTOP")
         feed.fill(count)
-        run.wait_until_held(count)
+        worker.usage.restart()
+        start = time.monotonic()
+        worker.process.kill("SIGCONT")
+        wait_for(lambda: run.broker.client.zcard(PARKED) == count, "the parking", timeout=600)
+        figures = {"count": count}
+        if count:
+            figures["rate"] = count / (time.monotonic() - start)
+            figures["cpu"] = 1e6 * worker.usage.cpu() / count
         worker.usage.wait_until_idle(timeout=30)
-        each = 1000 * (worker.usage.peak_megabytes(main_only=True) - before) / count
+        figures["growth"] = worker.usage.peak_megabytes(main_only=True) - before
 
+        worker.usage.restart()
+        time.sleep(5)
+        figures["share"] = 100 * worker.usage.cpu() / 5
         start = time.monotonic()
         worker.process.kill("SIGTERM")
-        wait_for(lambda: run.broker.client.llen(run.cluster.queue) == count, "the hand-back")
-        return {"count": count, "each": each, "all": time.monotonic() - start}
+        worker.process.wait()
+        return {**figures, "stop": time.monotonic() - start}
+
+
+def due_together(lab, contender, count):
+    """Have parked requests fall due in the same second, and time them from their ETA."""
+    count = lab.scaled(count, 500)
+    with lab.run(contender) as run:
+        wait = 25 + count / 5000
+        feed = run.feed(countdown=wait)
+        due = time.monotonic() + wait
+        feed.fill(count)
+        worker = run.worker(flush_every=500, flush_interval=0.1, park_after=20)
+        wait_for(lambda: run.broker.client.zcard(PARKED) == count, "the parking")
+        worker.wait_until_run(count)
+        run.check_acknowledged(worker)
+        worker.tally.check(count)
+        waits = [at - due for at in worker.tally.times(count)]
+        figures = {"count": count, "first": min(waits), "all": max(waits)}
+        return {**figures, "script": run.longest_script()}
 
 
 def renewal(lab, contender, count, lease):

@@ -21,8 +21,9 @@ from amqp import ChannelError
 from celery.exceptions import ImproperlyConfigured
 from kombu.exceptions import OperationalError
 
+from .brokers.parked import count_parked
 from .brokers.stored import Refused, StoredQueue
-from .client.dead_letters import DeadLetter, Filter, operations
+from .client.dead_letters import DeadLetter, Filter, connect, operations
 from .compat.command_line import offer_remote_commands
 from .options import Options
 from .request import REPLAYS
@@ -55,11 +56,11 @@ def _moment(context: object, parameter: object, text: str | None) -> datetime | 
         ) from None
 
 
-def _task(context: object, parameter: object, name: str) -> Any:
+def _task(context: object, parameter: object, name: str | None) -> Any:
     tasks = _batch_tasks()
-    if name not in tasks:
+    if name is not None and name not in tasks:
         raise click.BadParameter(f"{name!r} is no batch task. The app has: {', '.join(tasks)}")
-    return tasks[name]
+    return name and tasks[name]
 
 
 def _batch_tasks() -> dict[str, Any]:
@@ -127,6 +128,23 @@ def _fields(letter: DeadLetter) -> dict[str, Any]:
         **{name: letter.headers.get(name) for name in _SHOWN},
         "traceback": letter.traceback,
     }
+
+
+@batches.command()
+@click.argument("task", required=False, callback=_task)
+@_clear_errors()
+def scheduled(task: Any) -> None:
+    """Count the requests that are parked in the broker until their ETA."""
+    with connect(click.get_current_context().obj.app) as channel:
+        tasks = _batch_tasks().values() if task is None else [task]
+        counts = {each.name: count_parked(channel, each) for each in tasks}
+    for name, (count, next_due) in counts.items():
+        line = f"{_text(name)}: {count} parked"
+        if next_due:
+            wait = timedelta(seconds=max(int(next_due - time.time()), 0))
+            moment = datetime.fromtimestamp(next_due, timezone.utc)
+            line += f", the next due in {wait}, at {moment.isoformat(timespec='seconds')}"
+        click.echo(line)
 
 
 @batches.group(invoke_without_command=True)

@@ -151,6 +151,13 @@ class Options:
         RATE,
         "How often a key's batch may begin. With ``partitions``, that is on all workers.",
     )
+    park_after: float | None = _option(
+        None,
+        PERIOD,
+        "A request whose ETA is further off than this waits in the broker. With ``None`` the "
+        "worker holds all of them, without bound.",
+        batches=60,
+    )
     acks_late: bool = _option(
         True,
         FLAG,

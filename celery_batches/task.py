@@ -62,6 +62,7 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
     max_batches_per_key: int | None
     partitions: int | None
     key_rate_limit: str | float | None
+    park_after: Duration | None
     acks_late: bool
     max_outage: Duration | None
     max_crashes: int | None

@@ -83,6 +83,7 @@ class TaskOptions(TypedDict, total=False):
     max_batches_per_key: int | None
     partitions: int | None
     key_rate_limit: str | float | None
+    park_after: Duration | None
     max_crashes: int | None
     max_outage: Duration | None
     isolate_failures: bool

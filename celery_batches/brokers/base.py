@@ -76,6 +76,14 @@ class CrashLog(Protocol):
         """A note that is ``None`` is erased."""
 
 
+class Revokes(Protocol):
+    """Where the ids and stamps that have been revoked outlast the workers."""
+
+    def add(self, names: Sequence[str]) -> None: ...
+
+    def find(self, names: Sequence[str]) -> set[str]: ...
+
+
 class LeaseClient(Protocol):
     """A connection on which claims are renewed. It serves one thread."""
 
@@ -120,6 +128,7 @@ class Broker:
     #: Whether it can give all messages of a key to one worker at a time.
     has_partitions = False
     crash_log: CrashLog | None = None
+    revokes: Revokes | None = None
     #: Opens a connection for renewing claims, where the broker has such a thing.
     open_leases: Callable[[], LeaseClient] | None = None
     #: After how many seconds the broker delivers a message again, unless it has a lease.
@@ -218,6 +227,10 @@ class Broker:
         """Say whether the task may get no more messages until those that it holds are settled."""
         return False
 
+    def can_park(self, queue: str | None) -> bool:
+        """Say whether ``publish`` can keep a copy out of this queue until its ``returns_at``."""
+        return False
+
     def publish(self, deliveries: list[Delivery]) -> None:
         """Queue a copy of each message, and take those that are safely queued out of the list.
 
@@ -229,7 +242,7 @@ class Broker:
         while left and not isinstance(error, self.connection_errors):
             delivery = left.pop()
             try:
-                publish_one(self._channel_for_copies(delivery), copy_message(delivery))
+                publish_one(self._channel_for_copies(delivery), self._copy(delivery))
             except Exception as exc:
                 refused.append(delivery)
                 error = exc
@@ -270,6 +283,9 @@ class Broker:
 
     def _connect_within(self, seconds: float) -> None:
         """Connect and disconnect, where ``cut`` would be of use."""
+
+    def _copy(self, delivery: Delivery) -> Outgoing:
+        return copy_message(delivery)
 
     def _channel_for_copies(self, delivery: Delivery) -> Any:
         return self.channel

@@ -15,7 +15,7 @@ from ..core.chunks import chunks
 from ..core.registry import BrokerAction, Delivery
 from ..message import Parts
 from .base import LOST, PATIENCE, Broker, Host, open_channel
-from .sending import is_final_on_sqs
+from .sending import Outgoing, is_final_on_sqs
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _COUNT = "ApproximateReceiveCount"
 _FIFO_QUIET = 0.25
 #: SQS hides a message for at most 12 hours from its receipt. The minute allows for transit.
 _LONGEST = 12 * 3600 - 60
+_LONGEST_DELAY = 900
 
 
 class SqsClient:
@@ -225,6 +226,17 @@ class SqsBroker(Broker):
     def close(self) -> None:
         if client := vars(self).pop("_client", None):
             client.close()
+
+    def can_park(self, queue: str | None) -> bool:
+        return bool(queue and not _is_fifo(queue))
+
+    def _copy(self, delivery: Delivery) -> Outgoing:
+        """Each hop is a new message. A longer visibility would count toward a redrive policy."""
+        copy = super()._copy(delivery)
+        if delivery.returns_at:
+            wait = delivery.returns_at - time.monotonic()
+            copy.properties["DelaySeconds"] = int(min(max(wait, 1), _LONGEST_DELAY))
+        return copy
 
     def _channel_for_copies(self, delivery: Delivery) -> Any:
         # Only the consumer's channel knows the bindings.

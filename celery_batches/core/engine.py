@@ -36,6 +36,8 @@ from .versions import Version
 _LONG_RUN = 5
 #: The share of ``buffer_bytes`` that waiting keys may fill. The rest keeps other tasks going.
 _FOR_WAITING = 0.9
+#: The share that requests which wait for their ETA may take from those that are ready.
+_FOR_ETAS = 0.5
 #: Seconds between a key's batches up to which a partition's new owner just waits that long.
 #: Beyond that, each wait is noted in the broker.
 LONGEST_UNSHARED = 1
@@ -143,6 +145,22 @@ class Engine:
             return queue.buffer.add(delivery, delivery.received, *place)
         return True
 
+    def park(self, queue: TaskQueue, far: Sequence[Delivery]) -> None:
+        """Have the broker keep requests whose ETA is far off. Those left ready are to be placed.
+
+        One with no ``returns_at`` cannot be parked. If there is no room to hold it either, it goes
+        to the back of its queue, for the worker must get at the ready work behind it.
+        """
+        room = _FOR_ETAS * self._buffer_bytes - self.registry.scheduled_bytes
+        leaving = []
+        for delivery in far:
+            room -= 0 if delivery.returns_at else delivery.size
+            if delivery.returns_at or room < 0:
+                leaving.append(delivery)
+        if leaving:
+            queue.note_size(leaving[-1].size)
+            self.settlement.copy(leaving, parks=True)
+
     def fail(self, delivery: Delivery, outcome: Outcome) -> None:
         """Give its outcome to a request that is not in the pool, together with any others."""
         if delivery.state is State.HELD:
@@ -235,7 +253,7 @@ class Engine:
         for name in filter(self.queues.__contains__, changed):
             self._buffered += ready_bytes[name] - self._counted.get(name, 0)
             self._counted[name] = ready_bytes[name]
-        is_full = self._buffered >= self._buffer_bytes
+        is_full = self._used_bytes() >= self._buffer_bytes
         largest = max(self.queues, key=ready_bytes.__getitem__) if is_full else None
         if largest != self._largest:
             self._largest = largest
@@ -245,13 +263,16 @@ class Engine:
             self._set_share(queue)
         changed.clear()
 
+    def _used_bytes(self) -> float:
+        return self._buffered + min(self.registry.scheduled_bytes, _FOR_ETAS * self._buffer_bytes)
+
     def _set_share(self, queue: TaskQueue) -> None:
         name = queue.name
         counts = self.registry.counts[name]
         ready_bytes = self.registry.ready_bytes[name]
         share = queue.share(self.slots, ready_bytes, self._buffer_bytes, counts[State.PUBLISHING])
         used = counts[State.READY] + counts[State.DISPATCHED] + counts[State.RUNNING]
-        spare_bytes = _FOR_WAITING * self._buffer_bytes - self._buffered
+        spare_bytes = _FOR_WAITING * self._buffer_bytes - self._used_bytes()
         share = queue.past_waiting(share, self.slots, used, spare_bytes)
         self.budget.update(name, share._replace(limit=0) if self._largest else share)
         pressures = {

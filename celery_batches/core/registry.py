@@ -107,6 +107,10 @@ class Delivery:
 
     #: When it is due, if that was still to come as it arrived.
     eta: float | None = None
+    #: It has an ETA, due or not, and the worker has yet to see whether it is to hold it.
+    has_new_eta: bool = False
+    #: While it is being parked: when the broker is to deliver it again.
+    returns_at: float | None = None
     #: On the wall clock.
     expires: float = math.inf
     time_limits: tuple[float | None, ...] = ()
@@ -165,6 +169,7 @@ class Registry:
         )
         self.claims: defaultdict[str, int] = defaultdict(int)
         self.ready_bytes: defaultdict[str, int] = defaultdict(int)
+        self.scheduled_bytes = 0
         #: The tasks to which something has happened. Only those need be looked at.
         self.changed: set[str] = set()
 
@@ -216,6 +221,9 @@ class Registry:
         self.changed.add(task)
         counts = self.counts[task]
         counts[before] -= len(deliveries)
+        if State.SCHEDULED in (before, after):
+            size = sum(map(_size, deliveries))
+            self.scheduled_bytes += size if after is State.SCHEDULED else -size
         if _READY in (before, after):
             size = sum(map(_size, deliveries))
             self.ready_bytes[task] += size if after is _READY else -size

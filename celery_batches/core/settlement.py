@@ -37,6 +37,8 @@ class Outbox(NamedTuple):
     letters: bool
     #: Its copies stand for a requeue or a hand-back, not for a request that could have stayed.
     returns: bool = False
+    #: Its copies are to wait for an ETA that is far off.
+    parks: bool = False
 
 
 class Settlement:
@@ -134,13 +136,15 @@ class Settlement:
         self._note_lost(deliveries)
         self._owe(self._leave(deliveries, Event.LET_GO), BrokerAction.HAND_BACK)
 
-    def copy(self, deliveries: Sequence[Delivery], returns: bool = False) -> None:
+    def copy(
+        self, deliveries: Sequence[Delivery], returns: bool = False, parks: bool = False
+    ) -> None:
         """Replace messages by copies, which join the back of their queue."""
         allowed = self.traits.takes_copies
         for delivery in self._leave(
             [d for d in deliveries if allowed or not d.claimed], Event.PUBLISH
         ):
-            self.to_publish[Outbox(delivery.task, False, returns)].append(delivery)
+            self.to_publish[Outbox(delivery.task, False, returns, parks)].append(delivery)
 
     def set_on_trial(
         self, deliveries: Sequence[Delivery], on_trial: bool, returns: bool = False
@@ -190,6 +194,7 @@ class Settlement:
         if can_stay and not outbox.returns:
             for delivery in spared:
                 delivery.near_limit = False
+                delivery.returns_at = delivery.passed_to = None
             return self._registry.move(spared, Event.RERUN)
         self._owe(self._leave(spared, Event.LET_GO), BrokerAction.HAND_BACK)
         return []

@@ -65,6 +65,10 @@ class TaskQueue:
     def keeps_order(self) -> bool:
         return self.config.rules.keep_order
 
+    def note_size(self, size: int) -> None:
+        """Learn how large its messages are, though none may ever be in the buffer."""
+        self._message_size = max(size, 1)
+
     def share(self, slots: int, ready_bytes: int, most_bytes: float, publishing: int) -> Share:
         if count := len(self.buffer):
             self._message_size = max(ready_bytes / count, 1)

@@ -94,6 +94,7 @@ def _held_gauge() -> None:
 
 _LEVELS = {
     "partitions": ("{partition}", "Partitions that the worker owns"),
+    "parked": ("{message}", "Requests that wait in the broker for their ETA"),
     "waiting_keys": ("{key}", "Keys that wait for a retry, a pause or their rate limit"),
 }
 

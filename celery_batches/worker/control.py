@@ -19,6 +19,7 @@ from ..core.policy import Outcome, Status
 from ..core.registry import IN_POOL, Delivery, State
 from ..options import Options
 from .context import Context, Part
+from .etas import Etas
 from .partitions import Partitions
 from .pool import Pool
 from .report import BatchJob
@@ -29,6 +30,7 @@ from .tasks import BatchTask
 logger = logging.getLogger(__name__)
 
 _CELERY_STATES = {State.SCHEDULED: "scheduled", State.RUNNING: "active"}
+_MOST_SCHEDULED = 1000
 
 
 def inflight(panel: Panel, **_: object) -> list[dict[str, Any]]:
@@ -50,10 +52,11 @@ def _commands(panel: Panel) -> "Commands | None":
 
 class Commands(Part):
     def __init__(
-        self, context: Context, pool: Pool, requests: Requests, partitions: Partitions
+        self, context: Context, pool: Pool, requests: Requests, partitions: Partitions, etas: Etas
     ) -> None:
         super().__init__(context)
         self._partitions = partitions
+        self._etas = etas
         self._pool = pool
         self._requests = requests
         for node in control_nodes(self.consumer):
@@ -63,8 +66,15 @@ class Commands(Part):
         now = time.monotonic()
         return [
             {"task": d.task, "id": d.id, "state": d.state.value, "age": round(now - d.received, 3)}
-            for d in self.registry.snapshot()
+            for d in self._listed()
         ]
+
+    def _listed(self) -> list[Delivery]:
+        """Return all that is held, but of the requests with an ETA only those that come next."""
+        held = self.registry.snapshot()
+        scheduled = [delivery for delivery in held if delivery.state is State.SCHEDULED]
+        later = set(sorted(scheduled, key=lambda each: each.eta or 0)[_MOST_SCHEDULED:])
+        return [delivery for delivery in held if delivery not in later]
 
     def batches(self) -> dict[str, Any]:
         return {name: self._summary(each) for name, each in self.tasks.batches.items()}
@@ -149,9 +159,10 @@ class Commands(Part):
         return [*filter(None, reply), *ours]  # what the autoscaler is shown has no info
 
     def _scheduled(self, reply: list[Any], **_: object) -> list[Any]:
+        listed = {delivery for delivery in self._listed() if delivery.state is State.SCHEDULED}
         return reply + [
             {"eta": request.eta.isoformat(), "priority": 6, "request": info}
-            for _, request, info in self._infos(lambda d: d.state is State.SCHEDULED)
+            for _, request, info in self._infos(listed.__contains__)
         ]
 
     def _query(self, reply: dict[str, Any], ids: Any, **_: object) -> dict[str, Any]:
@@ -176,10 +187,11 @@ class Commands(Part):
         **_: object,
     ) -> Any:
         """Waiting requests are dropped at dispatch, by Celery's list of the revoked."""
-        if not terminate:
-            return reply
         ids = set(maybe_list(task_id) or ())
         stamps = dict(h.split("=", 1) for h in headers) if isinstance(headers, list) else headers
+        self.loop.call(self._etas.on_revoke, ids, stamps or {})
+        if not terminate:
+            return reply
 
         def targeted(request: WorkerRequest) -> bool:
             own = getattr(request, "stamps", None) or {}

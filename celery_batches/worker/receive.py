@@ -1,8 +1,8 @@
 """From a batch task's message to its place in the engine, whether or not it came through kombu.
 
-A request that has been delivered before waits among its task's *arrivals* until the next tick, so
-that one call to the broker looks up all of them. Whatever comes behind it waits too, and so keeps
-its place.
+A request that has been delivered before, or has an ETA, waits among its task's *arrivals* until the
+next tick, so that one call to the broker looks up all of them. Whatever comes behind it waits too,
+and so keeps its place.
 """
 
 import logging
@@ -29,6 +29,7 @@ from ..message import Parts, RawMessage, read_call, time_in, time_limits_in
 from ..request import ALONE
 from . import events, startup
 from .context import Context, Part
+from .etas import Etas
 from .notes import Notes
 from .partitions import Partitions
 from .places import place_of, reads_requests
@@ -50,12 +51,13 @@ class Needs(NamedTuple):
 
 class Receiver(Part):
     def __init__(
-        self, context: Context, requests: Requests, notes: Notes, partitions: Partitions
+        self, context: Context, requests: Requests, notes: Notes, partitions: Partitions, etas: Etas
     ) -> None:
         super().__init__(context)
         self._requests = requests
         self._notes = notes
         self._partitions = partitions
+        self._etas = etas
         self._strategies: dict[str, Callable[..., None]] = {}
         self._receivers: dict[bytes, Receive] = {}
         #: What those were made for.
@@ -65,7 +67,7 @@ class Receiver(Part):
         self._stamp: tuple[float, float, object] = 0, 0, None
         self._with_arrivals: set[BatchTask] = set()
         #: Dead letters that have failed again here, for this worker consumes their queue.
-        self._parked: list[Delivery] = []
+        self._letters: list[Delivery] = []
 
     def strategy(self, batch_task: BatchTask) -> Callable[..., None]:
         """Return the handler to which Celery gives the task's messages."""
@@ -155,7 +157,7 @@ class Receiver(Part):
         """Read what is needed of a registered message, and give it to the engine."""
         try:
             parts = delivery.message.parts(body_only=plain and not needs.headers)
-            if PARKED in parts.headers and self._park(delivery, parts):
+            if PARKED in parts.headers and self._put_off_letter(delivery, parts):
                 return
             headers = self._read(delivery, parts, needs, plain)
         except Exception as exc:
@@ -169,22 +171,22 @@ class Receiver(Part):
             events.received(self.consumer, delivery, headers)
         if delivery.state is State.DONE:  # the user's code has settled it
             return
-        if delivery.redelivered or batch_task.arrivals:
+        if delivery.redelivered or delivery.has_new_eta or batch_task.arrivals:
             self._arrive(delivery, parts)
         elif place := self.classify(batch_task, delivery, parts):
             self._place(batch_task, delivery, place)
 
-    def _park(self, delivery: Delivery, parts: Parts) -> bool:
+    def _put_off_letter(self, delivery: Delivery, parts: Parts) -> bool:
         """Leave it unread until its ETA, or one that cannot be read would fail in a spin."""
         delivery.eta = _eta_in(parts.headers)
         if delivery.eta:
-            self._parked += self.registry.move([delivery], Event.DEFER)
+            self._letters += self.registry.move([delivery], Event.DEFER)
         return bool(delivery.eta)
 
-    def admit_parked(self) -> None:
-        waiting = [delivery for delivery in self._parked if delivery.state is State.SCHEDULED]
+    def admit_letters(self) -> None:
+        waiting = [delivery for delivery in self._letters if delivery.state is State.SCHEDULED]
         now = time.monotonic()
-        self._parked = [delivery for delivery in waiting if (delivery.eta or 0) > now]
+        self._letters = [delivery for delivery in waiting if (delivery.eta or 0) > now]
         for delivery in self.registry.move([d for d in waiting if (d.eta or 0) <= now], Event.DUE):
             batch_task = self.tasks.batches[delivery.task]
             self.admit(batch_task, delivery, self._needs(batch_task), plain=False)
@@ -260,8 +262,9 @@ class Receiver(Part):
             batch_task = self._with_arrivals.pop()
             arrivals = dict(batch_task.arrivals)
             batch_task.arrivals.clear()
+            self._etas.sort_out(batch_task, _still_ready(arrivals), self.readmit)
             # A copy's count of deliveries begins anew.
-            self.settlement.copy([delivery for delivery in arrivals if delivery.near_limit])
+            self.settlement.copy([each for each in _still_ready(arrivals) if each.near_limit])
             killers = self._look_up(batch_task, _still_ready(arrivals))
             waiting = {d: parts for d, parts in _still_ready(arrivals).items() if d not in killers}
             places = self._classify_guarded(batch_task, waiting)
@@ -325,6 +328,7 @@ def _take_headers(delivery: Delivery, headers: dict[str, Any]) -> None:
     if expires := time_in(headers, "expires"):
         delivery.expires = expires.timestamp()
     delivery.eta = _eta_in(headers)
+    delivery.has_new_eta = bool(headers.get("eta"))
 
 
 def _eta_in(headers: dict[str, Any]) -> float | None:

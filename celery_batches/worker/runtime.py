@@ -24,6 +24,7 @@ from . import startup
 from .context import Context, Part, SystemClock
 from .control import Commands
 from .dispatch import Dispatcher
+from .etas import Etas
 from .leases import Leases
 from .letters import Letters
 from .loop import TICK, Loop
@@ -74,7 +75,8 @@ class Runtime(Part):
         requests = Requests(context)
         self._leases = leases = Leases(context, renewer, pool, settler, requests)
         self._partitions = partitions = Partitions(context, notes)
-        self._receiver = receiver = Receiver(context, requests, notes, partitions)
+        self._etas = etas = Etas(context, requests)
+        self._receiver = receiver = Receiver(context, requests, notes, partitions, etas)
         settler.readmit = receiver.readmit
         self._reporter = reporter = Reporter(context, pool, settler, notes, requests, letters)
         self._dispatcher = Dispatcher(
@@ -83,7 +85,7 @@ class Runtime(Part):
         self._ordinary = Ordinary(context, pool, settler, requests, leases)
         self.shutdown = Shutdown(context, pool, settler, requests, partitions, self.disconnect)
         self.shutdown.watchdog.connections = connections
-        self.commands = Commands(context, pool, requests, partitions)
+        self.commands = Commands(context, pool, requests, partitions, etas)
 
         self._next_round = 0.0
         self._prefetch_owed: deque[None] = deque()
@@ -308,7 +310,8 @@ class Runtime(Part):
         self._next_round = now + 0.9 * TICK
         metrics.watch(self.registry)
         self._ordinary.requeue_unrecorded()
-        self._receiver.admit_parked()
+        self._receiver.admit_letters()
+        self._etas.review(now)
         self._letters.review(now)
         is_resized = self.engine.slots != self._pool.most_slots
         self.engine.slots = self._pool.most_slots

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 #: Where each message may take a call: how many go together, so that progress can be seen.
 _AT_A_TIME = 50
+#: Seconds for which requests that are to be parked are gathered, where a call is dear.
+_PARK_EVERY = 0.2
 
 Errors = tuple[type[BaseException], ...]
 #: Takes out of the list what the broker has accepted, if it raises.
@@ -202,6 +204,8 @@ class Settler(Part):
         lane.calls -= 1
         # What the broker waits for is tried each second, for its claim is running out.
         lane.backoff.record(time.monotonic(), bool(left), None if _is_letters(name) else 1)
+        if isinstance(name, Outbox) and name.parks and not left:
+            self._pace(lane, given, began)
         self._tell_engine(name, given, left)
         if not left:
             self._last_answer = time.monotonic()
@@ -214,6 +218,13 @@ class Settler(Part):
                 self._timed_out = time.monotonic()
         for callback in callbacks:
             callback()
+
+    def _pace(self, lane: _Lane, parked: list[Delivery], began: float) -> None:
+        now = time.monotonic()
+        if not all(delivery.returns_at for delivery in parked):  # they will come straight back
+            lane.backoff.until = now + max(4 * (now - began), 1)
+        elif self.connector.broker.publishes_slowly:  # each call may open a connection
+            lane.backoff.until = began + _PARK_EVERY
 
     def _tell_engine(
         self, name: BrokerAction | Outbox, given: list[Delivery], left: list[Delivery]

@@ -163,7 +163,7 @@ class RabbitMQ(Broker):
             for name in (f"{task}.{kind}" for task in TASKS for kind in ("dead", "crashes")):
                 connection.default_channel.queue_delete(name)
             for task in *TASKS, "work":
-                _delete_partitions(connection.default_channel, task)
+                _delete_own_queues(connection.default_channel, task)
 
     def restart(self):
         self.stop()
@@ -202,14 +202,24 @@ class SharedRabbitMQ(RabbitMQ):
         self.delete_task_queues()
 
 
-def _delete_partitions(channel, task):
+def _delete_own_queues(channel, task):
     channel.queue_delete(f"{task}.workers")
+    for kind in "parked", "parked-high":
+        for seconds in (32768 >> shift for shift in range(0, 16, 2)):
+            if not _delete_if_there(channel, f"{task}.{kind}.{seconds}"):
+                break
     for number in itertools.count():
-        try:
-            channel.queue_declare(f"{task}.{number}", passive=True)
-        except amqp.NotFound:
-            return
-        channel.queue_delete(f"{task}.{number}")
+        if not _delete_if_there(channel, f"{task}.{number}"):
+            break
+
+
+def _delete_if_there(channel, queue):
+    try:
+        channel.queue_declare(queue, passive=True)
+    except amqp.NotFound:
+        return False
+    channel.queue_delete(queue)
+    return True
 
 
 def _definitions(vhosts):

@@ -20,7 +20,7 @@ _CELERY = (
 )
 
 
-def command(cluster, *arguments, **tasks):
+def command(cluster, *arguments, group="dead", **tasks):
     """Return the keywords for ``subprocess`` that run ``celery batches dead``."""
     setup = {"conf": cluster.conf, "queues": cluster.queues, "folder": str(cluster.folder)}
     return {
@@ -31,7 +31,7 @@ def command(cluster, *arguments, **tasks):
             "-A",
             "t.harness.tasks",
             "batches",
-            "dead",
+            group,
             *arguments,
         ],
         "env": {**os.environ, "T_SETUP": json.dumps({**setup, "tasks": tasks})},

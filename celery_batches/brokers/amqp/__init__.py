@@ -16,11 +16,12 @@ from ...core.partitions import Locks
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, copy_message, shut_down
-from ..sending import to_amqp
+from ..sending import Outgoing, to_amqp
 from .closing import Closing
 from .crash_log import AmqpCrashLog
 from .frames import decode, peek
 from .locks import AmqpLocks
+from .parking import Parking
 from .reader import Offer, Reader
 from .windows import Windows, has_one_consumer, is_stream
 
@@ -67,6 +68,8 @@ class AmqpBroker(Broker):
                 "A stream takes no message back, so hand-back, requeues and rejects are off. Use "
                 "flush_on_shutdown, or what waits at a shutdown is skipped"
             )
+        self._parking = Parking()
+        self._may_park = True
         self._reader: Reader | None = None
         self._may_buffer = host.settings.fast_path
 
@@ -164,14 +167,35 @@ class AmqpBroker(Broker):
         limit = self._argument(queue, "x-delivery-limit") or _DELIVERY_LIMIT
         return bool(0 < limit <= 2 * count + 1)  # a lost connection may count more than once
 
+    def can_park(self, queue: str | None) -> bool:
+        """A copy for a queue that has gone would hold up all that is parked behind it."""
+        found = self.consumer._queues.get(queue)
+        lasts = found and found.durable and not (found.auto_delete or found.expires)
+        return bool(self._may_park and lasts and not is_stream(found))
+
     def publish(self, deliveries: list[Delivery]) -> None:
-        copies = {copy_message(delivery): delivery for delivery in deliveries}
-        left = list(copies)
+        copies: dict[Outgoing, Delivery] = {}
+        left: list[Outgoing] = []
         try:
             with self._own_connection(PATIENCE) as own:
+                copies = {self._copy_on(own, delivery): delivery for delivery in deliveries}
+                left = list(copies)
                 to_amqp(own, left)
+        except Exception:
+            self._parking.declared.clear()
+            raise
         finally:
-            deliveries[:] = map(copies.__getitem__, left)
+            if copies:
+                deliveries[:] = map(copies.__getitem__, left)
+
+    def _copy_on(self, connection: Any, delivery: Delivery) -> Outgoing:
+        if not delivery.returns_at:
+            return copy_message(delivery)
+        try:
+            return self._parking.copy(connection, delivery)
+        except (AccessRefused, amqp.PreconditionFailed):
+            self._may_park = False
+            raise
 
     def locks(self, task: str, queue: Callable[[int], Queue]) -> Locks:
         return AmqpLocks(task, self.host.consumer.connection, self._windows, queue)
@@ -260,7 +284,7 @@ class AmqpBroker(Broker):
             return 0
         if self.host.budget.automatic:
             return len(held)
-        return sum(delivery.state is State.SCHEDULED for delivery in held)
+        return sum(delivery.state in (State.SCHEDULED, State.PUBLISHING) for delivery in held)
 
     def _set_prefetch(self, set_prefetch: Callable[..., Any], prefetch_count: int) -> Any:
         most = min(prefetch_count + self._extra, PREFETCH_COUNT_MAX)

@@ -28,6 +28,7 @@ from .channel import adapt_channels, cut, has_left_hub, unless_full
 from .envelope import decode, peek
 from .fetch import Fetcher
 from .locks import RedisLocks, Tokens
+from .parking import RedisRevokes, park
 from .store import RESTORES, RedisStore, lease_in, milliseconds, token_in
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class RedisBroker(Broker):
         self._name = uuid.uuid4().hex[:16]
         self._numbers = itertools.count()
         self._fetcher = Fetcher(host, self.channel, lambda: self.store)
+        self.revokes = RedisRevokes(lambda: self.store)
         self._has_hub = host.consumer.hub is not None
         #: The queue whose message is on its way through kombu and Celery to ``admit``.
         self._source = ""
@@ -134,8 +136,15 @@ class RedisBroker(Broker):
         tags = [tag for tag in tags if not token_in(tag)]
         self.store.restore(tags, front=action is BrokerAction.HAND_BACK)
 
+    def can_park(self, queue: str | None) -> bool:
+        return True
+
     def publish(self, deliveries: list[Delivery]) -> None:
         """Here a copy can go to the front of its queue."""
+        if deliveries[0].returns_at:  # then all of them are to be parked
+            self.store.hold_again(deliveries)
+            park(self.store, deliveries, self.visibility_timeout)
+            deliveries.clear()
         copied = [delivery for delivery in deliveries if not delivery.passed_to]
         if passed := {d: d.passed_to[0] for d in deliveries if d.passed_to}:
             self.store.hold_again(list(passed))

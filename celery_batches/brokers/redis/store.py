@@ -22,7 +22,7 @@ entry. Ours are ``<connection>.<number>.<lease in milliseconds, or 0>`` and are 
 ``celery-batches:v1:waits:<task>``
     The keys that wait, scored by the end of their wait in seconds.
 
-The keys of partitions are described in ``locks``.
+The other keys are described in ``locks`` and ``parking``.
 """
 
 import contextlib
@@ -48,6 +48,7 @@ from ...core.history import WAIT
 from ...core.registry import Delivery
 from ...request import RESENT
 from ..base import LOST, NOTES_LAST, PATIENCE, open_channel
+from .envelope import peek
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,12 @@ NAMESPACE = "celery-batches:v1"
 
 #: The header that counts how often a message's lease has run out. Quorum queues have the same.
 RESTORES = "x-delivery-count"
+
+#: How the tag of a parked message begins.
+PARKED = "parked."
+#: How many expired tags a sweep looks at in one go, and for how many seconds it goes on.
+_PAGE = 5000
+_LONGEST_SWEEP = 0.3
 
 #: A longer gap between two sweeps, in milliseconds, may have been an outage.
 _GAP = 1500
@@ -319,7 +326,7 @@ epoch()
 
 _EXPIRED = """
 local function expired(key)
-  return redis.call('ZRANGEBYSCORE', key, '-inf', '(' .. now, 'LIMIT', 0, 5000)
+  return redis.call('ZRANGEBYSCORE', key, '-inf', '(' .. now, 'LIMIT', 0, ARGV[1])
 end
 return {now, expired(leases), expired(tokens)}
 """
@@ -594,7 +601,14 @@ class RedisStore:
         return ends
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
-        now, expired, expired_tokens = self._expired(self._keys)
+        deadline = time.monotonic() + _LONGEST_SWEEP
+        while True:
+            now, expired, expired_tokens = self._expired(self._keys, [_PAGE])
+            parked = [tag.decode() for tag in expired if tag.startswith(PARKED.encode())]
+            self._return_parked(parked)
+            if len(parked) < _PAGE or time.monotonic() > deadline:
+                break
+        expired = set(expired).difference(tag.encode() for tag in parked)
         if first:  # a new worker has seen no outage, but Redis knows when it was last down
             self._gaps.append((now - self._uptime(), math.inf))
             self._last_sweep = now
@@ -623,6 +637,18 @@ class RedisStore:
             if token.decode() in holding:
                 count += self.restore_under(token.decode(), crashed=True)
         return count
+
+    def _return_parked(self, tags: list[str]) -> None:
+        """They go to the front of their queues, the first to be due last and so foremost."""
+        by_task: dict[str, list[str]] = {}
+        moves = list(self._moves(tags[::-1], crashed=False))
+        for _, tag, message in moves:
+            if isinstance(message, str) and (found := peek(message.encode())):
+                by_task.setdefault(found[0], []).append(tag)
+        if moves:
+            self._move(moves, "RPUSH")
+        for task, returned in by_task.items():
+            self._client.zrem(self._task_key("parked", task), *returned)
 
     def last_list(self, queues: Sequence[str]) -> int:
         """Return how many of these queues there are up to the last that has a message."""
@@ -675,8 +701,8 @@ class RedisStore:
                 try:
                     if entry:
                         payload, _, queue = json.loads(entry)
-                        if to:
-                            queue = to[tag]
+                        if to or tag.startswith(PARKED):
+                            queue = to[tag] if to else queue
                             payload["headers"][RESENT] = 1
                         else:
                             _mark_restored(payload, crashed)

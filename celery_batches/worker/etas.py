@@ -1,0 +1,210 @@
+"""Requests with an ETA: park those that are far off, and drop those that have been revoked.
+
+Celery's workers remember a revoke for three hours, and only while one of them runs. A parked
+request can outlast that, so each revoke is also stored: in the broker if that is Redis, and
+otherwise in the result backend. It is looked up whenever such a request comes to a worker.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from celery.worker import state
+
+from ..brokers.parked import count_parked
+from ..client import dead_letters
+from ..compat.consumer import control_nodes, home_queue
+from ..core.registry import Delivery, Event, State
+from ..message import Parts
+from ..request import RESENT
+from ..run import revokes
+from ..run.backend import keeps_states
+from ..telemetry import metrics
+from .background import Background
+from .context import Context, Part
+from .requests import Requests
+from .tasks import BatchTask
+
+logger = logging.getLogger(__name__)
+
+#: Seconds before its ETA at which a request comes back, so that the way costs it no time.
+_LEAD = 10
+_UNKNOWN = "Could not look up whether %d requests are revoked: %r"
+
+
+class Etas(Part):
+    def __init__(self, context: Context, requests: Requests) -> None:
+        super().__init__(context)
+        self._app = self.consumer.app
+        self._requests = requests
+        self._background = Background(self._app, "batches-etas")
+        #: The revokes that the broker has yet to be told.
+        self._unsent: set[str] = set()
+        self._next_count = 0.0
+
+    @cached_property
+    def _backend_keeps_revokes(self) -> bool:
+        """With no remote control, as on SQS, there are none."""
+        is_needed = not self.connector.broker.revokes and control_nodes(self.consumer)
+        return bool(is_needed and keeps_states(self._app.backend))
+
+    def sort_out(
+        self,
+        batch_task: BatchTask,
+        arrivals: Mapping[Delivery, Parts],
+        readmit: Callable[[list[Delivery]], None],
+    ) -> None:
+        """See to the new arrivals that have an ETA. Those that are left ready are to be placed."""
+        dated = {each: parts for each, parts in arrivals.items() if each.has_new_eta}
+        if not dated:
+            return
+        for delivery in dated:
+            delivery.has_new_eta = False
+        names = {delivery: _names_of(delivery, parts) for delivery, parts in dated.items()}
+        if self._backend_keeps_revokes:
+            # The backend is slow to ask, and a worker that was there to hear of it has no need.
+            asked = {d: names.pop(d) for d, parts in dated.items() if _has_waited(d, parts)}
+            if self.registry.move(asked, Event.DEFER):
+                self._background.call(partial(self._ask_backend, batch_task, asked, readmit))
+        self._see_to(batch_task, names, self._ask_broker(names))
+
+    def on_revoke(self, ids: Collection[str], stamps: Mapping[str, Any]) -> None:
+        names = [*map(str, ids), *_stamp_names(stamps)]
+        if not (names and self.tasks.batches and self.connector.latest):
+            return
+        if self.connector.broker.revokes:
+            self._unsent.update(names)
+            self._tell_broker()
+        elif self._backend_keeps_revokes:
+            self._background.call(partial(self._tell_backend, names))
+
+    def review(self, now: float) -> None:
+        self._tell_broker()
+        if now >= self._next_count and metrics.has_provider():
+            self._next_count = now + dead_letters.MEASURE_EVERY
+            tasks = [each.task for each in self.tasks.batches.values() if each.options.park_after]
+            self._background.call(partial(self._count, tasks))
+
+    def _see_to(
+        self, batch_task: BatchTask, names: Mapping[Delivery, list[str]], revoked: set[str]
+    ) -> None:
+        for delivery, own in names.items() if revoked else ():
+            if not revoked.isdisjoint(own):
+                state.revoked.add(delivery.id)
+                self._requests.is_revoked(delivery)
+        if not (park_after := batch_task.options.park_after):
+            return
+        now = time.monotonic()
+        lead = min(_LEAD, park_after / 2)
+        latest = now + self._longest_away
+        far = []
+        for delivery in names:
+            eta = delivery.eta
+            if (
+                eta
+                and eta > now + park_after
+                and delivery.state is State.READY
+                and delivery.claimed
+            ):
+                if self._finds_place(batch_task, delivery):
+                    delivery.returns_at = min(eta - lead, latest)
+                far.append(delivery)
+        self.engine.park(batch_task.queue, far)
+
+    @cached_property
+    def _longest_away(self) -> float:
+        """A request must come back, and be looked up, before the backend drops its revoke."""
+        expires = self._backend_keeps_revokes and self._app.backend.prepare_expires(None)
+        return expires / 2 if expires else math.inf
+
+    def _finds_place(self, batch_task: BatchTask, delivery: Delivery) -> bool:
+        """An SQS FIFO queue delays nothing, so a partition's request waits in the plain queue."""
+        broker = self.connector.broker
+        if broker.can_park(delivery.queue):
+            return True
+        is_partitioned = batch_task.options.partitions and not broker.crash_log
+        home = home_queue(batch_task.task) if is_partitioned else None
+        if home and broker.can_park(home.name):
+            delivery.passed_to = home.name, {}
+            return True
+        if batch_task.first_time("unparked"):
+            logger.warning(
+                "%s: the queue %s cannot park requests whose ETA is far off, so the worker holds "
+                "them. Beyond half of batches_buffer_bytes, they keep going round the queue.",
+                *(batch_task.name, delivery.queue),
+            )
+        return False
+
+    def _ask_broker(self, names: Mapping[Delivery, list[str]]) -> set[str]:
+        broker = self.connector.broker
+        every = [name for own in names.values() for name in own]
+        try:
+            return broker.revokes.find(every) if broker.revokes else set()
+        except broker.connection_errors:  # the requests go back to their queue
+            raise
+        except Exception as exc:
+            logger.warning(_UNKNOWN, len(names), exc)
+            return set()
+
+    def _tell_broker(self) -> None:
+        broker = self.connector.live
+        if self._unsent and broker and broker.revokes:
+            try:
+                broker.revokes.add(list(self._unsent))
+                self._unsent.clear()
+            except Exception as exc:
+                logger.warning("Could not store %d revokes: %r", len(self._unsent), exc)
+
+    def _tell_backend(self, names: list[str]) -> None:
+        with self._background.lock:
+            revokes.store(self._app.backend, names)
+
+    def _ask_backend(
+        self,
+        batch_task: BatchTask,
+        names: dict[Delivery, list[str]],
+        readmit: Callable[[list[Delivery]], None],
+    ) -> None:
+        revoked: set[str] = set()
+
+        def answer() -> None:
+            waiting = [each for each in names if each.state is State.SCHEDULED]
+            self.registry.move(waiting, Event.DUE)
+            self._see_to(batch_task, {each: names[each] for each in waiting}, revoked)
+            readmit([each for each in waiting if each.state is State.READY])
+
+        try:
+            with self._background.lock:
+                every = [name for own in names.values() for name in own]
+                revoked = revokes.find(self._app.backend, every)
+        except Exception as exc:
+            logger.warning(_UNKNOWN, len(names), exc)
+        finally:
+            self.loop.post(answer)
+
+    def _count(self, tasks: list[Any]) -> None:
+        try:
+            with self._background.lock, dead_letters.connect(self._app) as channel:
+                for task in tasks:
+                    metrics.note_level("parked", task.name, count_parked(channel, task).total)
+        except Exception as exc:
+            logger.info("Could not count the parked requests: %r", exc)
+
+
+def _has_waited(delivery: Delivery, parts: Parts) -> bool:
+    """RabbitMQ leaves the last of these headers, also for Celery's own delayed delivery."""
+    return delivery.redelivered or RESENT in parts.headers or "x-death" in parts.headers
+
+
+def _names_of(delivery: Delivery, parts: Parts) -> list[str]:
+    """List what a request can be revoked by."""
+    stamps = parts.headers.get("stamps") if delivery.stamped else None
+    return [delivery.id, *_stamp_names(stamps)] if isinstance(stamps, dict) else [delivery.id]
+
+
+def _stamp_names(stamps: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={each}" for name, value in stamps.items() for each in maybe_list(value) or ()]
