@@ -43,7 +43,8 @@ HEADINGS = {
 }
 
 METHOD = (
-    "Each figure is the median of alternating rounds, ± half their range. Every run is checked for "
+    "Each figure is the median of three alternating rounds, unless its command says otherwise, ± "
+    "half their range. One with no ± may be from a single round. Every run is checked for "
     "count and checksum. Each worker is a plain ``celery worker``, with heartbeats, gossip and "
     "mingle on, one prefork process, late acks and log level WARNING. "
     '"ours" is this package, "0.11" is celery-batches 0.11 with a prefetch of two '
@@ -103,7 +104,7 @@ def section(table, results):
     return "\n\n".join([heading, wrap(table.note), "\n".join(lines)]) + "\n"
 
 
-def preface(command, rounds, brokers):
+def preface(brokers):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = [model[1] if model else platform.machine(), f"{os.cpu_count()} cores"]
     machine += [f"{psutil.virtual_memory().total / 2**30:.0f} GiB", platform.system()]
@@ -112,8 +113,6 @@ def preface(command, rounds, brokers):
     versions += [f"redis-py {version('redis')}"]
     versions += [f"{name} {server_version(broker)}" for name, broker in brokers.items()]
     fields = [
-        f":Command: ``{command}``",
-        f":Rounds: {rounds}",
         f":Machine: {', '.join(machine)}; brokers on loopback",
         f":Versions: {', '.join(versions)}",
     ]

@@ -124,3 +124,8 @@ def proxy(cluster):
     proxy = Proxy(cluster.broker.port)
     yield proxy
     proxy.close()
+
+
+@pytest.fixture
+def no_parking(cluster):
+    cluster.configure(batches_park_after=None)

@@ -15,6 +15,9 @@ QUORUM = since(5, 5, reason="quorum queues")
 SQS = since(5, 3, reason="an SQS transport that gets messages from moto on prefork")
 KAFKA = since(5, 3, reason="a Kafka transport")
 
+#: For a test of what a worker does with the ETAs that it holds, which must not fall due meanwhile.
+holds_etas = pytest.mark.usefixtures("no_parking")
+
 
 def _marks(case):
     marks = {"*": pytest.mark.core, "quorum": QUORUM, "sqs": SQS, "kafka": KAFKA}

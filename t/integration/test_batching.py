@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from t.harness.marks import CELERY, across, on
+from t.harness.marks import CELERY, across, holds_etas, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 
@@ -73,6 +73,7 @@ def test_batch_and_ordinary_backlogs_share_the_pool(cluster, pool):
 
 
 @across("*redis/prefork", "*rabbitmq/prefork", "quorum/prefork")
+@holds_etas
 def test_buffered_and_eta_requests_block_nothing(cluster, pool):
     worker = cluster.worker(batch={"flush_every": 20, "flush_interval": NEVER})
     cluster.send("batch", range(100, 400), {"countdown": NEVER})

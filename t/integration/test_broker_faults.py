@@ -5,7 +5,7 @@ import time
 import pytest
 
 from t.harness.brokers import rabbitmq_with_timeout
-from t.harness.marks import CELERY, KAFKA, across, on
+from t.harness.marks import CELERY, KAFKA, across, holds_etas, on
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 
@@ -37,6 +37,7 @@ def test_a_close_by_the_broker_at_each_step_of_a_tick_means_a_reconnect(cluster,
 
 
 @on("quorum")
+@holds_etas
 def test_a_quorum_queue_drops_nothing_however_often_it_is_delivered(cluster, proxy):
     cluster.queues[cluster.queue]["x-delivery-limit"] = 4
     worker = cluster.worker(

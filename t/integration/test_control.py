@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from t.harness.marks import across, since
+from t.harness.marks import across, holds_etas, since
 from t.harness.options import NEVER
 from t.harness.process import wait_for
 from t.harness.programs import ROOT
@@ -87,6 +87,7 @@ def test_disabling_prefetch_does_not_cap_a_batch(cluster):
 
 
 @pytest.mark.core
+@holds_etas
 def test_inspection_shows_batch_work(cluster):
     worker = cluster.worker(batch={"flush_every": 2, "flush_interval": NEVER, "acks_late": True})
     running = cluster.send("batch", range(2), gate="gate")

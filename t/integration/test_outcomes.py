@@ -9,7 +9,7 @@ import pytest
 from celery import chain, chord, group
 
 from t.harness.events import Events
-from t.harness.marks import across, on
+from t.harness.marks import across, holds_etas, on
 from t.harness.process import wait_for
 
 NOW = {"flush_interval": 0}
@@ -219,6 +219,7 @@ def test_a_retry_keeps_its_identity_and_canvas(cluster, backend):
     cluster.assert_nothing_left()
 
 
+@holds_etas
 def test_retries_and_backoff_are_counted_for_each_request(cluster, backend):
     options = {"autoretry_for": True, "retry_backoff": 100, "retry_jitter": False, "max_retries": 2}
     worker = cluster.worker(batch={"flush_every": 3, **options})

@@ -6,7 +6,7 @@ import pytest
 
 from t.harness import baseline
 from t.harness.brokers import Redis
-from t.harness.marks import across, on
+from t.harness.marks import across, holds_etas, on
 from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
@@ -37,6 +37,7 @@ def fill(broker):
 
 @pytest.mark.parametrize("lease", [None, 2])
 @across("*own_redis/prefork", "own_redis/gevent", "own_valkey/prefork")
+@holds_etas
 def test_a_worker_drains_a_full_redis(cluster, pool, lease):
     options = {"flush_every": 10, "flush_interval": 0.1, "acks_late": True, "lease": lease}
     worker = cluster.worker(pool=pool, batch=options, single={"acks_late": True, "lease": lease})
@@ -120,6 +121,7 @@ def test_what_a_worker_holds_runs_after_redis_loses_its_data(cluster, loss, leas
     assert (cluster.numbers("start"), cluster.numbers("lost")) == ([*range(101), 1000], [])
 
 
+@holds_etas
 def test_a_distant_worker_that_holds_many_returns_a_killed_ones_work(cluster, proxy):
     options = {"flush_every": 250, "flush_interval": 0, "acks_late": True, "lease": 10}
     other = cluster.add_queue("other")
@@ -137,6 +139,7 @@ def test_a_distant_worker_that_holds_many_returns_a_killed_ones_work(cluster, pr
     assert "Lost the lease" not in survivor.logs()
 
 
+@holds_etas
 def test_a_worker_never_returns_what_it_holds_itself(cluster):
     """As when renewals fall behind: a lease runs out long before its round."""
     worker = cluster.worker(batch={"acks_late": True, "lease": 3})

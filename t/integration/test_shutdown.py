@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from t.harness.marks import SQS, across, on, since
+from t.harness.marks import SQS, across, holds_etas, on, since
 from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
@@ -43,6 +43,7 @@ def test_a_second_worker_finishes_what_the_first_was_running(cluster, backend, b
 
 
 @across("*redis/prefork", "rabbitmq/prefork", "sqs/prefork", "*rabbitmq/threads", "*redis/gevent")
+@holds_etas
 def test_unstarted_work_returns_before_the_drain_and_the_rest_is_acked_as_it_ends(cluster, pool):
     worker = cluster.worker(pool=pool, concurrency=2, **both(acks_late=True))
     cluster.send("batch", range(2), gate="first")
@@ -320,6 +321,7 @@ def test_isolation_hands_its_unfinished_parts_back(cluster, backend):
 
 
 @on("sqs")
+@holds_etas
 def test_a_cold_shutdown_leaves_nothing_with_an_open_long_poll(cluster):
     cluster.configure(transport={"wait_time_seconds": 10, "visibility_timeout": 3600})
     worker = cluster.worker(concurrency=2, **both(**SAFE))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from t.harness.marks import across, on, since
+from t.harness.marks import across, holds_etas, on, since
 from t.harness.options import NEVER
 from t.harness.process import ROOT, wait_for
 
@@ -65,6 +65,7 @@ def test_the_command_line_has_both(cluster):
 
 
 @across("*redis/prefork", "rabbitmq/threads", "redis/gevent", "rabbitmq/solo")
+@holds_etas
 def test_a_warm_shutdown_can_run_what_is_ready(cluster, pool):
     worker = cluster.worker(
         pool=pool, batch={"flush_on_shutdown": True, "flush_key": True, **WAITING}, other=WAITING
@@ -97,6 +98,7 @@ def warnings_of(worker):
     ]
 
 
+@holds_etas
 def test_the_worker_says_what_it_will_do_and_what_looks_like_a_mistake(cluster):
     cluster.configure({"visibility_timeout": 100}, batches_lease=None)
     worker = cluster.worker(

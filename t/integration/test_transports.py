@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from t.harness.brokers import Redis
-from t.harness.marks import CELERY, across, on, since
+from t.harness.marks import CELERY, across, holds_etas, on, since
 from t.harness.options import NEVER
 from t.harness.process import free_port, wait_for
 
@@ -157,6 +157,7 @@ def test_a_worker_polls_more_lists_than_lua_can_unpack(cluster):
 
 
 @on("rabbitmq")
+@holds_etas
 def test_a_single_active_consumer_is_not_stopped_by_etas_and_takes_no_more_at_a_shutdown(cluster):
     cluster.queues[cluster.queue]["x-single-active-consumer"] = True
     cluster.configure(transport={"confirm_publish": False})
