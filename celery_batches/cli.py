@@ -29,6 +29,8 @@ from .options import Options
 from .request import REPLAYS
 from .task import Batches
 
+#: Of the year 9999. An ETA of ``datetime.max`` is rounded up to beyond it.
+_LAST_SECOND = 253_402_300_799
 #: Those of Celery's headers that are shown. The sender's own may hold secrets.
 _SHOWN = "argsrepr", "kwargsrepr", "retries", REPLAYS, "origin"
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -142,7 +144,7 @@ def scheduled(task: Any) -> None:
         line = f"{_text(name)}: {count} parked"
         if next_due:
             wait = timedelta(seconds=max(int(next_due - time.time()), 0))
-            moment = datetime.fromtimestamp(next_due, timezone.utc)
+            moment = datetime.fromtimestamp(min(next_due, _LAST_SECOND), timezone.utc)
             line += f", the next due in {wait}, at {moment.isoformat(timespec='seconds')}"
         click.echo(line)
 

@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 #: Seconds before its ETA at which a request comes back, so that the way costs it no time.
 _LEAD = 10
 _UNKNOWN = "Could not look up whether %d requests are revoked: %r"
+_UNSTORED = "Could not store %d revokes: %r"
 
 
 class Etas(Part):
@@ -42,7 +43,7 @@ class Etas(Part):
         self._app = self.consumer.app
         self._requests = requests
         self._background = Background(self._app, "batches-etas")
-        #: The revokes that the broker has yet to be told.
+        #: The revokes that the broker or the backend has yet to be told.
         self._unsent: set[str] = set()
         self._next_count = 0.0
 
@@ -76,14 +77,12 @@ class Etas(Part):
         names = [*map(str, ids), *_stamp_names(stamps)]
         if not (names and self.tasks.batches and self.connector.latest):
             return
-        if self.connector.broker.revokes:
+        if self.connector.broker.revokes or self._backend_keeps_revokes:
             self._unsent.update(names)
-            self._tell_broker()
-        elif self._backend_keeps_revokes:
-            self._background.call(partial(self._tell_backend, names))
+            self._store_revokes()
 
     def review(self, now: float) -> None:
-        self._tell_broker()
+        self._store_revokes()
         if now >= self._next_count and metrics.has_provider():
             self._next_count = now + dead_letters.MEASURE_EVERY
             tasks = [each.task for each in self.tasks.batches.values() if each.options.park_after]
@@ -150,18 +149,26 @@ class Etas(Part):
             logger.warning(_UNKNOWN, len(names), exc)
             return set()
 
-    def _tell_broker(self) -> None:
+    def _store_revokes(self) -> None:
         broker = self.connector.live
-        if self._unsent and broker and broker.revokes:
+        if self._unsent and self._backend_keeps_revokes:
+            names = list(self._unsent)
+            self._unsent.clear()
+            self._background.call(partial(self._tell_backend, names))
+        elif self._unsent and broker and broker.revokes:
             try:
                 broker.revokes.add(list(self._unsent))
                 self._unsent.clear()
             except Exception as exc:
-                logger.warning("Could not store %d revokes: %r", len(self._unsent), exc)
+                logger.warning(_UNSTORED, len(self._unsent), exc)
 
     def _tell_backend(self, names: list[str]) -> None:
-        with self._background.lock:
-            revokes.store(self._app.backend, names)
+        try:
+            with self._background.lock:
+                revokes.store(self._app.backend, names)
+        except Exception as exc:
+            logger.warning(_UNSTORED, len(names), exc)
+            self.loop.post(self._unsent.update, names)
 
     def _ask_backend(
         self,

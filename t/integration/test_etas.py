@@ -3,7 +3,10 @@
 import subprocess
 import time
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
+import click
 import pytest
 from celery import signature
 
@@ -161,3 +164,42 @@ def test_where_parking_is_forbidden_etas_take_bounded_room_and_starve_nothing(cl
     assert worker.ask("batches")["batch"]["states"]["scheduled"] <= 11
     stop(worker)
     wait_for(lambda: cluster.broker.depth(cluster.queue) >= 100)
+
+
+def test_parking_on_rabbitmq_drops_only_the_brokers_own_headers(monkeypatch):
+    from celery_batches.brokers.amqp import parking
+
+    names = "x-death", "x-first-death-queue", "x-last-death-reason", "date-of-death"
+    copy = MagicMock(headers=dict.fromkeys(names), **{"route.priority": 0})
+    monkeypatch.setattr(parking, "copy_message", lambda delivery: copy)
+    parked = parking.Parking().copy(MagicMock(), MagicMock(task="batch", returns_at=1))
+    assert list(parked.headers) == ["date-of-death"]
+
+
+def test_a_revoke_that_the_backend_refuses_is_stored_later():
+    from celery_batches.worker.etas import Etas
+
+    etas = Etas(MagicMock(**{"connector.broker.revokes": None, "connector.live": None}), None)
+    etas._backend_keeps_revokes = True
+    etas._background = MagicMock(call=lambda function: function())
+    etas._next_count = 1
+    etas.loop.post = lambda function, *arguments: function(*arguments)
+    store = etas._app.backend.store_result
+    store.side_effect = [ConnectionError, None]
+    etas.on_revoke(["reminder"], {})
+    for _ in range(2):
+        etas.review(0)
+    refused, stored = store.call_args_list
+    assert refused.args == stored.args
+
+
+def test_the_command_copes_with_the_last_eta_that_there_is(monkeypatch, capsys):
+    from celery_batches import cli
+    from celery_batches.brokers.parked import Parked
+
+    last = datetime.max.replace(tzinfo=timezone.utc).timestamp()  # which rounds to the year 10000
+    monkeypatch.setattr(cli, "connect", MagicMock())
+    monkeypatch.setattr(cli, "count_parked", lambda *_: Parked(1, last))
+    with click.Context(cli.scheduled, obj=MagicMock()):
+        cli.scheduled.callback(SimpleNamespace(name="batch"))
+    assert "at 9999-12-31T23:59:59" in capsys.readouterr().out

@@ -20,6 +20,7 @@ from ..sending import Outgoing
 _WAITS = 32768, 8192, 2048, 512, 128, 32, 8, 2
 #: A quorum queue puts messages of a higher priority than this first, which would hold up the rest.
 _NORMAL = 4
+_DEATHS = "x-death", "x-first-death-", "x-last-death-"
 _ARGUMENTS = {
     # Only a quorum queue keeps a message until its dead letter is confirmed.
     "x-queue-type": "quorum",
@@ -51,7 +52,7 @@ class Parking:
         copy.properties.pop("expiration", None)  # the header ``expires`` still has it
         # Each hop adds to these, and RabbitMQ drops a message that they show going in a circle.
         copy.headers = {
-            key: value for key, value in copy.headers.items() if "-death" not in key[:13]
+            key: value for key, value in copy.headers.items() if not key.startswith(_DEATHS)
         }
         return copy
 
