@@ -4,9 +4,12 @@ import asyncio
 import importlib
 import os
 import re
+import sqlite3
 import subprocess
 import sys
 import urllib.request
+from contextlib import closing
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -161,6 +164,29 @@ def test_one_port_has_the_metrics_that_the_manual_scales_by_and_the_probe_sees_l
     worker.kill("SIGSTOP")
     os.utime(alive, (0, 0))
     assert subprocess.run(["sh", "-c", probe]).returncode == 1
+
+
+def test_a_reminder_arrives_once_unless_it_is_cancelled_or_far_off(cluster, example):
+    reminders = example("reminders")
+    inbox = cluster.folder / "inbox.db"
+    worker = cluster.worker("--loglevel=INFO", module="examples.reminders", env={"INBOX_DB": inbox})
+    worker.await_control()
+    assert output_of("reminders") == []  # each run leaves two, of which one is cancelled
+    redis = cluster.broker.client
+    wait_for(lambda: redis.zcard("celery-batches:v1:revoked:") == 2, "both revokes to be stored")
+
+    tea = reminders.Reminder(user="cy", text="tea")
+    now = datetime.now(timezone.utc)
+    cancelled = reminders.schedule(tea, now + timedelta(seconds=2))
+    reminders.cancel(cancelled)
+    kept = reminders.schedule(tea, now + timedelta(seconds=2))
+    worker.wait_for_log(f"Discarding revoked task: remind[{cancelled}]")
+    worker.wait_for_log("1 succeeded")
+    reminders.remind.apply_async([tea], task_id=kept)  # as after a crash
+    wait_for(lambda: worker.logs().count("1 succeeded") == 2, "the second run")
+    with closing(sqlite3.connect(inbox)) as db:
+        assert db.execute("SELECT * FROM inbox").fetchall() == [(kept, "cy", "tea")]
+    assert redis.zcard("celery-batches:v1:parked:remind") >= 2
 
 
 def test_the_service_awaits_batched_inference_over_http(cluster, example):

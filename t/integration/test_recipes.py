@@ -51,6 +51,11 @@ from examples.monitoring import app
 
 app.conf.update(json.loads(os.environ["T_SETUP"])["conf"])
 """
+HOLDS_AN_HOUR = """
+from examples.monitoring import ingest
+
+ingest.park_after = 3600
+"""
 PARTITIONED = """
 from examples.monitoring import ingest
 
@@ -172,9 +177,12 @@ def start_scraped(cluster, pool="prefork", changes=""):
 def test_the_keda_recipe_counts_work_that_is_due_and_no_reminders(cluster):
     query = re.search(r"query: (.*)", (DOCS / "monitoring.rst").read_text())[1]
     cluster.send("ingest", range(1, 101), {"countdown": 6 * 3600})
+    cluster.send("ingest", range(1, 6), {"countdown": 1800})
     cluster.send("ingest", range(1, 4))
-    answer = start_scraped(cluster)
-    wait_for(lambda: answer("sum(celery_batches_held{})") == 103, "the worker to hold them all")
+    answer = start_scraped(cluster, changes=HOLDS_AN_HOUR)
+    redis = cluster.broker.client
+    wait_for(lambda: redis.zcard("celery-batches:v1:parked:ingest") == 100, "the parking")
+    wait_for(lambda: answer("sum(celery_batches_held{})") == 8, "the worker to hold the rest")
     assert cluster.broker.depth(cluster.queue) + answer(query) == 3
 
 
