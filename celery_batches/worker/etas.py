@@ -67,8 +67,9 @@ class Etas(Part):
             delivery.has_new_eta = False
         names = {delivery: _names_of(delivery, parts) for delivery, parts in dated.items()}
         if self._backend_keeps_revokes:
-            # The backend is slow to ask, and a worker that was there to hear of it has no need.
-            asked = {d: names.pop(d) for d, parts in dated.items() if _has_waited(d, parts)}
+            # The backend is slow to ask, and one that is about to be parked will be asked about.
+            horizon = time.monotonic() + (batch_task.options.park_after or math.inf)
+            asked = {d: names.pop(d) for d in dated if not self._can_wait(d, dated[d], horizon)}
             if self.registry.move(asked, Event.DEFER):
                 self._background.call(partial(self._ask_backend, batch_task, asked, readmit))
         self._see_to(batch_task, names, self._ask_broker(names))
@@ -119,6 +120,11 @@ class Etas(Part):
         """A request must come back, and be looked up, before the backend drops its revoke."""
         expires = self._backend_keeps_revokes and self._app.backend.prepare_expires(None)
         return expires / 2 if expires else math.inf
+
+    def _can_wait(self, delivery: Delivery, parts: Parts, horizon: float) -> bool:
+        is_new = not (delivery.redelivered or RESENT in parts.headers)
+        is_far = (delivery.eta or 0) > horizon + _LEAD
+        return is_new and is_far and self.connector.broker.can_park(delivery.queue)
 
     def _finds_place(self, batch_task: BatchTask, delivery: Delivery) -> bool:
         """An SQS FIFO queue delays nothing, so a partition's request waits in the plain queue."""
@@ -200,11 +206,6 @@ class Etas(Part):
                     metrics.note_level("parked", task.name, count_parked(channel, task).total)
         except Exception as exc:
             logger.info("Could not count the parked requests: %r", exc)
-
-
-def _has_waited(delivery: Delivery, parts: Parts) -> bool:
-    """RabbitMQ leaves the last of these headers, also for Celery's own delayed delivery."""
-    return delivery.redelivered or RESENT in parts.headers or "x-death" in parts.headers
 
 
 def _names_of(delivery: Delivery, parts: Parts) -> list[str]:
