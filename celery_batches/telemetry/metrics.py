@@ -96,57 +96,39 @@ _LEVELS = {
     "partitions": ("{partition}", "Partitions that the worker owns"),
     "parked": ("{message}", "Requests that wait in the broker for their ETA"),
     "waiting_keys": ("{key}", "Keys that wait for a retry, a pause or their rate limit"),
+    "dead_letters": ("{message}", "Dead letters that wait"),
+    "dead_letter_age": ("s", "The age of the oldest dead letter"),
 }
 
 
-def note_level(name: str, task: str, value: int) -> None:
+def note_level(name: str, task: str, value: float) -> None:
     if has_opentelemetry():
-        _level_gauge(name, os.getpid())[task] = value
-
-
-@functools.cache
-def _level_gauge(name: str, pid: int) -> dict[str, int]:
-    """Return the gauge's values by task, for the caller to keep up to date."""
-    from opentelemetry import metrics
-
-    values: dict[str, int] = {}
-
-    def observe(options: object) -> Iterator[Any]:
-        for task, value in list(values.items()) if pid == os.getpid() else ():
-            yield metrics.Observation(value, {"celery.task_name": task})
-
-    create = metrics.get_meter("celery_batches").create_observable_gauge
-    create(f"celery_batches.{name}", [observe], *_LEVELS[name])
-    return values
-
-
-#: By process and task: how many dead letters wait, and when the oldest failed.
-_dead_letters: dict[tuple[int, str], tuple[int, float | None]] = {}
+        _levels(name, os.getpid())[task] = value
 
 
 def note_dead_letters(task: str, count: int, oldest: float | None) -> None:
-    key = os.getpid(), task
     # Where the broker does not tell, the letters are at least as old as our knowledge of them.
-    oldest = oldest or _dead_letters.get(key, (0, None))[1] or time.time()
-    _dead_letters[key] = count, oldest if count else None
-    _dead_letter_gauges()
+    oldest = oldest or _levels("dead_letter_age", os.getpid()).get(task) or time.time()
+    note_level("dead_letters", task, count)
+    note_level("dead_letter_age", task, oldest if count else 0)
 
 
 @functools.cache
-def _dead_letter_gauges() -> None:
+def _levels(name: str, pid: int) -> dict[str, float]:
+    """Make a gauge, and return its values by task. For an age, that is when it began."""
     from opentelemetry import metrics
 
-    def observe(as_age: bool, options: object) -> Iterator[Any]:
-        for (pid, task), (count, oldest) in list(_dead_letters.items()):
-            if pid == os.getpid():
-                age = time.time() - oldest if oldest else 0
-                yield metrics.Observation(age if as_age else count, {"celery.task_name": task})
+    values: dict[str, float] = {}
+    unit, description = _LEVELS[name]
+
+    def observe(options: object) -> Iterator[Any]:
+        for task, value in list(values.items()) if pid == os.getpid() else ():
+            level = time.time() - value if unit == "s" and value else value
+            yield metrics.Observation(level, {"celery.task_name": task})
 
     create = metrics.get_meter("celery_batches").create_observable_gauge
-    count = [functools.partial(observe, False)]
-    age = [functools.partial(observe, True)]
-    create("celery_batches.dead_letters", count, "{message}", "Dead letters that wait")
-    create("celery_batches.dead_letter_age", age, "s", "The age of the oldest dead letter")
+    create(f"celery_batches.{name}", [observe], unit, description)
+    return values
 
 
 @functools.cache

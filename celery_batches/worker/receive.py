@@ -17,7 +17,7 @@ from celery.exceptions import WorkerLostError
 from celery.worker import state
 
 from ..brokers import Receive
-from ..client.dead_letters.letter import PARKED
+from ..client.dead_letters.letter import PUT_OFF
 from ..compat.types import Message
 from ..core import redelivery
 from ..core.crashes import HEADER, Crashes
@@ -157,7 +157,7 @@ class Receiver(Part):
         """Read what is needed of a registered message, and give it to the engine."""
         try:
             parts = delivery.message.parts(body_only=plain and not needs.headers)
-            if PARKED in parts.headers and self._put_off_letter(delivery, parts):
+            if PUT_OFF in parts.headers and self._put_off_letter(delivery, parts):
                 return
             headers = self._read(delivery, parts, needs, plain)
         except Exception as exc:

@@ -78,6 +78,8 @@ def batches_set(
         }
     except ImproperlyConfigured as exc:
         return {"error": str(exc)}
+    if batch_task.options.partitions and "max_batches_per_key" in values:
+        return {"error": "with partitions, max_batches_per_key is 1"}
     for name, value in values.items():
         setattr(batch_task.task, name, value)
     runtime = panel.consumer.batches_step.runtime

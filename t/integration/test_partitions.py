@@ -147,6 +147,7 @@ def test_a_paused_key_with_a_backlog_holds_up_no_other(cluster, sender):
     task.delay(0, key="well")
     worker = start(cluster, 1)
     assert cluster.wait(1) == [0]
+    assert "error" in worker.ask("batches_set", task="batch", max_batches_per_key=2)
     worker.ask("batches_resume", task="batch", key="down")
     cluster.wait(4001)
     assert by_key(cluster)["down"] == [-1, *range(1, 4000)]

@@ -220,7 +220,7 @@ class RedisBroker(Broker):
             raise
         self._fetcher.on_poll(list(limits), taken.queue, taken.more)
         if taken.is_refused:
-            del self._fetcher.partitions[taken.queue or ""]
+            self._fetcher.remove_partition(taken.queue or "")
         elif taken.queue is not None:
             pending = zip(taken.tags, taken.envelopes, strict=True)
             try:

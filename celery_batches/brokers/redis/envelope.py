@@ -18,7 +18,7 @@ from ...request import ALONE
 #: Stands for a header that protocol 2 always has. Without it, the body may have the value.
 _ABSENT = "absent"
 _NO_LIMITS = [None, None]
-#: How Celery begins the headers. The script in ``store`` looks for the same.
+#: How Celery begins the headers. The script ``TAKE`` looks for the same.
 _NAMES = re.compile(rb'"headers": \{"lang": "py", "task": "([^"\\]*)", "id": "([^"\\]*)"')
 
 

@@ -35,8 +35,9 @@ class Fetcher:
         self._foreign: dict[str, str] = {}
         #: The latest one for an ordinary task that is.
         self._ordinary: dict[str | None, Delivery] = {}
-        #: The partitions that are consumed, each with its token. The next in turn comes first.
+        #: The partitions that are consumed: their tokens, and in their turns, their tasks.
         self.partitions: dict[str, str] = {}
+        self._tasks: dict[str, str] = {}
         self._partitions_first = False
         self._tracking: Tracking | None = None
         self._can_track = True
@@ -46,6 +47,14 @@ class Fetcher:
         # While this is false, kombu before 5.7 spins on a socket that has something to read.
         hooks.REDIS_CAN_CONSUME.replace(channel.qos, lambda: True)
         hooks.REDIS_BRPOP.wrap(self._cycle, self._instead_of_brpop)
+
+    def add_partition(self, queue: str, task: str, token: str) -> None:
+        self.partitions[queue] = token
+        self._tasks[queue] = task
+
+    def remove_partition(self, queue: str) -> None:
+        self.partitions.pop(queue, None)
+        self._tasks.pop(queue, None)
 
     def on_foreign(self, queue: str, tag: str) -> None:
         self._foreign[queue] = tag
@@ -63,7 +72,7 @@ class Fetcher:
         queues = self._open()
         if self._policy.is_due(now, queues):
             self._track()
-            return {queue: max(self._room(queue), 1) for queue in queues}
+            return queues
         if not queues:
             self._policy.on_closed(now)
         # Without an event loop, nothing tells us when one of Celery's own acks opens a queue.
@@ -79,7 +88,7 @@ class Fetcher:
             if self._partitions_first:
                 self._turns.rotate(source)
             else:
-                self.partitions[source] = self.partitions.pop(source)
+                self._tasks[source] = self._tasks.pop(source)
         if more:
             self._host.wake()
         else:
@@ -118,16 +127,22 @@ class Fetcher:
             return 0
         return self._budget.room(queue) if self._budget.automatic else self._spare()
 
-    def _open(self) -> list[str]:
+    def _open(self) -> dict[str, int]:
+        """Return how much each open queue may give."""
         if self._stopped:
-            return []
+            return {}
         spare = self._spare() > 0
+
+        def limit(queue: str) -> int:
+            return max(self._room(queue), 1) if self._is_open(queue, spare) else 0
+
         queues = self._turns.consume(len(self._channel.active_queues))
-        if self._partitions_first:
-            queues = [*self.partitions, *queues]
-        else:
-            queues = [*queues, *self.partitions]
-        return [queue for queue in queues if self._is_open(queue, spare)]
+        plain = {queue: count for queue in queues if (count := limit(queue))}
+        # A task's partitions share its room, so one of them is asked for all.
+        one_of_each = dict(zip(self._tasks.values(), self._tasks, strict=True))
+        limits = {task: limit(queue) for task, queue in one_of_each.items()}
+        partitions = {queue: limits[task] for queue, task in self._tasks.items() if limits[task]}
+        return partitions | plain if self._partitions_first else plain | partitions
 
     def _is_open(self, queue: str, spare: bool) -> bool:
         if not (self._budget.automatic and queue in self._budget.queues):

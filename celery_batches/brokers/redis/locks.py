@@ -137,13 +137,14 @@ class RedisLocks:
     def unlock(self, name: str) -> None:
         store = self._store()
         token = self._tokens.held[name]
-        self._fetcher.partitions.pop(name, None)
+        self._fetcher.remove_partition(name)
         store.restore_under(token, crashed=False)
         store.run(_UNLOCK, "locks", self._task, name, token)
         del self._tokens.held[name]
 
     def consume(self, partition: Partition) -> None:
-        self._fetcher.partitions[partition.queue] = self._tokens.held[partition.queue]
+        token = self._tokens.held[partition.queue]
+        self._fetcher.add_partition(partition.queue, partition.task, token)
 
     def cancel(self, partition: Partition) -> None:
-        self._fetcher.partitions.pop(partition.queue, None)
+        self._fetcher.remove_partition(partition.queue)

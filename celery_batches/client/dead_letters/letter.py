@@ -25,13 +25,13 @@ KEY = "x-batches-key"
 TRACEBACK = "x-batches-traceback"
 FAILED_ALONE = "x-batches-failed-alone"
 #: The letter's ETA is ours, and not its sender's.
-PARKED = "x-batches-parked"
-_NOTES = ERROR, FAILED_AT, SOURCE, KEY, TRACEBACK, FAILED_ALONE, PARKED, EXPIRES_AT
+PUT_OFF = "x-batches-parked"
+_NOTES = ERROR, FAILED_AT, SOURCE, KEY, TRACEBACK, FAILED_ALONE, PUT_OFF, EXPIRES_AT
 #: Characters that a letter has of the error or the key, and of the traceback.
 MOST_TEXT = 1000
 _MOST_TRACEBACK = 4000
 #: How long a worker that consumes the dead-letter queue leaves a letter that has failed again.
-_PARKED_FOR = timedelta(minutes=10)
+_PUT_OFF_FOR = timedelta(minutes=10)
 
 
 class Letter(NamedTuple):
@@ -68,7 +68,7 @@ def written(letter: Letter, now: datetime, properties: dict[str, Any]) -> Parts:
     }
     if FAILED_AT in parts.headers:
         # A worker consumes the dead-letter queue, and would take this letter straight back.
-        notes.update({PARKED: True, "eta": (now + _PARKED_FOR).isoformat(), "expires": None})
+        notes.update({PUT_OFF: True, "eta": (now + _PUT_OFF_FOR).isoformat(), "expires": None})
     elif ARRIVAL not in parts.headers:
         notes[ARRIVAL] = letter.arrival or now.isoformat()
     return _afresh(parts, notes, properties)
@@ -78,14 +78,14 @@ def replayed(parts: Parts, alone: bool) -> Parts:
     """Return the request that a letter stands for."""
     headers = parts.headers
     # Sent back in company once more, it would fail with the same others for ever.
-    has_failed_again = any(name in headers for name in (REPLAYS, ALONE, PARKED))
+    has_failed_again = any(name in headers for name in (REPLAYS, ALONE, PUT_OFF))
     changes = {
         "retries": 0,
         "expires": None,
         REPLAYS: headers.get(REPLAYS, 0) + 1,
         ALONE: alone or headers.get(ALONE) or (has_failed_again and not headers.get(FAILED_ALONE)),
     }
-    if PARKED in headers:
+    if PUT_OFF in headers:
         changes["eta"] = None
     return _afresh(parts, changes, {})
 
