@@ -13,13 +13,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from celery import states, uuid
-from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import SecurityError
 from kombu import Queue
 from kombu.exceptions import SerializationError, SerializerNotInstalled
 
 from ..brokers import PATIENCE
+from ..brokers.sending import modules_of
 from ..compat import confirms
 from ..compat.results import redis_client, worth_reading
 from ..compat.tasks import close_django_connections
@@ -107,7 +107,7 @@ class Listener:
     def _listen(self, backend: Any) -> None:
         if isinstance(backend, RPCBackend):
             self._consume(backend)
-        elif isinstance(backend, RedisBackend):
+        elif "celery.backends.redis" in modules_of(backend):  # which needs the redis package
             client = redis_client(backend, _SILENT)
             try:
                 self._subscribe(backend, client)
