@@ -1,27 +1,20 @@
 """Sphinx settings. The build needs no network."""
 
 import re
-import sys
 from pathlib import Path
 
 from docutils import nodes
 
 DOCS = Path(__file__).parent
-sys.path.insert(0, str(DOCS.parent))
 
 project = "celery-batches"
 # tomllib needs Python 3.11.
 release = re.search(r'^version = "(.+)"', (DOCS.parent / "pyproject.toml").read_text(), re.M)[1]
 
-extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel"]
-autosectionlabel_prefix_document = True
-# Every release has the same headings.
-suppress_warnings = ["autosectionlabel.changelog"]
 exclude_patterns = ["_build", "figures/*.rst"]  # the figures are included, not pages
 highlight_language = "python"
-autodoc_member_order = "bysource"
-autodoc_typehints = "none"
-toc_object_entries_show_parents = "hide"
+
+INCLUDED_IN = {"figures/benchmark": "performance", "figures/chaos": "guarantees"}
 
 html_theme = "furo"
 html_title = f"{project} {release}"
@@ -38,5 +31,13 @@ def wrap_figures(app, doctree):
         box += figure
 
 
+def link_pages(app, doctree):
+    """Pages link to each other's files, so that they can be read and followed without a build."""
+    for link in doctree.findall(nodes.reference):
+        if found := re.fullmatch(r"([\w/-]+)\.rst(#.+)?", link.get("refuri", "")):
+            link["refuri"] = f"{INCLUDED_IN.get(found[1], found[1])}.html{found[2] or ''}"
+
+
 def setup(app):
+    app.connect("doctree-read", link_pages)
     app.connect("doctree-read", wrap_figures)

@@ -1,48 +1,66 @@
-"""Keep a search index in step with a burst of edits, with one write for each tenant."""
+"""Keep a search index in step with a table of documents."""
+
+import os
+import sqlite3
+from contextlib import closing
 
 from celery import Celery
-from celery.contrib.testing.worker import start_worker
+from pydantic import BaseModel
 
-from celery_batches import Batches
+from celery_batches import SimpleRequest, batch_task
 
-app = Celery(broker="memory://", backend="cache+memory://")
-app.conf.broker_transport_options = {"polling_interval": 0.01}
-
-index = {}  # stands in for the search engine
+app = Celery(broker=os.environ["BROKER_URL"])
+app.conf.broker_transport_options = {"confirm_publish": True}  # for RabbitMQ
 
 
-@app.task(
-    base=Batches,
+class Change(BaseModel):
+    tenant: str
+    document: str
+
+
+def connect(name: str) -> sqlite3.Connection:
+    """Two SQLite files stand in for your database and your search engine."""
+    db = sqlite3.connect(os.path.join(os.environ.get("DATA_DIR", "."), f"{name}.db"))
+    db.execute("CREATE TABLE IF NOT EXISTS docs (tenant, id, version, text, UNIQUE (tenant, id))")
+    return db
+
+
+@batch_task(
+    app=app,
+    name="index.sync",
     flush_every=100,
     flush_interval=10,
-    flush_key=lambda request: request.kwargs["tenant"],
-    max_batches_per_key=1,  # a tenant's batches run one at a time, in order
-    coalesce=lambda request: request.kwargs["doc"],  # only a document's newest edit is written
-    debounce=1,  # as soon as the tenant's edits have stopped for a second
+    flush_key=lambda request: request.payload.tenant,
+    partitions=16,  # all of a tenant's changes reach one worker
+    coalesce=lambda request: request.payload.document,  # many edits make one write
+    debounce=1,  # once the tenant's edits have stopped for a second
+    autoretry_for=(sqlite3.OperationalError,),
+    retry_backoff=True,
+    max_retries=20,
 )
-def index_edit(requests):
-    edits = [request.kwargs for request in requests]
-    print(f"{edits[0]['tenant']}: writing {[(edit['doc'], edit['version']) for edit in edits]}")
-    for edit in edits:
-        # A retry or a redelivery can bring an old edit late, so the index keeps the newer one.
-        key = edit["tenant"], edit["doc"]
-        index[key] = max(edit["version"], index.get(key, 0))
-    for request in requests:
-        request.succeed()  # and so do the edits that it replaced
+def sync(requests: list[SimpleRequest[Change]]) -> None:
+    # Read each document as it is now, for two senders' messages can arrive in either order.
+    read = "SELECT * FROM docs WHERE tenant = :tenant AND id = :document"
+    with closing(connect("source")) as db:
+        rows = [row for each in requests for row in db.execute(read, each.payload.model_dump())]
+    # The index keeps the higher version, so a batch that runs twice or late does no harm.
+    write = """INSERT INTO docs VALUES (?, ?, ?, ?) ON CONFLICT (tenant, id) DO UPDATE
+               SET version = excluded.version, text = excluded.text
+               WHERE excluded.version > version"""
+    with closing(connect("index")) as index, index:
+        index.executemany(write, rows)
 
 
-def main():
-    results = [
-        index_edit.delay(tenant=tenant, doc=doc, version=version)
-        for tenant in ("acme", "globex")
-        for version in range(1, 16)
-        for doc in ("faq", "prices")
-    ]
-    with start_worker(app, perform_ping_check=False):
-        for result in results:
-            result.get(timeout=30, interval=0.01)
-    print(f"{len(results)} edits, index: {sorted(index.items())}")
+def save(tenant: str, document: str, text: str | None) -> None:
+    """A text of None deletes the document. Its row stays, so that its version does."""
+    write = """INSERT INTO docs VALUES (?, ?, 1, ?) ON CONFLICT (tenant, id) DO UPDATE
+               SET version = version + 1, text = excluded.text"""
+    with closing(connect("source")) as db, db:
+        db.execute(write, (tenant, document, text))
+    sync.delay(Change(tenant=tenant, document=document))  # only after the commit
 
 
 if __name__ == "__main__":
-    main()
+    for draft in range(1, 16):
+        for tenant in ("acme", "globex"):
+            save(tenant, "faq", f"Draft {draft}")

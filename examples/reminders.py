@@ -1,11 +1,4 @@
-"""Reminders that reach a user's inbox at a set time, unless they are cancelled.
-
-::
-
-    export REDIS_URL=redis://localhost:6379/0
-    celery -A examples.reminders worker
-    python -m examples.reminders
-"""
+"""Reminders that reach a user's inbox at a set time, unless they are cancelled."""
 
 import os
 import sqlite3

@@ -1,11 +1,4 @@
-"""A FastAPI service that awaits batched inference.
-
-::
-
-    export REDIS_URL=redis://localhost:6379/0
-    celery -A examples.serving worker -P threads -c 1
-    uvicorn examples.serving:api
-"""
+"""A FastAPI service that awaits batched inference."""
 
 import functools
 import os

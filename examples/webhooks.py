@@ -1,12 +1,4 @@
-"""Deliver each tenant's events in order, on any number of workers.
-
-Start as many workers as you like, and then send some events::
-
-    export BROKER_URL=redis://localhost:6379/0
-    export WEBHOOK_URL='http://localhost:8000/hooks/{tenant}'
-    celery -A examples.webhooks worker -n one@%h
-    python -m examples.webhooks
-"""
+"""Deliver each tenant's events in order, on any number of workers."""
 
 import functools
 import os

@@ -1,6 +1,7 @@
 """The examples, run as the manual says."""
 
 import asyncio
+import gzip
 import importlib
 import os
 import re
@@ -16,14 +17,15 @@ import pytest
 from t.harness.process import ROOT, LocalProcess, free_port, listening, wait_for
 
 
-def output_of(name, *arguments):
+def output_of(name):
     """Run an example twice, and return what it printed each time."""
-    command, outputs = [sys.executable, "-m", f"examples.{name}", *arguments], []
+    command = [sys.executable, "-m", f"examples.{name}"]
+    outputs = []
     for _ in range(2):
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
         assert (done.returncode, done.stderr) == (0, "")
         outputs.append(done.stdout.splitlines())
-    assert name in ("inference", "tenant_api") or outputs[0] == outputs[1]
+    assert name == "inference" or outputs[0] == outputs[1]
     return outputs[1]
 
 
@@ -57,29 +59,50 @@ def test_the_quick_start_prints_its_batches():
     ]
 
 
-def test_the_bulk_insert_loses_only_the_poison_rows_and_is_safe_to_run_again(tmp_path):
-    *failures, states, rows = output_of("bulk_insert", tmp_path / "orders.db")
-    assert [line.split(": ")[:2] for line in failures] == [
-        [f"order {n}", "CHECK constraint failed"] for n in (100, 200, 300, 400, 500)
-    ]
-    assert (states, rows) == ("{'SUCCESS': 495, 'FAILURE': 5}", "rows: 495")
+def test_the_index_gets_one_write_for_a_burst_and_never_goes_back(cluster, example, monkeypatch):
+    monkeypatch.setenv("DATA_DIR", str(cluster.folder))
+    program = example("index_sync")
+
+    def rows():
+        with closing(program.connect("index")) as index:
+            return index.execute("SELECT * FROM docs ORDER BY tenant").fetchall()
+
+    assert output_of("index_sync") == []  # each of the two runs saves 15 drafts for each tenant
+    program.save("globex", "faq", None)
+    env = {"DATA_DIR": cluster.folder}
+    worker = cluster.worker(module="examples.index_sync", env=env)
+    newest = [("acme", "faq", 30, "Draft 15"), ("globex", "faq", 31, None)]
+    wait_for(lambda: rows() == newest, "the newest versions")
+    worker.wait_for_log("flushed by debounce")
+
+    # A worker that was frozen writes what it had read before.
+    with closing(program.connect("source")) as source, source:
+        source.execute("UPDATE docs SET version = 1, text = 'old'")
+    program.sync.apply([program.Change(tenant="globex", document="faq")]).get()
+    assert rows() == newest
 
 
-def test_the_index_gets_one_write_for_each_tenant():
-    *writes, total = output_of("index_sync")
-    assert writes == [f"{t}: writing [('faq', 15), ('prices', 15)]" for t in ("acme", "globex")]
-    assert (total.split(",")[0], total.count("15")) == ("60 edits", 4)
+def test_the_next_node_gets_only_the_files_that_are_left(cluster, example, monkeypatch):
+    folder = cluster.folder
+    monkeypatch.setenv("DATA_DIR", str(folder))
+    program = example("long_jobs")
+    for name in "done", "waiting":
+        (folder / name).write_text(name)
+    os.mkfifo(folder / "slow")  # opening it blocks
+    names = ["done", "missing", "slow", "waiting"]
+    program.compress.delay_many((program.File(name=name),) for name in names)
 
+    first = cluster.worker(module="examples.long_jobs", env={"DATA_DIR": folder})
+    wait_for(lambda: cluster.dead("files.compress"), "the missing file to fail")
+    first.kill("SIGTERM")
+    assert (first.wait(), cluster.broker.depth("celery")) == (0, 2)
 
-def test_each_tenant_gets_its_own_calls_over_one_connection():
-    lines = output_of("tenant_api")
-    tenants = ("acme", "globex")
-    for tenant in tenants:
-        assert [line for line in lines if line.startswith(tenant)] == [
-            f"{tenant}: call 1 on this connection, for ['ann', 'bo', 'cy']",
-            f"{tenant}: call 2 on this connection, for ['di']",
-        ]
-    assert lines[4:] == [f"{u}@{t}.example" for u in ("ann", "bo", "cy", "di") for t in tenants]
+    (folder / "slow").unlink()
+    (folder / "slow").write_text("slow")
+    cluster.worker(module="examples.long_jobs", env={"DATA_DIR": folder})
+    wait_for((folder / "waiting.gz").exists, "the last file")
+    written = {path.stem: gzip.decompress(path.read_bytes()) for path in folder.glob("*.gz")}
+    assert written == {"done": b"done", "slow": b"slow", "waiting": b"waiting"}
 
 
 def test_inference_requests_merge_up_to_the_weight_while_the_model_is_busy():

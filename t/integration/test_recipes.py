@@ -22,7 +22,7 @@ from t.harness.process import PATIENCE, ROOT, free_port, wait_for
 
 DOCS = ROOT / "docs"
 
-#: The app modules of two projects. Neither imports celery_batches.
+#: An app that does not import celery_batches.
 PLAIN_APP = """
 import json
 import os
@@ -32,16 +32,11 @@ from celery import Celery
 app = Celery("plain")
 app.conf.update(json.loads(os.environ["T_SETUP"])["conf"])
 """
-DJANGO_APP = """
+ON_THE_TESTS_BROKER = """
 import json
-import os
 
-from celery import Celery
-
-os.environ["DJANGO_SETTINGS_MODULE"] = "mysite.settings"
-app = Celery("mysite")
-app.conf.update(json.loads(os.environ["T_SETUP"])["conf"])
-app.autodiscover_tasks()
+if "T_SETUP" in os.environ:  # which it is not for migrate
+    app.conf.update(json.loads(os.environ["T_SETUP"])["conf"])
 """
 SCRAPED_APP = """
 import json
@@ -120,12 +115,12 @@ def test_the_django_recipe_saves_each_good_row_once_and_fails_the_bad_one(
         with closing(sqlite3.connect(database["NAME"])) as db:
             return [page for (page,) in db.execute(query)]
 
-    manual = (DOCS / "django.rst").read_text()
-    for name, code in re.findall(r":caption: (\S+)\n((?:\n|   .*\n)+)", manual):
-        write(folder, name, textwrap.dedent(code))
+    manual = (DOCS / "bulk-writes.rst").read_text()
+    for name, code in re.findall(r"   # (\S+\.py)\n((?:\n|   .*\n)+)", manual):
+        more = ON_THE_TESTS_BROKER if name == "mysite/celery.py" else ""
+        write(folder, name, textwrap.dedent(code) + more)
     settings = f"SECRET_KEY = 'x'\nINSTALLED_APPS = ['shop']\nDATABASES = {{'default': {database}}}"
     write(folder, "mysite/settings.py", settings)
-    write(folder, "mysite/celery.py", DJANGO_APP)
     write(folder, "shop/__init__.py", "")
     migrate = [sys.executable, "-m", "django", "migrate", "--run-syncdb", "-v0"]
     subprocess.run([*migrate, "--settings=mysite.settings"], cwd=folder, check=True)

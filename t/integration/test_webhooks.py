@@ -3,9 +3,7 @@
 import itertools
 import json
 import math
-import re
 import runpy
-import textwrap
 import threading
 import time
 import zlib
@@ -16,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from t.harness.marks import on
-from t.harness.process import PATIENCE, ROOT, wait_for
+from t.harness.process import PATIENCE, wait_for
 
 TASK = "webhooks.deliver"
 SLOTS = 2
@@ -234,12 +232,6 @@ def test_each_tenant_gets_its_events_in_order_whatever_happens_to_the_workers(cl
     assert tenants.calls[DOWN] > 1
     assert cluster.broker.depth(f"{TASK}.{zlib.crc32(DOWN.encode()) % 32}") == job.sent[DOWN]
     assert cluster.dead(TASK) == 0
-
-
-def test_the_manual_prints_the_examples_own_code():
-    page = (ROOT / "docs" / "webhooks.rst").read_text()
-    code = re.search(r"code-block:: python\n((?:\n|   .*\n)+)", page)[1]
-    assert textwrap.dedent(code).strip() in (ROOT / "examples" / "webhooks.py").read_text()
 
 
 def test_any_retry_after_gives_a_pause_within_bounds(monkeypatch):
