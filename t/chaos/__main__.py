@@ -18,15 +18,14 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--baseline", action="store_true", help="run celery-batches 0.11")
+    parser.add_argument("--quick", action="store_true", help="set lease and park_after to 4 s")
     parser.add_argument("--keep", action="store_true", help="keep the folder of a run that passes")
     given = parser.parse_args(arguments)
 
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    package = "0.11" if given.baseline else "this package"
-    print(f"{package} on {given.broker}, seed {given.seed}, in {folder}", flush=True)
+    print(f"{given.broker}, seed {given.seed}, in {folder}", flush=True)
     history = experiment(
-        folder, given.broker, given.seed, given.requests, given.faults, given.baseline
+        folder, given.broker, given.seed, given.requests, given.faults, given.quick
     )
     verdict = check(history)
     print(report.describe(history, verdict, limit=4))

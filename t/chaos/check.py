@@ -1,22 +1,25 @@
 """Judge a history against the guarantees. No I/O and no clock."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
-from .history import Sample
-from .schedule import POOLS
-from .workload import fails
+from .history import Incident, Sample
+from .schedule import OF_REQUESTS, POOLS
+from .settings import MAX_CRASHES
+from .workload import ERRORS, document, key_of, workload
 
 IN_TRANSIT = 0.2  # seconds for which an ack that was written to RabbitMQ may not have arrived
 NOTICE = 1  # seconds after a parting in which a worker, not yet knowing of it, may start a run
+CLOCKS = 0.001  # seconds by which a worker may err as it moves an ETA to its monotonic clock
 COPYING = 10  # seconds within which a worker has acked the original of a copy, or given up
 
 # These can take a message from a worker that lives on, and has its copy still.
-PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "broker-restart"}
+PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "silence", "broker-restart"}
 # These are no reason for anything to run twice.
-HARMLESS = {"pool-restart", "latency", "large", "etas"}
+HARMLESS = {"pool-restart", "latency", "replay", "unwritable-letters", *OF_REQUESTS}
 
 LONG_LIVED = 30  # samples
 GROWTH = Sample(threads=3, descriptors=6, megabytes=40)  # large messages alone take about 15
@@ -48,12 +51,19 @@ def check(history):
         *_misplaced(history, runs),
         *_unexplained(history, runs),
         *_out_of_order(history),
+        *_out_of_line(history),
+        *_wrong_letters(history, runs),
+        *_stale(history, runs),
+        *_early(history),
     ):
         verdict.requests.setdefault(category, []).append(number)
     verdict.copied = len(verdict.requests.pop("copied", ()))
-    for incident in history.incidents:
+    for incident in (*history.incidents, *_wrong_calls(history)):
         verdict.incidents.setdefault(incident.category, []).append(incident)
-    verdict.duplicates = sum(len(each) - 1 for each in runs.values())
+    # A run that follows a replay or a retry was asked for.
+    for number, each in runs.items():
+        asked = len(history.replays.get(number, ())) + sum(number in run.retried for run in each)
+        verdict.duplicates += max(len(each) - 1 - asked, 0)
     excusable = sum(
         any(disturbs(history, fault, run, run.numbers[0]) for fault in history.faults)
         for run in history.runs
@@ -111,8 +121,14 @@ def _interrupted_copies(history, number):
 def _unexplained(history, runs):
     for number, each in sorted(runs.items()):
         copies = _interrupted_copies(history, number)  # each leaves one more message
+        replays = list(history.replays.get(number, ()))
         for first, second in pairwise(each):
+            if number in first.retried:
+                continue
             if any(_explains(history, fault, number, first, second) for fault in history.faults):
+                continue
+            if replays and replays[0] <= second.start:
+                replays.pop(0)
                 continue
             if not (copies and copies.pop(0) <= second.start):
                 yield "unexplained", number
@@ -138,14 +154,112 @@ def _out_of_order(history):
             highest[place] = max(number, highest.get(place, 0))
 
 
+def _out_of_line(history):
+    """On all workers, a partitioned request starts only when its key's earlier ones are over."""
+    by_key = {}
+    for run in sorted(history.runs, key=lambda run: run.start):
+        if run.partition_key is not None:
+            by_key.setdefault(run.partition_key, []).append(run)
+    for key, runs in by_key.items():
+        for first, second in pairwise(runs):
+            if first.finished and second.start < first.end and not _parted(history, first, second):
+                yield "out of order", second.numbers[0]
+        yield from _overtakers(history, history.lines.get(key, []), runs)
+
+
+def _parted(history, *runs):
+    """A batch goes on though its worker, frozen or cut off, has lost the partition."""
+    partings = [fault for fault in history.faults if fault.kind in PARTINGS]
+    return any(disturbs(history, fault, run, run.numbers[0]) for fault in partings for run in runs)
+
+
+def _overtakers(history, line, runs):
+    # One that is blamed for crashes ends with no run. Whether that was right is checked elsewhere.
+    over = {each.number: each.at for each in history.letters if "WorkerLost" in each.error}
+    for run in (run for run in runs if run.finished):
+        for number in set(run.numbers).difference(run.retried):
+            over[number] = min(over.get(number, math.inf), run.end)
+    confirmed = set(line)
+    front = 0
+    for run in runs:
+        while front < len(line) and over.get(line[front], math.inf) <= run.start:
+            front += 1
+        numbers = [number for number in run.in_order if number in confirmed]
+        if not numbers:
+            continue
+        ahead = line[front : bisect(line, max(numbers))]
+        passed = (n for n in ahead if n not in numbers and over.get(n, math.inf) > run.start)
+        if numbers != sorted(numbers) or any(True for _ in passed):
+            yield "out of order", max(numbers)
+
+
+def _wrong_letters(history, runs):
+    """A letter must name its request's own flaw, or a cause from the manual that it met."""
+    raised = {}
+    for run in history.runs:
+        for number in _served_by(run) if run.raised else ():
+            if number not in run.retried:
+                raised[number] = min(raised.get(number, math.inf), run.start)
+    for number, error, at in sorted(history.letters):
+        if number in history.flaws and ERRORS[history.flaws[number]] in error:
+            continue
+        if "the database is down" in error and raised.get(number, math.inf) <= at:
+            continue
+        alone = [run for run in runs.get(number, ()) if len(run.numbers) == 1 and run.start <= at]
+        if "WorkerLostError" in error and sum(not run.finished for run in alone) >= MAX_CRASHES:
+            continue
+        yield "wrong letter", number
+
+
+def _served_by(run):
+    return [*run.numbers, *(old for old, _ in run.replaced)]
+
+
+def _stale(history, runs):
+    """No request gives way to an older one, and the newest of each value reaches the body."""
+    excused = set()  # 1.1 made no such promise
+    for run in history.runs:
+        for old, new in run.replaced:
+            if old > new and run.worker in history.old:
+                excused.add(old)
+            elif old > new:
+                yield "stale", old
+    newest = {}
+    for number in sorted(history.stored - history.flaws.keys()):
+        if workload(number)[0] == "keyed":
+            newest[key_of(number), document(number)] = number
+    for number in sorted(set(newest.values()) - excused):
+        if all(run.raised for run in runs.get(number, ())):
+            yield "stale", number
+
+
+def _early(history):
+    for run in history.runs:
+        for number in _served_by(run):
+            if run.start < history.etas.get(number, 0) - CLOCKS:
+                yield "early", number
+
+
+def _wrong_calls(history):
+    """A call returns its own result, unless it could not be sent because of the broker."""
+    outages = [f for f in history.faults if f.kind in ("broker-restart", "full-redis")]
+    for call in history.calls:
+        if call.outcome == "returned" and call.value == call.argument * 2:
+            continue
+        # The first call after a restart is the one to find that its connection is dead.
+        near = (f for f in outages if f.begin <= call.ended and call.began <= f.end + NOTICE)
+        if not (call.outcome == "unsent" and any(near)):
+            text = f"call({call.argument}) {call.outcome or 'got no answer'}: {call.value}"
+            yield Incident("wrong call", "the caller", call.began, text)
+
+
 def _misplaced(history, runs):
     for number in sorted(history.left):
         yield "left held" if number in history.stored else "stranded", number
-    if history.dead_letters is not None:
-        for number in sorted(set(filter(fails, history.stored)) ^ history.dead_letters):
-            yield "dead letter", number
-    # An unconfirmed request that ran did reach the broker.
-    owed = history.sent.keys() | runs.keys()
+    for number in sorted((history.flaws.keys() & history.stored) ^ history.dead_letters):
+        yield "dead letter", number
+    # An unconfirmed request that ran did reach the broker. A call's result goes to its caller.
+    owed = history.sent.keys() | {number for number in runs if number >= 0}
     for number in sorted(owed - history.stored - history.left.keys()):
         if any(run.finished for run in runs.get(number, ())):
             yield "no result", number

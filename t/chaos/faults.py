@@ -6,15 +6,17 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
-from t.harness.brokers import RabbitMQ, Redis
+from t.harness.brokers import RabbitMQ, Redis, Sqs
 from t.harness.process import wait_for
 
 from .control import ask
 from .history import Fault
+from .schedule import OF_REQUESTS
+from .workload import DATABASE_DOWN, FAILS
 
 PATIENCE = 25  # seconds for a worker to start or to exit
 
@@ -22,14 +24,16 @@ PATIENCE = 25  # seconds for a worker to start or to exit
 class Injector:
     """Has a method for each kind of fault, which returns when the fault is over."""
 
-    def __init__(self, fleet, publisher, backend, history, stop):
+    def __init__(self, fleet, publisher, clients, backend, history, stop):
+        self.clients = clients
         self.publisher = publisher
         self.fleet, self.backend, self.history, self.stop = fleet, backend, history, stop
         self.turn = threading.Lock()  # held for a fault of the broker or the backend
+        self.requests_turn = threading.Lock()
 
     def inject(self, step):
         seat = self.fleet.seats.get(step.pool)
-        with (seat or self).turn:
+        with self.requests_turn if step.kind in OF_REQUESTS else (seat or self).turn:
             if self.stop.is_set() or (seat and not self._await_worker(seat)):
                 return
             now = time.time()
@@ -64,6 +68,11 @@ class Injector:
             worker.container.kill("SIGUSR1")  # Celery logs each thread's stack
             time.sleep(1)
             worker.container.kill()
+
+    def upgrade(self, step, seat, fault):
+        seat.is_old = False
+        self.sigterm(step, seat, fault)
+        self.publisher.upgraded = True
 
     def sigkill(self, step, seat, fault):
         worker = seat.dismissed = seat.worker
@@ -102,6 +111,11 @@ class Injector:
         self.stop.wait(step.seconds)
         seat.proxy.heal()
 
+    def silence(self, step, seat, fault):
+        """Nothing ends these connections, so the worker must notice by itself."""
+        seat.proxy.silence()
+        self.stop.wait(step.seconds)
+
     def pool_restart(self, step, seat, fault):
         if ask(self.fleet.cluster, seat.worker, "pool_restart", 5) is None:
             fault.note = "unanswered"
@@ -115,7 +129,36 @@ class Injector:
         self.publisher.large = 50
 
     def etas(self, step, seat, fault):
-        self.publisher.etas = min(5000, len(self.history.sent) // 2 + 100)
+        self._delay(min(self.fleet.wait / 2, 10))
+
+    def parked(self, step, seat, fault):
+        self._delay(self.fleet.wait + 8)
+
+    def _delay(self, seconds):
+        count = min(2000, len(self.history.sent) // 10 + 50)
+        self.publisher.countdowns.extend([seconds] * count)
+
+    def undecodable(self, step, seat, fault):
+        self.publisher.undecodable = 8
+
+    def fatal_request(self, step, seat, fault):
+        self.publisher.flaws.append(step.kind)
+
+    killer_request = fatal_request
+
+    def database_outage(self, step, seat, fault):
+        flag = self.fleet.cluster.folder / DATABASE_DOWN
+        flag.touch()
+        self.stop.wait(step.seconds)
+        flag.unlink()
+
+    def replay(self, step, seat, fault):
+        fault.note = f"{self.clients.replay(bad_ones=True)} letters"
+
+    def unwritable_letters(self, step, seat, fault):
+        with _refusing_letters(self.fleet.cluster.broker):
+            self.publisher.flaws.extend([FAILS] * 5)
+            self.stop.wait(step.seconds)
 
     def full_redis(self, step, seat, fault):
         client = self.fleet.cluster.broker.client
@@ -139,3 +182,26 @@ class Injector:
         redis.container.wait()
         self.stop.wait(seconds)
         redis.start()
+
+
+@contextmanager
+def _refusing_letters(broker):
+    """Have the dead-letter queue of "batch" take no more, and keep what it has."""
+    if isinstance(broker, Redis):
+        # A RENAME fails if there is no list, and the rest of the transaction still runs.
+        swap = broker.client.pipeline().rename("batch.dead", "aside").set("batch.dead", "no list")
+        swap.execute(raise_on_error=False)
+        yield
+        swap = broker.client.pipeline().delete("batch.dead").rename("aside", "batch.dead")
+        swap.execute(raise_on_error=False)
+    elif isinstance(broker, Sqs):
+        url = broker.client.get_queue_url(QueueName="batch-dead")["QueueUrl"]
+        broker.client.set_queue_attributes(QueueUrl=url, Attributes={"MaximumMessageSize": "1024"})
+        yield
+        limit = {"MaximumMessageSize": "262144"}
+        broker.client.set_queue_attributes(QueueUrl=url, Attributes=limit)
+    else:
+        full = '{"max-length": 0, "overflow": "reject-publish"}'
+        broker.ctl("set_policy", "--apply-to", "queues", "full", r"^batch\.dead$", full)
+        yield
+        broker.ctl("clear_policy", "full")

@@ -8,8 +8,10 @@ from datetime import datetime
 
 import psutil
 
+from t.harness import baseline
 from t.harness.proxy import Proxy
 
+from . import settings
 from .check import PARTINGS
 from .history import UNPLANNED, Fault, Incident, Sample
 from .schedule import POOLS
@@ -22,6 +24,7 @@ class Seat:
         self.pool, self.proxy = pool, proxy
         self.turn = threading.Lock()  # held for a fault, so that a worker has one at a time
         self.worker = None
+        self.is_old = False  # whether its workers run 1.1
         self.dismissed = None  # the last worker that was told to exit
 
     def is_ready(self):
@@ -31,11 +34,15 @@ class Seat:
 
 
 class Fleet:
-    def __init__(self, cluster, history, conf, **launch):
-        self.cluster, self.history, self.conf, self.launch = cluster, history, conf, launch
+    def __init__(self, cluster, history, conf, wait):
+        self.cluster = cluster
+        self.history = history
+        self.conf = conf
+        self.wait = wait
         self.seats = {pool: Seat(pool, Proxy(cluster.broker.port)) for pool in POOLS}
 
-    def start(self):
+    def start(self, old_pool):
+        self.seats[old_pool].is_old = True
         for seat in self.seats.values():
             self._fill(seat)
         for seat in self.seats.values():
@@ -65,15 +72,22 @@ class Fleet:
                     self.history.faults.append(cut)
 
     def _fill(self, seat):
+        conf = self.conf
+        launch = settings.for_tasks(self.wait)
+        if is_old := seat.is_old:
+            conf = settings.for_old_workers(self.history.broker, conf)
+            launch = {"env": baseline.released(baseline.V1_1), **settings.for_old_tasks(self.wait)}
         seat.worker = self.cluster.worker(
             pool=seat.pool,
             concurrency=POOLS[seat.pool],
             module="t.chaos.tasks",
-            conf={**self.conf, "broker_url": seat.proxy.reroute(self.cluster.broker.url)},
+            conf={**conf, "broker_url": seat.proxy.reroute(self.cluster.broker.url)},
             wait=False,
-            **self.launch,
+            **launch,
         )
         self.history.pools[seat.worker.name()] = seat.pool
+        if is_old:
+            self.history.old.add(seat.worker.name())
 
     def _replace(self, seat, code):
         if seat.worker is not seat.dismissed:

@@ -27,7 +27,26 @@ class Run:
     end: float  # of a run that never finished, when it should have
     finished: bool = True
     key: int | None = None
-    in_order: list = field(default_factory=list)  # those that came once, and with no ETA
+    in_order: list = field(default_factory=list)  # those that have not lost their place
+    partition_key: int | None = None
+    raised: bool = False  # because the database was down
+    retried: list = field(default_factory=list)
+    replaced: list = field(default_factory=list)  # each coalesced request, and the one that ran
+
+
+@dataclass
+class Call:
+    argument: int
+    began: float
+    ended: float = math.inf
+    outcome: str = ""  # "returned", "raised" or "unsent", and empty while the caller waits
+    value: object = None
+
+
+class Letter(NamedTuple):
+    number: int
+    error: str
+    at: float
 
 
 class Incident(NamedTuple):
@@ -54,7 +73,14 @@ class History:
     uncertain: set = field(default_factory=set)  # published, but never confirmed
     stored: set = field(default_factory=set)  # with the right result in the backend
     left: dict = field(default_factory=dict)  # number -> where in the broker it was at the end
-    dead_letters: set | None = None  # None where there is no such queue
+    flaws: dict = field(default_factory=dict)  # number -> what is wrong with a bad request
+    etas: dict = field(default_factory=dict)  # number -> the time before which it must not run
+    parked: set = field(default_factory=set)
+    lines: dict = field(default_factory=dict)  # partition key -> confirmed numbers with no ETA
+    calls: list = field(default_factory=list)
+    letters: set = field(default_factory=set)  # every dead letter that was ever seen
+    dead_letters: set = field(default_factory=set)  # the numbers of those left at the end
+    replays: dict = field(default_factory=dict)  # number -> when each of its letters was replayed
     acks: dict = field(default_factory=dict)  # (worker, number) -> when it had sent each
     copies: dict = field(default_factory=dict)  # number -> each one's worker, start and ack
     runs: list = field(default_factory=list)
@@ -62,6 +88,7 @@ class History:
     incidents: list = field(default_factory=list)
     samples: dict = field(default_factory=dict)  # worker -> one of its main process each second
     pools: dict = field(default_factory=dict)  # worker -> its pool
+    old: set = field(default_factory=set)  # the workers that ran 1.1
 
     def runs_by_number(self):
         found = defaultdict(list)
@@ -72,16 +99,14 @@ class History:
 
 
 def read_runs(ledger):
-    """Pair the ledger's starts with their ends, by thread, because 0.11 gives a batch no id."""
+    """Pair the ledger's starts with their ends, by thread."""
     runs, latest = [], {}
     for entry in sorted(ledger.read("start") + ledger.read("end"), key=lambda entry: entry["at"]):
         worker, pid, at = entry["worker"], entry["pid"], entry["at"]
         thread = worker, pid, entry["thread"]
         if entry["event"] == "start":
-            order = entry.get("key"), entry.get("in_order", [])
-            runs.append(
-                Run(entry["numbers"], worker, pid, at, at + entry["seconds"], False, *order)
-            )
+            end = at + entry["seconds"]
+            runs.append(Run(entry["numbers"], worker, pid, at, end, False, **entry["notes"]))
             latest[thread] = runs[-1]
         elif run := latest.pop(thread, None):
             run.end, run.finished = at, True
@@ -96,18 +121,29 @@ def read_ledger(ledger, history):
     for entry in ledger.read("ack"):
         for number in repeated.intersection(entry["numbers"]) | (firsts & {*entry["numbers"]}):
             history.acks.setdefault((entry["worker"], number), []).append(entry["at"])
+    _read_copies(ledger, history, repeated)
+    _read_deaths(ledger, history)
+
+
+def _read_copies(ledger, history, repeated):
     for entry in ledger.read("copy"):
-        for number in repeated.intersection(entry["numbers"]):
+        history.parked.update(entry["parked"])
+        # Redis parks a request in one script, which cannot leave two messages.
+        atomic = entry["parked"] if history.broker == "redis" else ()
+        for number in repeated.intersection(entry["numbers"]).difference(atomic):
             history.copies.setdefault(number, []).append([entry["worker"], entry["at"], math.inf])
     for entry in ledger.read("ack"):
         for number in history.copies.keys() & entry["replaced"]:
             for copy in history.copies[number]:
                 if copy[0] == entry["worker"] and copy[1] <= entry["at"]:
                     copy[2] = min(copy[2], entry["at"])
+
+
+def _read_deaths(ledger, history):
     killed = set()
     for entry in ledger.read("fatal"):
         worker, at = entry["worker"], entry["at"]
-        if history.pools[worker] == "prefork":
+        if history.pools[worker] == "prefork" and not entry["whole"]:
             history.faults.append(Fault("child-kill", at, at, worker, entry["pid"], FATAL))
         else:
             history.faults.append(Fault("sigkill", at, at + 0.1, worker, note=FATAL))

@@ -12,8 +12,12 @@ CATEGORIES = {
     "stranded": "not done, and still in the broker",
     "left held": "done, but still in the broker or in a worker's registry",
     "unexplained": "ran again with no fault to explain it",
-    "out of order": "ran beside or after a later batch of its key on one worker",
+    "out of order": "ran beside or after a later batch of its key",
     "dead letter": "failed and is not in the dead-letter queue, or is there and should not be",
+    "wrong letter": "became a dead letter with no cause that the manual names",
+    "stale": "was the newer version of a coalesced value, and gave way or never ran",
+    "early": "ran before its ETA",
+    "wrong call": "an awaited call got no answer, an error or another's result",
     "unexpected exits": "a worker exited without being told to",
     "wedged": "a worker did not start, stop, answer or take work",
 }
@@ -47,6 +51,7 @@ def _summary(history, verdict):
     done = len(history.stored & history.sent.keys())
     yield f"sent {len(history.sent)}, done {done}, uncertain publishes {len(history.uncertain)}"
     yield ", ".join(f"{category} {verdict.count(category)}" for category in CATEGORIES)
+    yield from _coverage(history)
     exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
     yield f"duplicates {verdict.duplicates}, {verdict.copied} by an interrupted copy; {exposed}"
     injected = [fault for fault in history.faults if fault.note not in (FATAL, UNPLANNED)]
@@ -74,6 +79,23 @@ def _summary(history, verdict):
     yield f"{result} in {history.seconds:.0f} s"
 
 
+def _coverage(history):
+    """Say how much each check had to look at."""
+    in_line = sum(map(len, history.lines.values()))
+    coalesced = sum(len(run.replaced) for run in history.runs)
+    old = sum(len(run.numbers) for run in history.runs if run.worker in history.old)
+    yield (
+        f"partitioned {in_line}, coalesced {coalesced}, with an ETA {len(history.etas)},"
+        f" parked {len(history.parked)}, run by 1.1 {old}"
+    )
+    yield f"calls {dict(Counter(call.outcome for call in history.calls))}"
+    good = Counter(e.error.split("(")[0] for e in history.letters if e.number not in history.flaws)
+    yield (
+        f"bad requests {dict(Counter(history.flaws.values()))}, letters of good ones {dict(good)},"
+        f" replayed {sum(map(len, history.replays.values()))}"
+    )
+
+
 def _alike(history, runs, numbers):
     """Group the requests that have the same story."""
     groups = {}
@@ -93,9 +115,12 @@ def _requests(history, numbers, runs):
         f" sent {_clock(sent) if sent else 'unconfirmed'},"
         f" now {history.left.get(first, 'nowhere in the broker')}"
     )
+    for letter in sorted(each for each in history.letters if each.number == first):
+        yield f"    letter {_clock(letter.at)} {letter.error}"
     for run in runs:
         end = _clock(run.end) if run.finished else "never finished"
-        yield f"    run   {_clock(run.start)} - {end} {_who(history, run.worker)} pid {run.pid}"
+        who = f"{_who(history, run.worker)} pid {run.pid}"
+        yield f"    run   {_clock(run.start)} - {end} {who}, of {len(run.numbers)}"
     times = [at for run in runs for at in (run.start, run.end)] or [sent or 0]
     yield from _nearby(history, times, {run.worker for run in runs})
 
@@ -113,7 +138,7 @@ def _fault(history, fault):
 
 
 def _who(history, worker):
-    return f"{worker}/{history.pools.get(worker)}"
+    return f"{worker}/{history.pools.get(worker)}" + "/1.1" * (worker in history.old)
 
 
 def _clock(at):

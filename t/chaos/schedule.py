@@ -20,16 +20,28 @@ WEIGHTS = {
     "latency": 8,
     "large": 4,
     "etas": 4,
+    "parked": 4,
+    "silence": 7,
+    "database-outage": 5,
+    "unwritable-letters": 3,
+    "undecodable": 4,
+    "replay": 6,
+    "fatal-request": 1,
+    "killer-request": 1,
+    "upgrade": 0,  # each run has one
 }
-SHARED = ("backend-outage", "broker-restart", "full-redis", "large", "etas")
+DEADLY = ("fatal-request", "killer-request")
+# These take turns, for each needs the broker or the backend to be up.
+OF_SERVERS = ("backend-outage", "broker-restart", "full-redis", "unwritable-letters", "replay")
+OF_REQUESTS = ("large", "etas", "parked", "undecodable", "database-outage", *DEADLY)
 # moto keeps nothing through a restart, and Celery has neither remote control nor timeouts on SQS.
 _NOT_ON = {
     "redis": (),
     "rabbitmq": ("full-redis",),
     "quorum": ("full-redis",),
-    "sqs": ("full-redis", "broker-restart", "pool-restart", "half-open", "black-hole"),
+    "sqs": ("full-redis", "broker-restart", "pool-restart", "half-open", "black-hole", "silence"),
 }
-# Some are shorter than a lease or a heartbeat timeout, and some longer.
+# Some are shorter than a quick run's lease or a heartbeat timeout, and some longer.
 SECONDS = {
     "sigstop": (0.5, 7),
     "half-open": (1, 6),
@@ -38,6 +50,9 @@ SECONDS = {
     "broker-restart": (0.2, 4),
     "full-redis": (0.5, 4),
     "latency": (2, 6),
+    "silence": (11, 12),
+    "database-outage": (1, 6),
+    "unwritable-letters": (2, 5),
 }
 
 
@@ -52,28 +67,47 @@ def weights(broker):
     return {kind: weight for kind, weight in WEIGHTS.items() if kind not in _NOT_ON[broker]}
 
 
-def plan(seed, count, broker="redis"):
-    """Return steps about 2 s apart: every kind once, if there is room, and the rest by weight."""
-    rng, possible = random.Random(seed), weights(broker)
-    kinds = rng.sample(list(possible), min(count, len(possible)))
-    kinds += rng.choices(list(possible), list(possible.values()), k=count - len(kinds))
-    rng.shuffle(kinds)
+def old_pool(seed):
+    """Return the pool whose workers run 1.1 until the upgrade."""
+    return list(POOLS)[(seed + 1) % len(POOLS)]
+
+
+def plan(seed, count, broker="redis", lease=60):
+    """Return steps under 2 s apart: every kind once, if there is room, and the rest by weight."""
+    rng = random.Random(seed)
     # A leak shows only in a worker that lives long, so one is not ended until near the close.
     spared = list(POOLS)[seed % len(POOLS)]
     free_at = dict.fromkeys(POOLS, 0)
-    steps, at = [], 0
-    for index, kind in enumerate(kinds):
-        at += rng.uniform(1.5, 2.3)  # any closer, and the workers would hardly ever be up
+    steps = []
+    at = 0
+    for index, kind in enumerate(_kinds(rng, count, broker, lease)):
+        at += rng.uniform(1.2, 2)  # any closer, and the workers would hardly ever be up
         seconds = rng.uniform(*SECONDS.get(kind, (0, 0)))
-        if kind in SHARED:
+        if kind in OF_SERVERS + OF_REQUESTS:
             steps.append(Step(at, kind, None, seconds))
-            at += seconds
+            at += seconds * (kind in OF_SERVERS)
             continue
-        fatal = kind in ("sigterm", "group-sigterm", "sigkill")
-        pools = ["prefork"] if kind == "child-kill" else list(POOLS)
+        fatal = kind in ("sigterm", "group-sigterm", "sigkill", "upgrade")
+        pools = {"child-kill": ["prefork"], "upgrade": [old_pool(seed)]}.get(kind, list(POOLS))
         if fatal and index < 0.8 * count:
-            pools.remove(spared)
+            pools = [pool for pool in pools if pool != spared]
         pool = rng.choice([p for p in pools if free_at[p] <= at] or [min(pools, key=free_at.get)])
         free_at[pool] = max(at, free_at[pool]) + (6 if fatal else seconds + 2)
         steps.append(Step(at, kind, pool, seconds))
     return steps
+
+
+def _kinds(rng, count, broker, lease):
+    possible = weights(broker)
+    kinds = [kind for kind in possible if kind not in (*DEADLY, "upgrade")]
+    rng.shuffle(kinds)
+    extra = max(count - len(possible), 0)
+    # A deadly request kills some six workers, each a lease after the last unless on RabbitMQ. So
+    # they come early, and the other faults fill that time.
+    late = 4 * (4 if broker in ("rabbitmq", "quorum") else lease)
+    for left in range(extra, 0, -1):
+        choices = [kind for kind in possible if left > late or kind not in DEADLY]
+        kinds += rng.choices(choices, [possible[kind] for kind in choices])
+    kinds = [*DEADLY, *kinds]
+    kinds.insert(count // 4, "upgrade")
+    return kinds[:count]

@@ -10,50 +10,56 @@ from celery import Task
 from celery.signals import task_postrun
 
 import celery_batches
+from celery_batches.brokers import Connector
 from t.harness.settings import from_environment
 
 from . import workload
+from .settings import BATCH_TASKS
+from .workload import number_of
 
 app, ledger, options = from_environment()
-BASELINE = not hasattr(celery_batches, "LeaseMixin")
+IS_OLD = not hasattr(celery_batches, "PauseKey")
 
 # These write a line for each request.
 for name in ("celery.worker.strategy", "celery.app.trace"):
     logging.getLogger(name).setLevel(logging.WARNING)
 
-if BASELINE:
-    Resilient = Task
-else:
-    from celery_batches.brokers import Connector
 
-    class Resilient(celery_batches.RescheduleMixin, celery_batches.LeaseMixin, Task):
-        pass
+class Resilient(celery_batches.RescheduleMixin, celery_batches.LeaseMixin, Task):
+    pass
 
-    def connect_and_note_acks(connector, connect=Connector.connect):
-        broker, copied = connect(connector), set()
 
-        def publish(deliveries, stock=broker.publish):
-            copied.update(delivery.serial for delivery in deliveries)
-            ledger.write("copy", numbers=[workload.number_of(d.id) for d in deliveries])
-            stock(deliveries)
+def connect_and_note_acks(connector, connect=Connector.connect):
+    broker = connect(connector)
+    copied = set()
+    copier = "requeue_copies" if IS_OLD else "publish"
+    stock_copy = getattr(broker, copier)
 
-        def settle(action, deliveries, stock=broker.settle):
-            # An ack after a copy is a requeue.
-            done = (d for d in deliveries if d.started and d.serial not in copied)
-            numbers = [workload.number_of(delivery.id) for delivery in done]
-            replaced = [workload.number_of(d.id) for d in deliveries if d.serial in copied]
-            stock(action, deliveries)
-            if action == "ack":
-                ledger.write("ack", numbers=numbers, replaced=replaced)
+    def copy(deliveries, *arguments, **keywords):
+        copied.update(delivery.serial for delivery in deliveries)
+        parked = [number_of(d.id) for d in deliveries if getattr(d, "returns_at", None)]
+        ledger.write("copy", numbers=[number_of(d.id) for d in deliveries], parked=parked)
+        stock_copy(deliveries, *arguments, **keywords)
 
-        broker.settle, broker.publish = settle, publish
-        return broker
+    def settle(action, deliveries, stock=broker.settle):
+        # An ack after a copy is a requeue.
+        numbers = [number_of(d.id) for d in deliveries if d.started and d.serial not in copied]
+        replaced = [number_of(d.id) for d in deliveries if d.serial in copied]
+        stock(action, deliveries)
+        if action == "ack":
+            ledger.write("ack", numbers=numbers, replaced=replaced)
 
-    Connector.connect = connect_and_note_acks
+    broker.settle = settle
+    setattr(broker, copier, copy)
+    return broker
+
+
+Connector.connect = connect_and_note_acks
 
 
 def work(numbers, seconds, **notes):
-    ledger.write("start", thread=threading.get_ident(), numbers=numbers, seconds=seconds, **notes)
+    thread = threading.get_ident()
+    ledger.write("start", thread=thread, numbers=numbers, seconds=seconds, notes=notes)
     time.sleep(seconds)
 
 
@@ -63,53 +69,78 @@ def note_end(**_):
     ledger.write("end", thread=threading.get_ident())
 
 
-def finish(task, requests):
+def is_database_down():
+    return (ledger.folder / workload.DATABASE_DOWN).exists()
+
+
+def has_its_place(request):
+    """The manual names an ETA and a replay as what breaks order."""
+    return not (request.eta or request.request_dict.get("x-batches-replays"))
+
+
+def write(requests, is_down, **notes):
+    """Do what a body does with its database."""
+    work([request.args[0] for request in requests], requests[0].args[1], raised=is_down, **notes)
+    if is_down:
+        raise ConnectionError("the database is down")
+    flaws = {request.args[2] for request in requests}
+    if workload.KILLER_REQUEST in flaws:
+        ledger.write("fatal", whole=True)
+        os.killpg(os.getpgrp(), signal.SIGKILL)  # each worker leads a group of its own
+    if workload.FATAL_REQUEST in flaws:
+        ledger.write("fatal", whole=False)
+        os.kill(os.getpid(), signal.SIGKILL)
     for request in requests:
         number = request.args[0]
-        if BASELINE and workload.fails(number):
-            task.backend.mark_as_failure(request.id, ValueError(number), request=request)
-        elif BASELINE:
-            task.backend.mark_as_done(request.id, workload.result_of(number), request=request)
-        elif workload.fails(number):
+        if request.args[2] == workload.FAILS:
             request.fail(ValueError(number))
         else:
             request.succeed(workload.result_of(number))
 
 
-@app.task(name="batch", base=celery_batches.Batches, bind=True, **options["batch"])
 def batch(self, requests):
-    numbers = [request.args[0] for request in requests]
-    work(numbers, requests[0].args[1])
-    if not BASELINE and any(map(workload.is_fatal, numbers)):  # 0.11 would never get past it
-        ledger.write("fatal")
-        os.kill(os.getpid(), signal.SIGKILL)
-    finish(self, requests)
+    write(requests, is_database_down())
 
 
-def key_of(request):
-    return request.args[0] % workload.KEYS
-
-
-@app.task(
-    name="keyed",
-    base=celery_batches.Batches,
-    bind=True,
-    flush_key=key_of,
-    coalesce=lambda request: workload.document(request.args[0]),
-    **options["keyed"],
-)
 def keyed(self, requests):
-    notes = {}
-    if not BASELINE:
-        # A request has the place of the oldest that it replaced.
-        oldest = [(*request._replaced, request)[0] for request in requests]
-        in_order = sorted(r.args[0] for r in oldest if not (r.redelivered or r.eta))
-        notes = {"key": key_of(requests[0]), "in_order": in_order}
-    work([request.args[0] for request in requests], requests[0].args[1], **notes)
-    finish(self, requests)
+    # A request has the place of the oldest that it replaced.
+    oldest = [(*request._replaced, request)[0] for request in requests]
+    write(
+        requests,
+        is_database_down(),
+        key=workload.key_of(requests[0].args[0]),
+        in_order=sorted(r.args[0] for r in oldest if has_its_place(r) and not r.redelivered),
+        replaced=[(old.args[0], new.args[0]) for new in requests for old in new._replaced],
+    )
+
+
+def ordered(self, requests):
+    is_down = is_database_down()
+    try:
+        write(
+            requests,
+            is_down,
+            partition_key=workload.key_of(requests[0].args[0]),
+            in_order=[request.args[0] for request in requests if has_its_place(request)],
+            retried=[r.args[0] for r in requests if is_down and r.retries < self.max_retries],
+        )
+    except ConnectionError as exc:
+        raise self.retry(exc=exc, countdown=0.5) from exc
+
+
+def served(self, requests):
+    work([number_of(request.id) for request in requests], 0.01)
+    for request in requests:
+        request.succeed(request.args[0] * 2)
+
+
+for body in (batch, keyed, served) if IS_OLD else (batch, keyed, served, ordered):
+    name = body.__name__
+    given = BATCH_TASKS[name] | options.get(name, {})
+    app.task(name=name, base=celery_batches.Batches, bind=True, **given)(body)
 
 
 @app.task(name="single", base=Resilient, **options["single"])
-def single(number, seconds, padding):
+def single(number, seconds, flaw, padding):
     work([number], seconds)
     return workload.result_of(number)

@@ -4,7 +4,7 @@ import pytest
 
 from . import report
 from .check import check
-from .history import Fault, History, Incident, Run, Sample
+from .history import Call, Fault, History, Incident, Letter, Run, Sample
 from .schedule import WEIGHTS, plan
 
 
@@ -106,8 +106,97 @@ def test_a_keys_runs_must_neither_overlap_nor_go_back(start, number, wrong):
 
 def test_a_failure_must_be_a_dead_letter_and_nothing_else_may():
     seen = history()
+    seen.flaws = {6: "fails"}
     seen.dead_letters = {2}
     assert check(seen).requests == {"dead letter": [2, 6]}
+
+
+DOWN = "ConnectionError('the database is down')"
+
+
+@pytest.mark.parametrize(
+    ("error", "flaw", "raised", "deaths", "wrong"),
+    [
+        ("ValueError(3)", "fails", False, 0, False),
+        ("ValueError(3)", None, False, 0, True),
+        ("WorkerLostError()", "fails", False, 0, True),
+        (DOWN, None, True, 0, False),
+        (DOWN, None, False, 0, True),
+        ("WorkerLostError()", None, False, 3, False),
+        ("WorkerLostError()", None, False, 2, True),
+    ],
+)
+def test_a_letter_needs_a_cause_that_its_request_met(error, flaw, raised, deaths, wrong):
+    seen = history()
+    seen.flaws = {3: flaw} if flaw else {}
+    seen.runs[0].raised = raised
+    seen.runs += [Run([3], "w1", 11, 102 + n, 103, finished=False) for n in range(deaths)]
+    seen.letters = {Letter(3, error, 110)}
+    assert check(seen).requests.get("wrong letter") == ([3] if wrong else None)
+
+
+@pytest.mark.parametrize(("replays", "wrong"), [([105], False), ([115], True), ([], True)])
+def test_only_an_earlier_replay_lets_a_failed_request_run_again(replays, wrong):
+    seen = repeated(history(Fault("database-outage", 99, 102)), acked=101.1)
+    seen.runs[0].raised = True
+    seen.replays = {3: replays}
+    assert check(seen).requests.get("unexplained") == ([3] if wrong else None)
+
+
+def partitioned(numbers, worker, start, **notes):
+    return Run(numbers, worker, 1, start, start + 1, in_order=numbers, partition_key=0, **notes)
+
+
+LINES = {
+    "in order": ([partitioned([10, 11], "w1", 0), partitioned([12], "w2", 2)], None),
+    "overtaken": ([partitioned([10, 12], "w1", 0), partitioned([11], "w2", 2)], [12]),
+    "reversed": ([partitioned([11, 10, 12], "w1", 0)], [12]),
+    "beside": ([partitioned([10], "w1", 0), partitioned([11], "w2", 0.5)], [11, 11]),
+    "past a crash": (
+        [partitioned([10], "w1", 0, finished=False), partitioned([11], "w2", 2)],
+        [11],
+    ),
+    "past a retry": ([partitioned([10], "w1", 0, retried=[10]), partitioned([11], "w1", 2)], [11]),
+}
+
+
+@pytest.mark.parametrize("case", LINES)
+def test_a_partitioned_key_keeps_its_order_across_workers(case):
+    runs, wrong = LINES[case]
+    seen = History("redis", runs=runs, lines={0: [10, 11, 12]})
+    assert check(seen).requests.get("out of order") == wrong
+
+
+@pytest.mark.parametrize(
+    ("ran", "replaced", "stale"), [(21, [(1, 21)], []), (1, [(21, 1)], [21, 21]), (1, [], [21])]
+)
+def test_the_newest_version_of_a_value_must_run(ran, replaced, stale):
+    seen = History("redis", stored={1, 21}, runs=[Run([ran], "w1", 11, 0, 1, replaced=replaced)])
+    assert check(seen).requests.get("stale", []) == stale
+
+
+def test_a_request_that_runs_or_is_coalesced_before_its_eta_is_early():
+    seen = history()
+    seen.runs[0].replaced = [(-1, 9)]
+    seen.etas = {2: 100, 3: 100.01, -1: 200}
+    assert check(seen).requests == {"early": [3, -1]}
+
+
+@pytest.mark.parametrize(
+    ("call", "wrong"),
+    [
+        (Call(4, 100, 101, "returned", 8), False),
+        (Call(4, 100, 101, "returned", 10), True),
+        (Call(4, 100), True),
+        (Call(4, 51, 52, "raised", "TimeoutError()"), True),
+        (Call(4, 51, 52, "unsent"), False),
+        (Call(4, 100, 101, "unsent"), True),
+    ],
+)
+def test_a_call_gets_its_own_result_unless_the_broker_was_down(call, wrong):
+    seen = history(Fault("broker-restart", 50, 53))
+    seen.calls = [call]
+    assert ("FAILED (wrong call)" in report.describe(seen, check(seen))) == wrong
 
 
 def test_an_unexpected_exit_fails():
