@@ -22,6 +22,7 @@ from celery import uuid
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import ImproperlyConfigured, TaskRevokedError
+from kombu.exceptions import OperationalError
 
 from ..brokers.sending import giving_up_after
 from ..compat.results import SentResult, own_backend
@@ -205,14 +206,18 @@ class Caller:
                 calls = kinds.pop(kind)
                 try:
                     producer = producer or self._new_producer()
-                    self._deliver(self._send(producer, kind, calls))
+                    replies = self._send(producer, kind, calls)
+                    # Only a retry replaces a dead connection, and the app may have none.
+                    is_broken = any(isinstance(error, OperationalError) for *_, error in replies)
                 except Exception as exc:
-                    self._deliver([(each.call.id, None, exc) for each in calls])
-                    if producer:
-                        with contextlib.suppress(Exception):  # or no later call would be sent
-                            producer.connection.collect()
+                    replies = [(each.call.id, None, exc) for each in calls]
+                    is_broken = True
+                self._deliver(replies)
+                if is_broken and producer:
+                    with contextlib.suppress(Exception):  # or no later call would be sent
+                        producer.connection.collect()
                     producer = None
-                del kind, calls  # or their arguments would stay until the next call
+                del kind, calls, replies  # or their arguments would stay until the next call
         close_django_connections()
         if producer:
             with contextlib.suppress(Exception):

@@ -230,6 +230,22 @@ def test_each_caller_hears_that_the_broker_is_down(cluster, define, proxy):
     assert [type(error) for error in asyncio.run(main())] == [OperationalError] * 3
 
 
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_broken_connection_is_replaced_though_publishing_is_not_retried(cluster, define, proxy):
+    cluster.configure(**cluster.behind(proxy), task_publish_retry=False)
+    task = define()
+
+    async def main():
+        await task.send(0)
+        proxy.cut()
+        with pytest.raises(OperationalError):
+            await task.send(1)
+        await task.send(2)
+
+    asyncio.run(main())
+    assert cluster.broker.depth(cluster.queue) == 2
+
+
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_a_silent_connection_does_not_stop_later_calls(cluster, define, proxy, monkeypatch):
     monkeypatch.setattr("celery_batches.client.replies.PATIENCE", 1)
