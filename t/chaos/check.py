@@ -14,6 +14,9 @@ from .workload import ERRORS, document, key_of, workload
 IN_TRANSIT = 0.2  # seconds for which an ack that was written to RabbitMQ may not have arrived
 NOTICE = 1  # seconds after a parting in which a worker, not yet knowing of it, may start a run
 CLOCKS = 0.001  # seconds by which a worker may err as it moves an ETA to its monotonic clock
+#: Celery times an ordinary task's ETA. On gevent it counts from when the loop last read the clock,
+#: and so can be early by as long as that has been busy. Such runs are counted apart.
+STALE_LOOP = 0.5
 COPYING = 10  # seconds within which a worker has acked the original of a copy, or given up
 
 # These can take a message from a worker that lives on, and has its copy still.
@@ -33,6 +36,7 @@ class Verdict:
     leaks: list = field(default_factory=list)  # workers
     duplicates: int = 0
     copied: int = 0  # requests that ran again because a fault left both a copy and its original
+    timed_by_celery: int = 0  # ordinary tasks that Celery's timer for gevent began early
     excusable: float = 0  # the share of all runs that a fault would explain, if repeated
     shortfall: bool = False
 
@@ -58,6 +62,7 @@ def check(history):
     ):
         verdict.requests.setdefault(category, []).append(number)
     verdict.copied = len(verdict.requests.pop("copied", ()))
+    verdict.timed_by_celery = len(verdict.requests.pop("celery's timer", ()))
     for incident in (*history.incidents, *_wrong_calls(history)):
         verdict.incidents.setdefault(incident.category, []).append(incident)
     # A run that follows a replay or a retry was asked for.
@@ -101,6 +106,9 @@ def disturbs(history, fault, run, number, before=math.inf):
 
 def _explains(history, fault, number, first, second):
     """Either the first run was disturbed, or the second used a copy that was already stale."""
+    if fault.kind == "unwritable-letters":  # 1.1 runs a request again if its letter is refused
+        is_old = first.worker in history.old and (first.raised or number in history.flaws)
+        return is_old and fault.begin <= second.start and first.start <= fault.end
     spans_both = fault.begin <= first.start and second.start <= fault.end + NOTICE
     if fault.kind in PARTINGS and spans_both and disturbs(history, fault, second, number):
         return True
@@ -236,8 +244,12 @@ def _stale(history, runs):
 def _early(history):
     for run in history.runs:
         for number in _served_by(run):
-            if run.start < history.etas.get(number, 0) - CLOCKS:
-                yield "early", number
+            by = history.etas.get(number, 0) - run.start
+            is_celerys = (
+                workload(number)[0] == "single" and history.pools.get(run.worker) == "gevent"
+            )
+            if by > CLOCKS:
+                yield "celery's timer" if is_celerys and by < STALE_LOOP else "early", number
 
 
 def _wrong_calls(history):

@@ -201,7 +201,9 @@ def _refusing_letters(broker):
         limit = {"MaximumMessageSize": "262144"}
         broker.client.set_queue_attributes(QueueUrl=url, Attributes=limit)
     else:
-        full = '{"max-length": 0, "overflow": "reject-publish"}'
-        broker.ctl("set_policy", "--apply-to", "queues", "full", r"^batch\.dead$", full)
+        policy = "set_policy", "--apply-to", "queues", "full", r"^batch\.dead$"
+        # Given both at once, RabbitMQ applies the length first, and drops what the queue has.
+        broker.ctl(*policy, '{"overflow": "reject-publish"}')
+        broker.ctl(*policy, '{"overflow": "reject-publish", "max-length": 0}')
         yield
         broker.ctl("clear_policy", "full")

@@ -54,6 +54,7 @@ def _summary(history, verdict):
     yield from _coverage(history)
     exposed = f"{verdict.excusable:.1%} of all runs were open or unacked at a fault"
     yield f"duplicates {verdict.duplicates}, {verdict.copied} by an interrupted copy; {exposed}"
+    yield f"ordinary tasks that Celery's gevent timer began early {verdict.timed_by_celery}"
     injected = [fault for fault in history.faults if fault.note not in (FATAL, UNPLANNED)]
     calm = max((fault.end for fault in injected), default=0)
     amid = {number for run in history.runs if run.start <= calm for number in run.numbers}
@@ -115,6 +116,8 @@ def _requests(history, numbers, runs):
         f" sent {_clock(sent) if sent else 'unconfirmed'},"
         f" now {history.left.get(first, 'nowhere in the broker')}"
     )
+    if first in history.etas:
+        yield f"    ETA   {_clock(history.etas[first])}"
     for letter in sorted(each for each in history.letters if each.number == first):
         yield f"    letter {_clock(letter.at)} {letter.error}"
     for run in runs:

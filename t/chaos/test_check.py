@@ -199,6 +199,14 @@ def test_a_call_gets_its_own_result_unless_the_broker_was_down(call, wrong):
     assert ("FAILED (wrong call)" in report.describe(seen, check(seen))) == wrong
 
 
+@pytest.mark.parametrize(("old", "wrong"), [({"w1"}, None), (set(), [3])])
+def test_a_refused_letter_lets_only_1_1_run_its_request_again(old, wrong):
+    seen = repeated(history(Fault("unwritable-letters", 99, 105)))
+    seen.flaws = {3: "fails"}
+    seen.old = old
+    assert check(seen).requests.get("unexplained") == wrong
+
+
 def test_an_unexpected_exit_fails():
     seen = history()
     seen.incidents.append(Incident("unexpected exits", "w1", 102, "exited with status 1"))
