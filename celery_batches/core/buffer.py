@@ -176,7 +176,8 @@ class Buffer(Generic[T]):
                 entry.weight = new.weight
                 entry.number = new.number
                 entry.version = version
-                if len(alike := group.alike[version.value]) > 1:  # it is now newer than the others
+                alike = group.alike[version.value]
+                if entry is not alike[-1]:  # it is now newer than the others
                     alike.remove(entry)
                     group.entries.move_to_end(entry.token)
                     self._put_in_order(group, entry, version)
@@ -189,7 +190,10 @@ class Buffer(Generic[T]):
         return False
 
     def _put_in_order(self, group: _Group[T], entry: _Entry[T], version: Version) -> None:
-        """Move the requests that are likely to be newer than this one behind it."""
+        """Have this request run before those with its value that are likely to be newer.
+
+        It goes to the front, for if they moved back, later requests of their key would pass them.
+        """
         alike = group.alike.setdefault(version.value, [])
         place = len(alike)
         while (
@@ -198,11 +202,12 @@ class Buffer(Generic[T]):
             and before.likely_order > version.likely_order
         ):
             place -= 1
-        for newer in alike[place:]:
-            entry.since = min(entry.since, newer.since)
-            newer.number = next(self._numbers)
-            group.entries.move_to_end(newer.token)
         alike.insert(place, entry)
+        if entry is not alike[-1]:
+            for older in reversed(alike[: place + 1]):
+                older.since = min(older.since, group.since())
+                older.number = -next(self._numbers)
+                group.entries.move_to_end(older.token, last=False)
 
     def schedule(
         self,

@@ -108,6 +108,16 @@ def test_where_the_order_is_in_doubt_what_has_come_back_runs_first():
     assert buffer.take(0).items == ["retried", "handed back", "new"]
 
 
+def test_what_has_come_back_costs_no_waiting_request_its_place():
+    buffer = Buffer(Limits(2, 0))
+    buffer.add("a1", 0, version=Version("a", 1))
+    buffer.add("b", 0, version=Version("b", 2))
+    buffer.add("c", 0, version=Version("c", 3))
+    buffer.add("replayed a", 0, version=Version("a", 4, has_come_back=True))
+    buffer.add("a2", 0, version=Version("a", 5))
+    assert [buffer.take(0).items for _ in range(2)] == [["replayed a", "a2"], ["b", "c"]]
+
+
 STEPS = ["send", "send", "fetch", "fetch", "fetch", "pass", "retry", "revoke", "hand back", "crash"]
 
 
