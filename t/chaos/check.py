@@ -187,6 +187,10 @@ def _overtakers(history, line, runs):
     for run in (run for run in runs if run.finished):
         for number in set(run.numbers).difference(run.retried):
             over[number] = min(over.get(number, math.inf), run.end)
+    # A process can be killed once it has stored its results, and those requests do not run again.
+    for run in reversed(runs):
+        for number in history.stored.intersection(run.numbers):
+            over.setdefault(number, run.end)
     confirmed = set(line)
     front = 0
     for run in runs:

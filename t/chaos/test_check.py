@@ -167,6 +167,14 @@ def test_a_partitioned_key_keeps_its_order_across_workers(case):
     assert check(seen).requests.get("out of order") == wrong
 
 
+def test_a_killed_run_has_ended_its_requests_only_if_it_stored_their_results():
+    runs = [partitioned([10], "w1", 0, finished=False), partitioned([11], "w2", 2)]
+    seen = History("redis", runs=runs, lines={0: [10, 11]}, stored={10, 11})
+    assert not check(seen).violations
+    seen.runs.append(partitioned([10], "w2", 4))
+    assert check(seen).requests["out of order"] == [11]
+
+
 @pytest.mark.parametrize(
     ("ran", "replaced", "stale"), [(21, [(1, 21)], []), (1, [(21, 1)], [21, 21]), (1, [], [21])]
 )
