@@ -118,6 +118,8 @@ class Window:
     unacked: int = 0
     #: It has been cancelled, and there is no room yet for the next.
     paused: bool = False
+    #: Its latest message had been delivered before, so more of those may be waiting.
+    is_behind: bool = False
 
     @classmethod
     def after(cls, old: "Window | None", need: Need, prefetch: int) -> "Window":
@@ -143,8 +145,13 @@ class Window:
 
         A quorum queue takes back a message that is on its way at a cancel, and a later one could
         overtake it. So a partition's window is replaced only when it is used up.
+
+        It also delivers returned messages in the order of their return. Were a new owner to take
+        only the first few and return them, they would go behind the rest. So it takes all of those.
         """
         budget = -(-need.most // partitions)
+        if self.is_behind and self.unacked >= self.size:
+            return Window(max(budget, min(2 * self.size, self.MOST_FOR_ETAS)), self.slack)
         is_clogged = partition.waiting and partition.flowing < budget
         if self.unacked < self.size or not (is_clogged or (need.room > 0 and not need.backlog)):
             return None

@@ -266,3 +266,21 @@ def test_a_spent_request_is_a_dead_letter_and_its_replay_goes_by_its_key(cluster
     wait_for(cluster.dead)
     assert task.replay_dead_letters() == 1
     assert cluster.wait(2) == [0, 1]
+
+
+@on("quorum")
+def test_a_second_hand_over_keeps_the_order_of_what_the_first_returned(cluster, sender):
+    task = sender(1)
+    task.delay(0, key=0, gate="gate")
+    send(task, range(1, 400), keys=1)
+    first = start(cluster, 1, pool="threads", concurrency=2)
+    first.holds(400)
+    first.kill("SIGKILL")
+    second = start(cluster, 1)  # whose one slot is busy, so that it has room for only a few
+    wait_for(lambda: cluster.ledger.read("start", worker=second.name()))
+    second.holds(400)
+    second.kill("SIGKILL")
+    cluster.ledger.open_gate()
+    start(cluster, 1)
+    cluster.wait(400)
+    assert by_key(cluster) == in_order(400, keys=1)

@@ -80,6 +80,7 @@ class AmqpBroker(Broker):
         delivery.claimed = tag not in message.channel.no_ack_consumers
         if window:
             delivery.message.window = window
+            window.is_behind = bool(message.delivery_info.get("redelivered"))
             window.unacked = window.unacked + 1
             if window.unacked >= window.size or delivery.message.size > _LARGE:
                 self.host.wake()
@@ -270,7 +271,8 @@ class AmqpBroker(Broker):
             message = RawMessage(channel, tag, decode, (method, header, body), len(body))
             message.window = window
             window.unacked = window.unacked + 1
-            plain = plain and not method[end + 8] & 1  # which says that it is redelivered
+            window.is_behind = method[end + 8] & 1 == 1  # which says that it is redelivered
+            plain = plain and not window.is_behind
             receivers[task](message, id.decode(errors="replace"), queue, plain)
             if not plain or window.unacked >= window.budget + window.slack:  # it may be used up
                 self.host.wake()
