@@ -160,6 +160,8 @@ def load_example(monkeypatch, url):
     monkeypatch.setenv("BROKER_URL", url)
     with monkeypatch.context() as patch:
         patch.setattr("celery.Celery.set_current", lambda app: None)
+        # Celery would share its task with each later app, whose broker may have no partitions.
+        patch.setattr("celery._state._on_app_finalizers", set())
         return runpy.run_module("examples.webhooks")
 
 
