@@ -1,7 +1,10 @@
 """What the package keeps in the worker, what it patches, and what it does on a later Celery."""
 
+from contextlib import closing
+
 import pytest
 
+from celery_batches.brokers.redis.store import RedisStore
 from t.harness.marks import across, on
 from t.harness.process import wait_for
 
@@ -19,6 +22,15 @@ def test_a_finished_batch_is_freed_while_the_collector_is_off(cluster, pool, do)
     worker.holds(0)
     # The latest of each kind may linger in a variable.
     wait_for(lambda: max(worker.ask("kept").values()) <= 11, "the batches to be freed")
+
+
+def test_no_script_is_loaded_by_way_of_an_error_whose_traceback_would_keep_a_batch(cluster):
+    client = cluster.broker.client
+    client.script_flush()
+    client.config_resetstat()
+    with cluster.broker.connect() as connection, closing(RedisStore(connection)) as store:
+        store.remove(["tag.0"])
+    assert "errorstat_NOSCRIPT" not in client.info("errorstats")
 
 
 @on("redis", "rabbitmq")

@@ -129,14 +129,8 @@ class RedisStore:
             f"{self._prefix}{NAMESPACE}:tokens{_hash_tag(channel)}",
             f"{self._prefix}{NAMESPACE}:partition-tags{_hash_tag(channel)}",
         ]
-        self._script = functools.cache(self._register)
+        self._script = functools.cache(self._load)
         self._list = functools.cache(self._list_key)
-        self._hold = self._script(scripts.HOLD)
-        self._take = self._script(scripts.TAKE)
-        self._renew = self._script(scripts.RENEW)
-        self._remove = self._script(scripts.REMOVE)
-        self._restore = self._script(scripts.RESTORE)
-        self._expired = self._script(scripts.EXPIRED)
         #: Our tasks as the script takes them, and what that was made from.
         self._tasks = b""
         self._leases: Mapping[str, float | None] = {}
@@ -163,6 +157,7 @@ class RedisStore:
 
     def hold(self, deliveries: Sequence[Delivery]) -> None:
         """Record messages as held."""
+        hold = self._script(scripts.HOLD)
         for chunk in chunks(deliveries, CHUNK):
             with self._client.pipeline(transaction=False) as pipe:
                 client = pipe if len(chunk) > 1 else None  # a pipeline first asks for the script
@@ -170,14 +165,14 @@ class RedisStore:
                     tag = delivery.message.tag
                     kombu = delivery.message.kombu
                     envelope = dumps(kombu._raw).encode() if kombu else delivery.message.data
-                    reply = self._hold(self._keys, _entry(tag, envelope, delivery.queue), client)
+                    reply = hold(self._keys, _entry(tag, envelope, delivery.queue), client)
                 self.epoch = pipe.execute()[-1] if client else reply
             for delivery in chunk:
                 delivery.epoch = self.epoch
 
     def hold_envelope(self, tag: str, envelope: bytes, queue: str, old_tag: str) -> None:
         """Record one message as held, and in the same step drop its record under an old tag."""
-        self.epoch = self._hold(self._keys, _entry(tag, envelope, queue, old_tag))
+        self.epoch = self._script(scripts.HOLD)(self._keys, _entry(tag, envelope, queue, old_tag))
 
     def hold_again(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Record those whose record went with Redis's data, and return the others."""
@@ -205,7 +200,7 @@ class RedisStore:
         for queue in limits:
             arguments += [min(limits[queue], CHUNK), _entry_end(queue), tokens.get(queue, "")]
         keys = self._keys + [self._list(queue, step) for queue, step in lists]
-        place, more, tags, sizes, joined, epoch = self._take(keys, arguments)
+        place, more, tags, sizes, joined, epoch = self._script(scripts.TAKE)(keys, arguments)
         if not place:
             return Taken(None, [], [], more=False)
         self.epoch = epoch or self.epoch
@@ -215,7 +210,7 @@ class RedisStore:
 
     def remove(self, tags: Sequence[str]) -> None:
         for chunk in chunks(tags, 2 * CHUNK):
-            self._remove(self._keys, [" ".join(chunk)])
+            self._script(scripts.REMOVE)(self._keys, [" ".join(chunk)])
 
     def restore(self, tags: Sequence[str], front: bool = True, only_expired: bool = False) -> int:
         """Return held messages to their queues, in this order, and count those that were held."""
@@ -250,7 +245,7 @@ class RedisStore:
             for some in bounded(moves, lambda move: len(move[2])):
                 keys = self._keys + [key for key, _, _ in some]
                 pairs = [part for _, tag, message in some for part in (tag, message)]
-                self._restore(keys, [push, int(only_expired), *pairs], client=pipe)
+                self._script(scripts.RESTORE)(keys, [push, int(only_expired), *pairs], client=pipe)
             return sum(pipe.execute())
 
     def restore_foreign(self, tag: str) -> None:
@@ -303,6 +298,7 @@ class RedisStore:
         return float(min(lease, self._channel.visibility_timeout))
 
     def renew(self, deliveries: Sequence[Delivery]) -> dict[Delivery, float]:
+        renew = self._script(scripts.RENEW)
         by_lease: dict[int, dict[str, Delivery]] = {}
         for delivery in deliveries:
             tag = delivery.message.tag
@@ -313,14 +309,14 @@ class RedisStore:
                 ends |= dict.fromkeys(
                     map(by_tag.__getitem__, chunk), time.monotonic() + lease / 1000
                 )
-                gone = self._renew(self._keys, [time.time(), lease, " ".join(chunk)])
+                gone = renew(self._keys, [time.time(), lease, " ".join(chunk)])
                 ends |= {by_tag[tag.decode()]: LOST for tag in gone}
         return ends
 
     def sweep(self, own: Callable[[], Iterable[Delivery]], first: bool) -> int:
         deadline = time.monotonic() + _LONGEST_SWEEP
         while True:
-            now, expired, expired_tokens = self._expired(self._keys, [_PAGE])
+            now, expired, expired_tokens = self._script(scripts.EXPIRED)(self._keys, [_PAGE])
             parked = [tag.decode() for tag in expired if tag.startswith(PARKED.encode())]
             self._return_parked(parked)
             if len(parked) < _PAGE or time.monotonic() > deadline:
@@ -389,7 +385,9 @@ class RedisStore:
             ).encode()
         return self._tasks
 
-    def _register(self, text: str) -> Any:
+    def _load(self, text: str) -> Any:
+        """redis-py would load it on an error, whose traceback keeps the caller's batch alive."""
+        self._client.script_load(scripts.PRELUDE + text)
         return self._client.register_script(scripts.PRELUDE + text)
 
     def _task_key(self, kind: str, task: str) -> str:
