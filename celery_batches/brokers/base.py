@@ -219,6 +219,10 @@ class Broker:
         """Return how often the broker has delivered this copy before, as far as it tells."""
         return 0
 
+    def in_order(self, arrivals: Mapping[Delivery, Parts]) -> list[Delivery]:
+        """Return the arrivals, oldest first, except those whose place cannot yet be told."""
+        return list(arrivals)
+
     def nears_delivery_limit(self, queue: str | None, headers: Mapping[str, Any]) -> bool:
         """Say whether the broker would drop a message after a few more deliveries."""
         return False

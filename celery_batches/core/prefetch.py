@@ -120,6 +120,8 @@ class Window:
     paused: bool = False
     #: Its latest message had been delivered before, so more of those may be waiting.
     is_behind: bool = False
+    #: What ``unacked`` was when its queue was last found empty.
+    when_empty: int | None = None
 
     @classmethod
     def after(cls, old: "Window | None", need: Need, prefetch: int) -> "Window":
@@ -146,13 +148,19 @@ class Window:
         A quorum queue takes back a message that is on its way at a cancel, and a later one could
         overtake it. So a partition's window is replaced only when it is used up.
 
-        It also delivers returned messages in the order of their return. Were a new owner to take
-        only the first few and return them, they would go behind the rest. So it takes all of those.
+        A new owner takes all that the last one returned, for only then can it tell their order.
         """
         budget = -(-need.most // partitions)
         if self.is_behind and self.unacked >= self.size:
-            return Window(max(budget, min(2 * self.size, self.MOST_FOR_ETAS)), self.slack)
+            budget = max(budget, min(2 * self.size, self.MOST_FOR_ETAS))
+            return Window(budget, self.slack, is_behind=True)
         is_clogged = partition.waiting and partition.flowing < budget
         if self.unacked < self.size or not (is_clogged or (need.room > 0 and not need.backlog)):
             return None
         return Window(max(budget, min(partition.waiting, self.MOST_FOR_ETAS)), self.slack)
+
+    def note_ready(self, count: int) -> None:
+        """Learn how many messages its queue has. When it runs empty, the last are on their way."""
+        if count == 0 and self.when_empty == self.unacked:
+            self.is_behind = False
+        self.when_empty = None if count else self.unacked

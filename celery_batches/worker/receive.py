@@ -258,10 +258,12 @@ class Receiver(Part):
         self.loop.wake()
 
     def sort_out_arrivals(self) -> None:
+        unfinished = set()
         while self._with_arrivals:
             batch_task = self._with_arrivals.pop()
-            arrivals = dict(batch_task.arrivals)
-            batch_task.arrivals.clear()
+            arrivals = self._take_arrivals(batch_task)
+            if batch_task.arrivals:
+                unfinished.add(batch_task)
             self._etas.sort_out(batch_task, _still_ready(arrivals), self.readmit)
             # A copy's count of deliveries begins anew.
             self.settlement.copy([each for each in _still_ready(arrivals) if each.near_limit])
@@ -273,6 +275,18 @@ class Receiver(Part):
                     places[delivery] = self.classify(batch_task, delivery, parts)
                 if place := places[delivery]:
                     self._place(batch_task, delivery, place)
+        self._with_arrivals = unfinished
+
+    def _take_arrivals(self, batch_task: BatchTask) -> dict[Delivery, Parts]:
+        """Leave only those that wait for older ones which the broker has yet to deliver."""
+        left = _still_ready(batch_task.arrivals)
+        batch_task.arrivals.clear()
+        taken = {each: left.pop(each) for each in self.connector.broker.in_order(left)}
+        if self.loop.stopping:
+            self.settlement.hand_back(list(left))
+        else:
+            batch_task.arrivals.update(left)
+        return taken
 
     def _look_up(self, batch_task: BatchTask, arrivals: Mapping[Delivery, Parts]) -> set[Delivery]:
         """Act on what is known of their earlier runs, and return those that fail as killers."""

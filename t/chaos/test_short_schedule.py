@@ -6,7 +6,6 @@ from .experiment import experiment
 from .schedule import weights
 
 
-# On a quorum queue the check of order can fail, for the gap that "What breaks order" describes.
 @pytest.mark.chaos
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_the_guarantees_hold_through_every_kind_of_fault(broker, tmp_path):

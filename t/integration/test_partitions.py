@@ -1,5 +1,6 @@
 """Keys in order across workers."""
 
+import random
 import threading
 import time
 import zlib
@@ -9,7 +10,7 @@ from itertools import chain, count
 import pytest
 
 from t.harness.marks import across, on
-from t.harness.process import wait_for
+from t.harness.process import PATIENCE, wait_for
 from t.harness.settings import make_app
 
 from .apps.partitioned import define
@@ -268,6 +269,7 @@ def test_a_spent_request_is_a_dead_letter_and_its_replay_goes_by_its_key(cluster
     assert cluster.wait(2) == [0, 1]
 
 
+@pytest.mark.core
 @on("quorum")
 def test_a_second_hand_over_keeps_the_order_of_what_the_first_returned(cluster, sender):
     task = sender(1)
@@ -284,3 +286,34 @@ def test_a_second_hand_over_keeps_the_order_of_what_the_first_returned(cluster, 
     start(cluster, 1)
     cluster.wait(400)
     assert by_key(cluster) == in_order(400, keys=1)
+
+
+def take_and_go(cluster, queue, count):
+    """Do as an owner does that is lost when it has had only so many messages."""
+    taken = []
+    with cluster.broker.connect() as connection, connection.channel() as channel:
+        channel.basic_qos(0, count, False)
+        channel.basic_consume(queue, callback=taken.append)
+        while len(taken) < count:
+            connection.drain_events(timeout=PATIENCE)
+
+
+@on("quorum")
+@pytest.mark.parametrize(
+    ("seed", "returned", "conf"),
+    [
+        (1, 60, {}),  # no new message follows them
+        (2, 40, {}),
+        (3, 60, {"batches_auto_prefetch": False}),
+        (4, 40, {"batches_fast_path": False}),
+    ],
+)
+def test_owners_that_go_in_the_middle_of_a_takeover_leave_the_order_whole(
+    cluster, sender, seed, returned, conf
+):
+    send(sender(1), range(60), keys=2)
+    for taken in returned, *random.Random(seed).sample(range(1, returned), 6):
+        take_and_go(cluster, "batch.0", taken)
+    start(cluster, 1, conf=conf)
+    cluster.wait(60)
+    assert by_key(cluster) == in_order(60, keys=2)

@@ -48,6 +48,12 @@ _CONSUMER_TIMEOUT = 1800
 _DELIVERY_LIMIT = 20
 
 
+def _returns(parts: Parts) -> int:
+    """How often a quorum queue has taken it back. RabbitMQ 4.3 has a new header for that."""
+    count = parts.headers.get("x-acquired-count") or parts.headers.get("x-delivery-count")
+    return count if isinstance(count, int) and parts.delivery_info.get("redelivered") else 0
+
+
 class AmqpBroker(Broker):
     steers_queues = True
     publishes_slowly = True
@@ -161,6 +167,19 @@ class AmqpBroker(Broker):
         flagged = bool(parts.delivery_info.get("redelivered"))
         return count if flagged and isinstance(count, int) and count > 0 else flagged
 
+    def in_order(self, arrivals: Mapping[Delivery, Parts]) -> list[Delivery]:
+        """Undo what a quorum queue does to a partition's order.
+
+        It delivers returned messages in the order of their return. So if an owner goes before it
+        has them all, the first come last. But of two messages the older has then been delivered
+        more often, or else as often and comes first. That shows once all of them are here.
+        """
+        behind = self._windows.behind()
+        partitions = self._windows.partitions
+        returns = {d: _returns(p) if d.queue in partitions else 0 for d, p in arrivals.items()}
+        known = (each for each in arrivals if not (returns[each] and each.queue in behind))
+        return sorted(known, key=lambda each: -returns[each])
+
     def nears_delivery_limit(self, queue: str | None, headers: Mapping[str, Any]) -> bool:
         count = headers.get("x-delivery-count")  # from a quorum queue
         if not (isinstance(count, int) and count > 0):
@@ -244,8 +263,7 @@ class AmqpBroker(Broker):
         if self._may_buffer and self.host.budget.queues:
             self._reader = self._reader or Reader(self._amqp, self.host.wake, self._make_offer)
             self._reader.dispatch()
-        if self.host.budget.automatic:
-            self._windows.fit()
+        self._windows.fit()
         super().fetch()
 
     def stop_fetching(self) -> None:

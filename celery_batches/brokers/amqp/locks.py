@@ -75,6 +75,7 @@ class AmqpLocks:
             elif self._presence and not is_serving:
                 self._presence.close()
                 self._presence = None
+            self._windows.catch_up(self._task)
             return Roll(self._channel.queue_declare(self._workers, passive=True).consumer_count)
 
     def lock(self, name: str) -> bool:

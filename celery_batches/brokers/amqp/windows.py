@@ -9,6 +9,7 @@ and for some ETAs. A partition has no standby, and a channel of its own: see ``l
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,9 @@ class Windows:
         self.partitions: dict[str, Partition] = {}
         self._channels: dict[str, Any] = {}
         self._sources: dict[bytes, tuple[Any, str, Window]] = {}
+        #: Each queue's newest window.
+        self._latest: dict[str, Window] = {}
+        self._numbers = itertools.count()
         # Celery's consumer keeps the tags, so that cancel_consumer and the like go on working.
         hooks.AMQP_CANCEL.wrap(consumer.channel, self._cancel)
         hooks.AMQP_CONSUME.wrap(consumer, self._consume)
@@ -82,6 +86,7 @@ class Windows:
             self._consumer._queues.pop(queue, None)
             self._queues.pop(tag, None)
             self._windows.pop(tag, None)
+            self._latest.pop(queue, None)
             del self._channels[queue], self.partitions[queue]
         self.kept.discard(queue)
 
@@ -94,12 +99,24 @@ class Windows:
         """Return the channel, queue and window of each of our subscriptions, by encoded tag."""
         return self._sources
 
+    def behind(self) -> dict[str, Window]:
+        """Return the partitions that may not yet have delivered all that was returned to them."""
+        latest = self._latest.items()
+        return {name: each for name, each in latest if each.is_behind and name in self.partitions}
+
+    def catch_up(self, task: str) -> None:
+        """A new message shows that all the returned ones have come. So does an empty queue."""
+        for name, window in self.behind().items():
+            if self.partitions[name].task == task and name not in self.kept:
+                reply = self._channels[name].queue_declare(name, passive=True)
+                window.note_ready(reply.message_count)
+
     def fit(self) -> None:
         """Subscribe again to each queue whose window no longer suits its tasks."""
         budget = self._budget
         prefetch = self._celery.initial_prefetch_count
         self._fit_partitions()
-        if not prefetch and budget.unacked() < _QUORUM_CAP:
+        if not budget.automatic or (not prefetch and budget.unacked() < _QUORUM_CAP):
             return
         for name in [name for name in self._consumer._queues if name not in self.partitions]:
             queue = self._consumer._queues[name]
@@ -123,6 +140,8 @@ class Windows:
         for name, partition in list(self.partitions.items()):
             old = self._windows.get(tags.get(name))
             if not old or old.unacked < old.size or name in self.kept:
+                continue
+            if not (self._budget.automatic or old.is_behind):
                 continue
             task = partition.task
             needs[task] = needs.get(task) or self._budget.need(name)
@@ -160,6 +179,8 @@ class Windows:
             on_decode_error=celery.on_decode_error,
             accept=celery.accept,
             auto_declare=False,
+            # A quorum queue of RabbitMQ 3 takes back a channel's messages in the order of the tags.
+            tag_prefix=f"batches.{next(self._numbers):012}.",
         )
         consumer.qos(prefetch_count=min(window.size, PREFETCH_COUNT_MAX))
         # Cancelling first keeps the messages in order, but would delete an auto-delete queue.
@@ -168,7 +189,7 @@ class Windows:
         consumer.consume()
         tag = celery._active_tags[queue.name] = consumer._active_tags[queue.name]
         self._queues[tag] = queue.name
-        self._windows[tag] = window
+        self._windows[tag] = self._latest[queue.name] = window
         self._sources[tag.encode()] = channel, queue.name, window
         if old_tag and queue.auto_delete:
             self._queues[old_tag] = queue.name
