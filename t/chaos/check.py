@@ -284,7 +284,11 @@ def _misplaced(history, runs):
 
 
 def _early_and_late(samples):
-    """Return the medians of the second and the last fifth. The first is for warming up."""
+    """Return the higher median of the first two fifths, and the median of the last.
+
+    The first may be low for warming up, and the second for a reconnect that closed idle sockets.
+    """
     fifth = len(samples) // 5
-    parts = samples[fifth : 2 * fifth], samples[-fifth:]
-    return [Sample(*map(median, zip(*part, strict=True))) for part in parts]
+    parts = samples[:fifth], samples[fifth : 2 * fifth], samples[-fifth:]
+    first, second, last = (Sample(*map(median, zip(*part, strict=True))) for part in parts)
+    return Sample(*map(max, first, second)), last

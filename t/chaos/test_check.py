@@ -221,10 +221,11 @@ def test_an_unexpected_exit_fails():
     assert check(seen).violations == {"unexpected exits"}
 
 
-def test_steady_growth_is_a_leak_and_a_spike_is_not():
+def test_steady_growth_is_a_leak_and_a_spike_or_a_dip_is_not():
     seen = history()
     seen.samples["w1"] = [Sample(4, 20 + second // 4, 60) for second in range(60)]
     seen.samples["w2"] = [Sample(4, 20, 60)] * 58 + [Sample(40, 200, 600)] * 2
+    seen.samples["w3"] = [Sample(4, 35 if 12 <= at < 30 else 44, 60) for at in range(60)]
     verdict = check(seen)
     assert verdict.leaks == ["w1"]
     assert "descriptors 20 21 22" in report.describe(seen, verdict)
