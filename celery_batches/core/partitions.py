@@ -126,6 +126,11 @@ class Ownership:
         self.owned: dict[str, Partition] = {}
         self._next_round = -math.inf
 
+    def served(self) -> set[int]:
+        """Return the numbers of the partitions that are open, and are not being left."""
+        staying = self.owned.keys() - self._settlement.leaving
+        return {self.owned[queue].number for queue in staying if self.owned[queue].is_open}
+
     def next_round(self) -> float:
         """A partition that has just been left is seen to at once, or it would go on delivering."""
         leaving = (self.owned.get(queue) for queue in self._settlement.leaving)

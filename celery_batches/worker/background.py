@@ -26,7 +26,8 @@ class Background:
         #: that is forked while a library holds a lock of its own would hang on it.
         self.lock = threading.Lock()
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._started = self._forking = False
+        self._started = False
+        self._forking = False
 
     def call(self, function: Callable[[], None]) -> None:
         self._calls.put(function)

@@ -120,11 +120,7 @@ class Partitions(Part):
         if not (served and served.locks):
             return None
         ownership = served.ownership
-        return {"owned": self._open(ownership), "workers": ownership.workers}
-
-    def _open(self, ownership: Ownership) -> list[int]:
-        owned = (each for each in ownership.owned.values() if each.is_open)
-        return sorted(each.number for each in owned if each.queue not in self.settlement.leaving)
+        return {"owned": sorted(ownership.served()), "workers": ownership.workers}
 
     def _is_serving(self, served: _Served) -> bool:
         consumed = {queue.name for queue in self.consumer.task_consumer.queues}
@@ -153,10 +149,11 @@ class Partitions(Part):
         batch_task = served.batch_task
         has_ready = self.registry.counts[batch_task.name][State.READY] > 0
         keeps = self.loop.stopping and batch_task.options.flush_on_shutdown and has_ready
-        before = self._open(ownership)
+        before = ownership.served()
         if ownership.go_round(locks, self._is_serving(served), keeps):
             self._notes.ask_for_waits(batch_task.queue, _WAITS_PATIENCE)
-        if not set(before).issubset(self._open(ownership)):
+        after = ownership.served()
+        if before - after:
             batch_task.queue.waits.repeat()
         sources = self.engine.budget.queues
         for queue in served.queues & sources.keys() - ownership.owned.keys():
@@ -166,7 +163,7 @@ class Partitions(Part):
         ownership.count_waiting(
             batch_task.queue.buffer.held if batch_task.queue.has_spare else None
         )
-        count = len(self._open(ownership))
+        count = len(after)
         metrics.note_level("partitions", batch_task.name, count)
         if count != served.logged:
             served.logged = count

@@ -42,7 +42,8 @@ class Watchdog:
         self._has_work = has_work
         #: Celery's. The adapter's own have timeouts, and go on when these have been cut.
         self.connections: Collection[Connection] = ()
-        self.started = self.has_cut = False
+        self.started = False
+        self.has_cut = False
 
     def start(self) -> None:
         """Safe from a signal handler."""

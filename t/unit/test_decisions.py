@@ -101,3 +101,13 @@ def test_the_back_off_doubles_up_to_a_limit_and_ends_with_a_success():
         backoff.record(100, failed)
         waits.append(max(backoff.until - 100, 0))
     assert waits == [1, 2, 4, 8, 16, 30, 30, 0, 1]
+
+
+def test_a_takeover_ends_when_the_queue_is_twice_empty_with_nothing_come_between():
+    window = Window(20, 4, unacked=5, is_behind=True)
+    for ready, unacked in (0, 5), (0, 9), (3, 9), (0, 9):
+        window.unacked = unacked
+        window.note_ready(ready)
+        assert window.is_behind
+    window.note_ready(0)
+    assert not window.is_behind
