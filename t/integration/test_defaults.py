@@ -207,7 +207,7 @@ def test_an_undecodable_message_is_kept_as_it_came_and_its_caller_is_told(cluste
     lacking = pickle.dumps(([Missing()], {}, {}), 0).replace(b"Missing", b"Nothing")
     bad = {
         "class": (lacking, "application/x-python-serialize", {}),
-        "deep": (b"[[" + b"[" * 20_000 + b"]" * 20_000 + b"], {}, {}]", "application/json", {}),
+        "deep": (b"[" * 90_000, "application/json", {}),
         "refused": (b"hunter2: 1", "application/x-yaml", {}),
         "text": (b"\xff hunter2", "application/json", {}),
         "inflate": (b"hunter2", "application/json", {"compression": "application/x-gzip"}),
