@@ -20,8 +20,9 @@ def publish(lab, contender, count, broker="redis", *, many, results=False):
     arguments = [(number, "") for number in range(lab.scaled(count))]
     count = len(arguments)
     with lab.run(contender, broker) as run:
-        # Celery's default. delay_many waits for confirms all the same.
-        run.cluster.conf["broker_transport_options"].pop("confirm_publish", None)
+        if run.channel is not None:
+            # The loop is then stock Celery's. delay_many waits for confirms all the same.
+            run.cluster.configure({"confirm_publish": False})
         if results:
             run.cluster.configure(result_backend=lab.broker("Redis").url.removesuffix("0") + "1")
         task = run.cluster.app.task(name="work", base=Batches, shared=False)(work)

@@ -15,7 +15,7 @@ from celery.exceptions import ImproperlyConfigured, Retry
 from .client import calls as awaited
 from .client import dead_letters
 from .client.dead_letters import DeadLetter, Filter
-from .client.publishing import Call, Dumped, publish_each, publish_many
+from .client.publishing import Call, Dumped, confirmed, publish_each, publish_many
 from .client.routing import Router
 from .compat.tasks import keeps_its_lock, wants_pydantic
 from .mixins import Duration, LeaseMixin, RescheduleMixin
@@ -26,6 +26,8 @@ from .run import lifespan as lifespans
 from .worker.bootstep import runtime_of
 
 _OURS = "celery.", "celery_batches."
+#: What ``Task.apply_async`` takes by position after ``kwargs``.
+_SEND_OPTIONS = "task_id", "producer", "link", "link_error", "shadow"
 #: What ``Task.apply`` takes by position after ``kwargs``.
 _APPLY_OPTIONS = (
     "link",
@@ -172,11 +174,16 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
         return dead_letters.purge(self, Filter(**filters), limit)
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        """Send a call as Celery does, but with ``partitions``, to the queue of its key."""
+        """Send a call as Celery does, and wait until the broker has :ref:`confirmed <confirms>` it.
+
+        With ``partitions``, it goes to the queue of its key.
+        """
+        options.update(zip(_SEND_OPTIONS, more, strict=False))
         if route := self._route(args, kwargs, options):
             options.update(route)
             self._router.declare_all_once(options)
-        return super().apply_async(args, kwargs, *more, **options)
+        with confirmed(self.app, options) as options:
+            return super().apply_async(args, kwargs, **options)
 
     def _route(self, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
         if not self.partitions or self.app.conf.task_always_eager:

@@ -7,8 +7,9 @@ the user's code would take a call for sent, in an override or ``after_task_publi
 go by itself, and then that code goes on once the broker has confirmed it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from kombu.exceptions import OperationalError
 from kombu.serialization import dumps
 
 from ..brokers.sending import Outgoing, giving_up_after, send
+from ..compat import confirms, hooks
 from ..compat.producer import collect, is_plain_call, repr_options, result_class_like, timeout_in
 from ..compat.results import not_subscribing
 from ..core.chunks import CHUNK, CHUNK_BYTES
@@ -37,6 +39,34 @@ class PublishError(OperationalError):  # type: ignore[misc]
         self.sent: dict[int, Any] = sent or {}
         #: The same for those that it may have. A call whose ``apply_async`` raised has ``None``.
         self.uncertain: dict[int, Any] = uncertain or {}
+
+
+@contextlib.contextmanager
+def confirmed(app: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the options with which one ``apply_async`` waits for RabbitMQ's confirm."""
+    given = options.get("producer") or options.get("publisher")
+    if connection := options.get("connection"):  # Celery prefers it to a producer
+        given = app.amqp.Producer(connection, auto_declare=False)
+    is_collected = given and hooks.SEND.is_set(given)  # by a bulk send, which sees to it
+    if (
+        app.conf.task_always_eager
+        or is_collected
+        or not confirms.is_left_to_us(given.connection if given else app.pool.connection)
+    ):
+        yield options
+        return
+    seconds = timeout_in(options) or confirms.TIMEOUT
+
+    def send_now(message: Outgoing) -> None:
+        message.route = message.route._replace(timeout=seconds)
+        send(producer, [message])
+
+    with (
+        contextlib.nullcontext(given) if given else confirms.separate_producer(app) as producer,
+        collect(producer, send_now),
+        giving_up_after(seconds, producer),
+    ):
+        yield {**options, "producer": producer, "connection": None}
 
 
 def publish_many(

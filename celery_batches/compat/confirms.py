@@ -1,4 +1,4 @@
-"""Have the broker confirm what the worker publishes before an ack.
+"""Have the broker confirm a batch task's calls, and what the worker publishes before an ack.
 
 Redis and SQS answer every call. RabbitMQ does so only if asked to, and kombu drops Kafka's answer.
 """
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kombu import pools
-from kombu.exceptions import OperationalError
+from kombu.exceptions import LimitExceeded, OperationalError
 
 from . import hooks
 from .types import App, Connection, Producer
@@ -40,11 +40,22 @@ def _raise_if_undelivered(error: object, message: object) -> None:
         raise OperationalError(f"Kafka did not take the message: {error}")
 
 
+def is_left_to_us(connection: Connection) -> bool:
+    """Say whether a publish would go unconfirmed, though nobody has asked for that."""
+    is_unset = "confirm_publish" not in connection.transport_options
+    return is_unset and connection.transport.driver_type == "amqp" and not _confirming.get()
+
+
 @contextlib.contextmanager
 def confirming(app: App) -> Iterator[None]:
     """Confirm each task that this thread sends meanwhile, wherever in Celery it is sent from."""
+
+    def acquire(stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
+        is_ours = producer is None and _confirming.get()
+        return _acquire(app) if is_ours else stock(producer)
+
     if not hooks.ACQUIRE_PRODUCER.is_set(app):
-        hooks.ACQUIRE_PRODUCER.wrap(app, _Producers(app).acquire)
+        hooks.ACQUIRE_PRODUCER.wrap(app, acquire)
     token = _confirming.set(True)
     try:
         yield
@@ -52,18 +63,22 @@ def confirming(app: App) -> Iterator[None]:
         _confirming.reset(token)
 
 
-class _Producers:
-    """Hands out producers that confirm, but only to a thread that is inside ``confirming``."""
+def separate_producer(app: App) -> Any:
+    """Acquire a producer whose connection can be dropped with no unconfirmed message on it."""
+    if hooks.POOL_ACQUIRE.is_set(app.producer_pool):  # which knows what each thread may use
+        return app.producer_or_acquire()
+    return _acquire(app)
 
-    def __init__(self, app: App) -> None:
-        self._app = app
-        self._connection: Connection | None = None
 
-    def acquire(self, stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
-        if producer is not None or not _confirming.get():
-            return stock(producer)
-        if self._connection is None:
-            options = options_for(self._app.connection_for_write())
-            self._connection = self._app.connection_for_write(transport_options=options)
-        # kombu has a pool for each set of options, which may be the app's own.
-        return pools.producers[self._connection].acquire(block=True)
+def _acquire(app: App) -> Any:
+    if not (model := vars(app).get("batches_confirming")):
+        options = options_for(app.connection_for_write())
+        model = app.connection_for_write(transport_options=options)
+        vars(app)["batches_confirming"] = model
+    # kombu has a pool for each set of options, which may be the app's own. It writes the retry
+    # policy into those that it is given, and they would then no longer find their pool.
+    pool = pools.producers[model.clone(transport_options=dict(model.transport_options))]
+    try:
+        return pool.acquire(block=True, timeout=app.conf.get("broker_pool_acquire_timeout"))
+    except LimitExceeded as exc:
+        raise OperationalError("Timed out waiting for a connection from the pool") from exc

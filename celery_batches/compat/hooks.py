@@ -107,10 +107,10 @@ COUNT_IN_CHORD = Hook("backend.on_chord_part_return", "See what is refused")
 MARK_AS_RETRY = Hook("backend.mark_as_retry", "See that Celery has published a retry")
 ACQUIRE_PRODUCER = Hook("app.producer_or_acquire", "Confirm what is published before an ack")
 ON_TASK_CALL = Hook("backend.on_task_call", "``call``, ``send``: do not subscribe to each result")
-PUBLISH = Hook("producer.publish", "``delay_many``: see what a message is made from")
-SEND = Hook("producer._publish", "``delay_many``: collect messages, to send them together")
+PUBLISH = Hook("producer.publish", "``delay``, ``delay_many``: see what a message is made from")
+SEND = Hook("producer._publish", "The same: collect messages, to send and confirm them ourselves")
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")
-AMQP_WAIT = Hook("amqp_connection.drain_events", "``delay_many``: limit every wait for RabbitMQ")
+AMQP_WAIT = Hook("amqp_connection.drain_events", "Limit a sender's every wait for RabbitMQ")
 
 CHANNEL_CLASS = Hook("transport.Channel",
                      "Redis: spare leases, and work at ``maxmemory``. Lease thread: its own locks")

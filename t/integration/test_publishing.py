@@ -4,7 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import signals
+from celery import Task, group, signals
 from celery.result import AsyncResult
 from kombu.exceptions import OperationalError
 
@@ -231,6 +231,90 @@ def test_confirm_timeout_ends_every_wait_during_an_alarm(cluster):
             cluster.broker.ctl("set_vm_memory_high_watermark", "0.6")
     assert len(task.apply_many([(1,), (2,)], queue=undeclared, confirm_timeout=PATIENCE)) == 2
     assert cluster.broker.depth(undeclared) == 2
+
+
+def leave_confirms_unset(cluster):
+    del cluster.conf["broker_transport_options"]["confirm_publish"]
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_by_default_a_call_that_rabbitmq_refuses_raises_however_it_is_sent(cluster):
+    leave_confirms_unset(cluster)
+    cluster.configure(task_send_sent_event=True, result_backend="rpc://")
+    cluster.queues[cluster.queue] |= {"x-max-length": 7, "x-overflow": "reject-publish"}
+    task = define(cluster)
+    plain = cluster.app.task(name="plain", shared=False)(never_run)
+    with cluster.app.connection_for_write() as connection:
+        ways = [
+            lambda: task.delay(1),
+            lambda: task.s(1).delay(),
+            lambda: group(task.s(1)).delay(),
+            lambda: (task.s(1) | plain.s()).delay(),
+            lambda: task.apply_async((1,), connection=connection),
+            lambda: task.apply_async((1,), {}, "id", cluster.app.amqp.Producer(connection)),
+            lambda: task.apply_async((1,), retry=False),
+        ]
+        for count, way in enumerate(ways, 1):
+            way()
+            assert cluster.broker.depth(cluster.queue) == count
+        for way in ways:
+            with pytest.raises(OperationalError, match="refused"):
+                way()
+            plain.delay(1)  # as under stock Celery, it does not learn of the refusal
+    room = cluster.add_queue("room")
+    assert len(task.apply_many([(1,), (2,)], queue=room)) == cluster.broker.depth(room) == 2
+
+
+@on("rabbitmq")
+def test_a_producer_can_opt_out_of_confirms(cluster):
+    cluster.configure({"confirm_publish": False})
+    cluster.queues[cluster.queue] |= {"x-max-length": 1, "x-overflow": "reject-publish"}
+    task = define(cluster)
+    assert len({task.delay(n).id for n in range(5)}) == 5
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_a_confirmed_call_is_celerys_message_and_outlasts_a_dead_connection(cluster, proxy):
+    leave_confirms_unset(cluster)
+    cluster.configure(**cluster.behind(proxy))
+    task = define(cluster)
+    for args, kwargs in CALLS:
+        Task.apply_async(task, args, kwargs, priority=3)
+    expected = read(cluster, cluster.queue, len(CALLS))
+    for args, kwargs in CALLS:
+        task.apply_async(args, kwargs, priority=3)
+        proxy.cut()
+    assert read(cluster, cluster.queue, len(CALLS)) == expected
+
+
+@on("own_rabbitmq")
+def test_during_an_alarm_a_call_gives_up_and_leaves_other_tasks_messages(cluster, monkeypatch):
+    leave_confirms_unset(cluster)
+    task = define(cluster)
+    others = cluster.add_queue("others")
+    plain = cluster.app.task(name="plain", shared=False)(never_run).s().set(queue=others)
+    task.delay(0)
+    plain.delay(0)
+    with cluster.app.producer_or_acquire() as producer:
+        theirs = producer.connection.connection
+    with ThreadPoolExecutor(1) as threads, monkeypatch.context() as patch:
+        patch.setattr("celery_batches.compat.confirms.TIMEOUT", 1)
+        cluster.broker.ctl("set_vm_memory_high_watermark", "0")
+        try:
+            wait_for(
+                lambda: "block" in cluster.broker.ctl("list_connections", "state"), "the alarm"
+            )
+            for number in 1, 2:
+                threads.submit(plain.delay, number).result(PATIENCE)
+                error = threads.submit(task.delay, number).exception(PATIENCE)
+                assert isinstance(error, OperationalError)
+        finally:
+            cluster.broker.ctl("set_vm_memory_high_watermark", "0.6")
+    task.apply_async((3,), confirm_timeout=PATIENCE)
+    assert theirs.connected
+    wait_for(lambda: cluster.broker.depth(others) == 3)
 
 
 def test_a_list_that_redis_refuses_does_not_hide_what_went_to_the_others(cluster):
