@@ -3,6 +3,9 @@
 Celery's workers remember a revoke for three hours, and only while one of them runs. A parked
 request can outlast that, so each revoke is also stored: in the broker if that is Redis, and
 otherwise in the result backend. It is looked up whenever such a request comes to a worker.
+
+A lookup that fails says nothing, so the request waits and is asked about again. Once it is long
+overdue it fails, for the refusal may be for good.
 """
 
 import logging
@@ -20,7 +23,7 @@ from ..client import dead_letters
 from ..compat.consumer import control_nodes, home_queue
 from ..core.registry import Delivery, Event, State
 from ..message import Parts
-from ..request import RESENT
+from ..request import RESENT, Outcome, Status
 from ..run import revokes
 from ..run.backend import keeps_states
 from ..telemetry import metrics
@@ -33,8 +36,18 @@ logger = logging.getLogger(__name__)
 
 #: Seconds before its ETA at which a request comes back, so that the way costs it no time.
 _LEAD = 10
-_UNKNOWN = "Could not look up whether %d requests are revoked: %r"
+#: Seconds after a failed lookup until the next: for a request that is held, and one that is parked.
+_ASK_AGAIN = 2
+_ASK_PARKED_AGAIN = 300
+#: Seconds for which a request may be overdue for want of an answer, if it has no ``max_outage``.
+_MOST_OVERDUE = 900
+_WARN_EVERY = 60
+_UNKNOWN = "Could not look up whether %d requests are revoked, so they wait: %r"
 _UNSTORED = "Could not store %d revokes: %r"
+
+#: What each request can be revoked by.
+Names = dict[Delivery, list[str]]
+Readmit = Callable[[list[Delivery]], None]
 
 
 class Etas(Part):
@@ -45,6 +58,10 @@ class Etas(Part):
         self._background = Background(self._app, "batches-etas")
         #: The revokes that the broker or the backend has yet to be told.
         self._unsent: set[str] = set()
+        #: The requests whose lookup has failed, until the next one begins.
+        self._unknown: dict[tuple[BatchTask, Readmit], Names] = {}
+        self._next_lookup = 0.0
+        self._next_warning = 0.0
         self._next_count = 0.0
 
     @cached_property
@@ -57,7 +74,7 @@ class Etas(Part):
         self,
         batch_task: BatchTask,
         arrivals: Mapping[Delivery, Parts],
-        readmit: Callable[[list[Delivery]], None],
+        readmit: Readmit,
     ) -> None:
         """See to the new arrivals that have an ETA. Those that are left ready are to be placed."""
         dated = {each: parts for each, parts in arrivals.items() if each.has_new_eta}
@@ -72,7 +89,7 @@ class Etas(Part):
             asked = {d: names.pop(d) for d in dated if not self._can_wait(d, dated[d], horizon)}
             if self.registry.move(asked, Event.DEFER):
                 self._background.call(partial(self._ask_backend, batch_task, asked, readmit))
-        self._see_to(batch_task, names, self._ask_broker(names))
+        self._see_to(batch_task, names, readmit, self._ask_broker(names))
 
     def on_revoke(self, ids: Collection[str], stamps: Mapping[str, Any]) -> None:
         names = [*map(str, ids), *_stamp_names(stamps)]
@@ -84,23 +101,40 @@ class Etas(Part):
 
     def review(self, now: float) -> None:
         self._store_revokes()
+        if self._unknown and now >= self._next_lookup:
+            self._next_lookup = now + _ASK_AGAIN
+            self._ask_again()
         if now >= self._next_count and metrics.has_provider():
             self._next_count = now + dead_letters.MEASURE_EVERY
             tasks = [each.task for each in self.tasks.batches.values() if each.options.park_after]
             self._background.call(partial(self._count, tasks))
 
     def _see_to(
-        self, batch_task: BatchTask, names: Mapping[Delivery, list[str]], revoked: set[str]
+        self, batch_task: BatchTask, names: Names, readmit: Readmit, revoked: set[str] | Exception
     ) -> None:
+        """Act on a lookup, which has given what is revoked or an error."""
+        if isinstance(revoked, Exception):
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARN_EVERY
+                logger.warning(_UNKNOWN, len(names), revoked)
+            self._park(batch_task, names, min(self._longest_away, _ASK_PARKED_AGAIN))
+            for delivery in names:  # one that the broker refuses to park is looked up again
+                delivery.has_new_eta = delivery.state is State.PUBLISHING
+            unknown = self._unknown.setdefault((batch_task, readmit), {})
+            unknown.update((each, names[each]) for each in self.registry.move(names, Event.DEFER))
+            return
         for delivery, own in names.items() if revoked else ():
             if not revoked.isdisjoint(own):
                 state.revoked.add(delivery.id)
                 self._requests.is_revoked(delivery)
+        self._park(batch_task, names, self._longest_away)
+
+    def _park(self, batch_task: BatchTask, names: Names, longest_away: float) -> None:
         if not (park_after := batch_task.options.park_after):
             return
         now = time.monotonic()
         lead = min(_LEAD, park_after / 2)
-        latest = now + self._longest_away
+        latest = now + longest_away
         far = []
         for delivery in names:
             eta = delivery.eta
@@ -144,7 +178,7 @@ class Etas(Part):
             )
         return False
 
-    def _ask_broker(self, names: Mapping[Delivery, list[str]]) -> set[str]:
+    def _ask_broker(self, names: Names) -> set[str] | Exception:
         broker = self.connector.broker
         every = [name for own in names.values() for name in own]
         try:
@@ -152,8 +186,7 @@ class Etas(Part):
         except broker.connection_errors:  # the requests go back to their queue
             raise
         except Exception as exc:
-            logger.warning(_UNKNOWN, len(names), exc)
-            return set()
+            return exc
 
     def _store_revokes(self) -> None:
         broker = self.connector.live
@@ -176,28 +209,39 @@ class Etas(Part):
             logger.warning(_UNSTORED, len(names), exc)
             self.loop.post(self._unsent.update, names)
 
-    def _ask_backend(
-        self,
-        batch_task: BatchTask,
-        names: dict[Delivery, list[str]],
-        readmit: Callable[[list[Delivery]], None],
-    ) -> None:
-        revoked: set[str] = set()
-
-        def answer() -> None:
-            waiting = [each for each in names if each.state is State.SCHEDULED]
-            self.registry.move(waiting, Event.DUE)
-            self._see_to(batch_task, {each: names[each] for each in waiting}, revoked)
-            readmit([each for each in waiting if each.state is State.READY])
-
+    def _ask_backend(self, batch_task: BatchTask, names: Names, readmit: Readmit) -> None:
+        revoked: set[str] | Exception
         try:
             with self._background.lock:
                 every = [name for own in names.values() for name in own]
                 revoked = revokes.find(self._app.backend, every)
         except Exception as exc:
-            logger.warning(_UNKNOWN, len(names), exc)
-        finally:
-            self.loop.post(answer)
+            revoked = exc
+        self.loop.post(self._answer, batch_task, names, readmit, revoked)
+
+    def _ask_again(self) -> None:
+        while self._unknown:
+            (batch_task, readmit), names = self._unknown.popitem()
+            if self._backend_keeps_revokes:
+                self._background.call(partial(self._ask_backend, batch_task, names, readmit))
+            else:
+                self._answer(batch_task, names, readmit, self._ask_broker(names))
+
+    def _answer(
+        self, batch_task: BatchTask, names: Names, readmit: Readmit, revoked: set[str] | Exception
+    ) -> None:
+        """Act on the lookup of requests that have waited for it."""
+        waiting = {each: own for each, own in names.items() if each.state is State.SCHEDULED}
+        self.registry.move(waiting, Event.DUE)
+        if isinstance(revoked, Exception):
+            limit = time.monotonic() - (batch_task.options.max_outage or _MOST_OVERDUE)
+            error = RuntimeError(f"Could not look up whether the request is revoked: {revoked!r}")
+            for delivery in [each for each in waiting if (each.eta or each.received) < limit]:
+                del waiting[delivery]
+                self._requests.fail(delivery, Outcome(Status.FAILED, error))
+        if waiting:
+            self._see_to(batch_task, waiting, readmit, revoked)
+            readmit([each for each in waiting if each.state is State.READY])
 
     def _count(self, tasks: list[Any]) -> None:
         try:

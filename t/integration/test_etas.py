@@ -10,6 +10,7 @@ import click
 import pytest
 from celery import signature
 
+from celery_batches.run import revokes
 from t.harness import baseline, letters
 from t.harness.marks import across, on
 from t.harness.process import PATIENCE, wait_for
@@ -106,6 +107,56 @@ def test_a_revoke_outlasts_every_worker(cluster, broker, request):
         lambda: f"Discarding revoked task: batch[{revoked.id}]" in first.logs() + second.logs()
     )
     assert cluster.wait(1) == [1]
+
+
+def with_unreadable_backend(cluster, backend, **options):
+    module = "t.integration.apps.backends"
+    conf = {"result_backend": f"{module}:Unreadable+{backend.url}"}
+    return cluster.worker(module=module, conf=conf, batch={"flush_interval": 0, **options})
+
+
+@on("rabbitmq")
+def test_a_reminder_waits_while_its_revoke_cannot_be_looked_up(cluster, backend):
+    worker = with_unreadable_backend(cluster, backend)
+    revokes.store(cluster.app.backend, ["cancelled"])
+    cluster.send("batch", [0], {"countdown": 0.01, "task_id": "cancelled"})
+    cluster.send("batch", [1], {"countdown": 0.01})
+    cluster.send("batch", [2], {**DAY, "headers": {"x-batches-resent": True}})
+    worker.wait_for_log("Could not look up whether")
+    cluster.send("batch", [3])
+    assert cluster.wait(1) == [3]
+    await_parked(cluster, 1)
+    cluster.ledger.open_gate("backend")
+    worker.wait_for_log("Discarding revoked task: batch[cancelled]")
+    assert cluster.wait(2) == [1, 3]
+    cluster.assert_nothing_left()
+
+
+@on("rabbitmq")
+def test_a_reminder_whose_lookup_is_refused_for_good_becomes_a_dead_letter(cluster, backend):
+    with_unreadable_backend(cluster, backend, max_outage=1)
+    (result,) = cluster.send("batch", [0], {"countdown": 0.01})
+    with pytest.raises(RuntimeError, match=r"whether the request is revoked.*closed"):
+        result.get(PATIENCE)
+    wait_for(lambda: cluster.dead() == 1)
+    assert cluster.numbers("start") == []
+    cluster.assert_nothing_left()
+
+
+def test_a_reminder_waits_while_redis_refuses_to_look_up_its_revoke(cluster):
+    key = "celery-batches:v1:revoked:"
+    client = cluster.broker.client
+    client.set(key, "not a sorted set")
+    worker = cluster.worker(batch={"flush_interval": 0})
+    cluster.send("batch", [0], {"countdown": 0.01, "task_id": "cancelled"})
+    cluster.send("batch", [1], {"countdown": 0.01})
+    worker.wait_for_log("Could not look up whether")
+    cluster.send("batch", [2])
+    assert cluster.wait(1) == [2]
+    client.pipeline().delete(key).zadd(key, {"cancelled": 1000 * (time.time() + 3600)}).execute()
+    worker.wait_for_log("Discarding revoked task: batch[cancelled]")
+    assert cluster.wait(2) == [1, 2]
+    cluster.assert_nothing_left()
 
 
 def test_a_request_that_was_parked_replaces_no_newer_one(cluster):

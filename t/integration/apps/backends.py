@@ -19,6 +19,15 @@ class Aliased(RedisBackend):
     store_result = write
 
 
+class Unreadable(RedisBackend):
+    """Takes writes, but answers no lookup of revokes until its gate is open."""
+
+    def mget(self, keys):
+        if not (ledger.folder / "backend.open").exists():
+            raise RuntimeError("closed")
+        return super().mget(keys)
+
+
 class Audited(RedisBackend):
     def _set_with_state(self, key, value, state):
         ledger.write("audit", state=state)
