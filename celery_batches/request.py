@@ -31,6 +31,8 @@ REPLAYS = "x-batches-replays"
 #: The headers of a replayed request that is to run in a batch of its own, and of its first arrival.
 ALONE = "x-batches-alone"
 ARRIVAL = "x-batches-arrival"
+#: How ``reply_to`` begins, with any backend, if the request's caller awaits ``task.call``.
+AWAITED = "batches-replies-"
 
 # What Celery, kombu and RabbitMQ put in a message's headers, as opposed to its sender.
 _RESERVED = frozenset(vars(Context)) | {

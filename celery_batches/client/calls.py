@@ -28,6 +28,7 @@ from ..brokers.sending import giving_up_after
 from ..compat.results import SentResult, own_backend
 from ..compat.tasks import as_current_task, close_django_connections
 from ..core.chunks import CHUNK
+from ..request import AWAITED
 from .publishing import Call
 from .replies import Listener, Reply, connection_with_timeouts
 
@@ -63,7 +64,7 @@ async def call(task: Any, publish: Publish, args: Any, kwargs: Any, timeout: flo
     try:
         if not (app in fakes or app.conf.task_always_eager):
             return await _caller_of(task).submit(task, publish, args, kwargs, None, timeout)
-        result = task.apply_async(args, kwargs, **_expiry(task, timeout))
+        result = task.apply_async(args, kwargs, reply_to=AWAITED, **_expiry(task, timeout))
         if app in fakes:
             await fakes[app](result, timeout)
         return result.get(disable_sync_subtasks=False)

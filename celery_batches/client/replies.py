@@ -24,6 +24,7 @@ from ..compat import confirms
 from ..compat.results import redis_client, worth_reading
 from ..compat.tasks import close_django_connections
 from ..core.chunks import CHUNK
+from ..request import AWAITED
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Listener:
         self._deliver = deliver
         self._closed = threading.Event()
         #: Where ``rpc://`` sends the replies. Celery's own queue would go with its connection.
-        self.queue = Queue(f"batches-replies-{uuid()}", expires=_QUEUE_EXPIRES)
+        self.queue = Queue(AWAITED + uuid(), expires=_QUEUE_EXPIRES)
         self.is_connected = False
         threading.Thread(target=self._run, name="batches-listener", daemon=True).start()
 

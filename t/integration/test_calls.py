@@ -12,7 +12,7 @@ import pytest
 from celery import signals
 from celery.app.task import Context
 from celery.backends.cache import CacheBackend
-from celery.exceptions import ImproperlyConfigured, TaskRevokedError
+from celery.exceptions import ImproperlyConfigured, Reject, TaskRevokedError
 from kombu.exceptions import EncodeError, OperationalError
 
 from celery_batches import Batches
@@ -92,6 +92,7 @@ def test_calls_share_a_push_and_a_subscription_and_those_that_timed_out_do_not_r
     task = define()
     redis = cluster.broker.client
     redis.config_resetstat()
+    earlier = set(backend.client.pubsub_channels())  # of other tests' results in this process
 
     async def main():
         late = [ask(task, n, timeout=1) for n in range(200)]
@@ -101,7 +102,8 @@ def test_calls_share_a_push_and_a_subscription_and_those_that_timed_out_do_not_r
         assert redis.info("commandstats")["cmdstat_lpush"]["calls"] < 50
         kept = asyncio.ensure_future(ask(task, 1000))
         await until(backend.client.pubsub_numpat)
-        assert (backend.client.pubsub_numpat(), backend.client.pubsub_channels()) == (1, [])
+        assert backend.client.pubsub_numpat() == 1
+        assert set(backend.client.pubsub_channels()) <= earlier
         await asyncio.to_thread(cluster.worker, batch=AT_ONCE)
         return await kept
 
@@ -339,3 +341,28 @@ def test_send_is_not_given_a_quick_result_and_a_closed_loop_leaves_nothing(clust
     assert (sent.get(), heard) == (5, "heard")
     (caller,) = cluster.app.batches_callers.values()
     wait_for(lambda: not caller.waiting, "the call to be forgotten")
+
+
+@pytest.mark.parametrize(
+    ("broker", "results"),
+    [pytest.param("redis", "redis", marks=pytest.mark.core), ("rabbitmq", "rpc://")],
+)
+def test_a_caller_with_no_timeout_hears_that_there_will_be_no_result(cluster, define, results):
+    cluster.configure(result_backend=cluster.broker.url if results == "redis" else results)
+    task = define()
+    cluster.worker(batch=AT_ONCE)
+
+    async def main():
+        for do, error, text in [
+            ("reject", Reject, None),
+            ("Reject", Reject, None),
+            ("Ignore", RuntimeError, "ignored the request"),
+            (None, RuntimeError, "no outcome"),
+        ]:
+            with pytest.raises(error, match=text):
+                await asyncio.wait_for(task.call(1, do=do), PATIENCE)
+        assert [await ask(task, 2, do=do) for do in ("store", "requeue")] == [4, 4]
+
+    asyncio.run(main())
+    assert cluster.dead() == 0
+    cluster.assert_nothing_left()
