@@ -34,7 +34,6 @@ class Event(BaseModel):
     retry_backoff=True,  # 1, 2, 4 and up to 600 seconds
     retry_jitter=False,
     max_retries=150,  # about a day
-    max_outage=None,  # or three tenants that fail in a row would pause all the others
     time_limit=60,  # httpx's timeout is for each read, so a slow reply could last for ever
 )
 def deliver(requests: list[SimpleRequest[Event]]) -> None:

@@ -297,10 +297,12 @@ class Buffer(Generic[T]):
             heapq.heappop(self._timers)
         return self._timers[0][0] if self._timers else math.inf
 
-    def take(self, now: float, blocked: Container[Hashable] = ()) -> Flush[T] | None:
-        """Remove and return the next batch, if one is due."""
+    def take(
+        self, now: float, blocked: Container[Hashable] = (), place: float = 0
+    ) -> Flush[T] | None:
+        """Remove and return a batch, if one is due: at ``place`` 0 the next, and at 1 the last."""
         self.fire_timers(now)
-        group = self._next_group(blocked)
+        group = self._next_group(blocked, place)
         if group is None:
             return None
         taken: list[_Entry[T]] = []
@@ -357,12 +359,12 @@ class Buffer(Generic[T]):
             return group.reason if group.forced else Reason.DEBOUNCE
         return self.pressure or Reason.CROWDED
 
-    def _next_group(self, blocked: Container[Hashable]) -> _Group[T] | None:
+    def _next_group(self, blocked: Container[Hashable], place: float = 0) -> _Group[T] | None:
         pressed = self.pressure or len(self._ready) >= self.limits.room + self.extra_room
-        for key in itertools.chain(self._due, self._groups if pressed else ()):
-            if key not in blocked and key not in self.held:
-                return self._groups[key]
-        return None
+        keys = itertools.chain(self._due, self._groups if pressed else ())
+        free = (key for key in keys if key not in blocked and key not in self.held)
+        line = list(free if place else itertools.islice(free, 1))
+        return self._groups[line[round(place * (len(line) - 1))]] if line else None
 
     def _deadline(self, group: _Group[T]) -> float:
         return min(group.since() + self.limits.interval, group.last_arrival + self.limits.debounce)

@@ -427,6 +427,7 @@ class Engine:
         longest = max(outcome.wait or 0 for outcome in waiting.values())
         if longest and run.health is Health.FAILED:  # it has a pace of its own, and burns nothing
             run.health = Health.UNKNOWN
+            queue.schedule.outages.note(run.key, passed=False)
         self.pause_key(queue, run.key, longest)
         for delivery, outcome in waiting.items():
             delivery.not_before = self.clock.now + longest

@@ -156,6 +156,8 @@ class Schedule:
             paused = self.outages.paused_keys()
             gate = self.outages.task_not_before()
             times.append(max(gate, self.buffer.next_flush({*blocked, *paused})))
+            if (sooner := self.outages.task_not_before(proven=True)) < gate:
+                times.append(max(sooner, self.buffer.next_flush({*blocked, *self._unproven()})))
             due = (key for key in paused if key not in blocked and self.buffer.is_due(key))
             times += [max(gate, paused[key]) for key in due]
         return max(min(times, default=math.inf), self.not_before)
@@ -187,9 +189,12 @@ class Schedule:
         # What runs again for as long as the backend is down takes turns with the other keys.
         run = self._from_buffer(now) if self._repeated else None
         self._repeated = False
-        if self.outages:  # a probe should tell of the outage, not of a request's own fault
-            avoid = self.outages.failing_keys() if self.outages.task_is_paused else ()
-            run = run or self._next(now, avoid, fresh=True)
+        # A probe should tell of the outage, not of a key's or a request's own fault.
+        if self.outages.task_is_paused:
+            unproven = self._unproven()
+            run = run or self._next(now, unproven, fresh=True)
+            run = run or self._next(now, set(filter(self.outages.is_doubtful, unproven)), True)
+        if self.outages:
             run = run or self._next(now, fresh=True)
         run = run or self._next(now)
         if run:
@@ -220,11 +225,20 @@ class Schedule:
         return self._from_buffer(now, avoid)
 
     def _from_buffer(self, now: float, avoid: Collection[Hashable] = ()) -> Run | None:
-        if now < self.outages.task_not_before() or self._waits_for_last_chance():
+        outages = self.outages
+        if now < outages.task_not_before(proven=True) or self._waits_for_last_chance():
             return None
-        paused = (key for key, when in self.outages.paused_keys().items() if now < when)
-        flush = self.buffer.take(now, {*self.blocked(), *paused, *avoid})
+        if now < outages.task_not_before():
+            avoid = self._unproven()
+        paused = (key for key, when in outages.paused_keys().items() if now < when)
+        flush = self.buffer.take(now, {*self.blocked(), *paused, *avoid}, outages.probe_place())
         return Run(flush, flush.items[0].key) if flush else None
+
+    def _waiting_keys(self) -> set[Hashable]:
+        return {*self.buffer.waiting_keys(), *(run.key for run in self.reruns)}
+
+    def _unproven(self) -> set[Hashable]:
+        return self.outages.unproven(self._waiting_keys())
 
     def _obeys_pause(self, run: Run) -> bool:
         """A search that is under way goes on until it stalls."""
@@ -277,20 +291,30 @@ class Schedule:
         return {each: search for run, search in runs for each in (*run.flush.items, *search)}
 
     def condition(self, key: Hashable) -> Condition:
+        if self.outages.task_is_paused:
+            return Condition.TASK_PAUSED
         if key in self.outages:
-            return Condition.TASK_PAUSED if self.outages.task_is_paused else Condition.PAUSED
+            return Condition.PAUSED
         runs = (run for run in (*self.reruns, *self.running) if run.key == key)
         return Condition.KEPT if any(map(_is_kept, runs)) else Condition.WELL
 
     @property
     def is_paused(self) -> bool:
-        """Whether all keys wait, for an outage to end or for an operator."""
+        """Whether the whole task is paused, by an outage or by an operator."""
         return self.outages.task_is_paused or self.not_before > -math.inf
+
+    @property
+    def has_use_for_more(self) -> bool:
+        """Whether it could run what is behind its keys. An outage needs just one to probe with."""
+        if self.not_before > -math.inf:
+            return False
+        keys = self.buffer.waiting_keys() if self.outages.task_is_paused else ()
+        return all(self.outages.is_doubtful(key) or key in self.buffer.held for key in keys)
 
     def waiting_out(self) -> set[Hashable]:
         """Return the keys that wait for an outage to end, or for the task to be resumed."""
         if self.is_paused:
-            return {*self.buffer.waiting_keys(), *(run.key for run in self.reruns)}
+            return self._waiting_keys()
         return {*self.outages.paused_keys(), *(run.key for run in self.reruns if _is_kept(run))}
 
     def share(self, slots: int, most_paused: int = 0) -> Share:

@@ -86,7 +86,8 @@ class TaskQueue:
         buffer = self.buffer
         debounces = buffer.limits.debounce < math.inf
         self.has_spare = self.is_full = False
-        if schedule.is_paused or not (self.config.in_the_way or debounces) or not share.limit:
+        may_widen = share.limit and (self.config.in_the_way or debounces)
+        if not (may_widen and schedule.has_use_for_more):
             return share
         spare = math.ceil(min(spare_bytes / self._message_size, share.window))
         on_hold = schedule.count_on_hold()

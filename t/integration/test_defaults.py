@@ -166,6 +166,18 @@ def test_a_key_that_is_down_is_paused_alone_and_takes_no_room(cluster):
     assert "hunter2" not in worker.logs()
 
 
+def test_many_keys_that_are_down_hold_up_no_healthy_one(cluster):
+    worker = cluster.worker(batch={"flush_every": 1, "flush_key": True})
+    cluster.send("batch", [0], key="well")
+    worker.wait_for_log("size 1")
+    for number in range(100, 140):
+        cluster.send("batch", [number], do="outage", key=f"down{number}")
+    worker.wait_for_log("batch has an outage")
+    cluster.send("batch", [1], key="well")
+    cluster.send("batch", [2], key="new")
+    assert cluster.wait(3) == [0, 1, 2]
+
+
 def test_expected_errors_and_a_bodys_own_fail_are_no_outage(cluster):
     cluster.send("batch", range(10), do="raise")
     cluster.send("other", range(10), do="fail")

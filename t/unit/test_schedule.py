@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,80 @@ def test_keys_that_are_down_for_good_hold_up_no_other():
     sent = worker.send(["well"] * 100)
     worker.work(until=201)
     assert worker.done == sent
+
+
+def tenants(rules):
+    """The keys that are numbers are down."""
+    return Worker(rules, lambda items, _: isinstance(items[0].key, int))
+
+
+PAUSING = pytest.mark.parametrize(
+    "rules", [Rules(max_outage=900), Rules(math.inf, 1, True, max_outage=900), isolating()]
+)
+
+
+@PAUSING
+@pytest.mark.parametrize("down", [3, 4, 10, 200])
+@pytest.mark.parametrize("after", [1, 5, 70])
+def test_a_key_that_has_passed_waits_for_none_that_never_has(rules, down, after):
+    worker = tenants(rules)
+    worker.send(["well"])
+    worker.work(until=1)
+    worker.send([*range(down)] * 5)
+    worker.work(until=1 + after)
+    sent = worker.send(["well"] * 10)
+    worker.work(until=worker.now + 0.1)
+    assert worker.done[1:] == sent
+
+
+@pytest.mark.parametrize("down", [3, 4, 10, 1000])
+@pytest.mark.parametrize("have_passed", [False, True])
+def test_keys_that_go_down_together_do_not_hold_up_those_behind_them(down, have_passed):
+    worker = Worker(Rules(max_outage=900), lambda items, now: now > 20 and items[0].key < down)
+    worker.send(range(down + 10) if have_passed else ())
+    worker.work(until=20)
+    sent = worker.send(range(down + 10))
+    worker.work(until=21)
+    assert set(sent[down:]) <= set(worker.done)
+
+
+def test_healthy_keys_are_found_between_those_that_are_down():
+    worker = tenants(Rules(max_outage=900))
+    worker.send([*range(50), *map(str, range(50)), *range(50, 100)])
+    worker.work(until=5)
+    assert len(worker.done) == 50
+
+
+def test_no_key_waits_for_the_probe_of_one_that_was_failing_already():
+    worker = tenants(Rules(max_outage=900))
+    worker.send([0, 1, 2] * 100)
+    worker.work(until=10)
+    hanging = worker.schedule.take(100)
+    worker.now = 100
+    sent = worker.send(["well"] * 10)
+    worker.work(until=101)
+    assert (hanging.probe, worker.done) == (True, sent)
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize(("keys", "proven"), [(1000, 0), (1000, 500), (1000, 1000), (4000, 100)])
+def test_an_outage_costs_little_whichever_keys_have_passed_before(keys, proven, slots):
+    worker = Worker(Rules(max_outage=900), lambda _, now: 20 < now < 120, slots=slots)
+    worker.send(range(keys - proven, keys))
+    worker.work(until=20)
+    worker.send(n % keys for n in range(4000))
+    worker.work(until=200)
+    assert len(worker.failed) + len(worker.done) == 4000 + proven
+    assert len(worker.failed) <= 2 * (slots + 2) * 4000 // keys + 9
+
+
+def test_a_key_that_is_failing_has_one_probe_at_a_time():
+    worker = tenants(Rules(max_outage=900))
+    worker.send([0, 1, 2] * 100)
+    for _ in range(3):
+        worker.end(worker.schedule.take(0))
+    probes = filter(None, [worker.schedule.take(1) for _ in range(8)])
+    assert sorted(run.key for run in probes) == [0, 1, 2]
 
 
 def test_if_the_probe_passes_there_is_no_pause():

@@ -9,6 +9,7 @@ from celery import Celery
 from celery_batches import Batches, PauseKey
 from celery_batches.core.clock import ManualClock
 from celery_batches.core.engine import Engine, Place
+from celery_batches.core.outage import Health
 from celery_batches.core.policy import Outcome, Status
 from celery_batches.core.registry import Delivery
 from celery_batches.core.versions import Version
@@ -202,9 +203,11 @@ class Fetching:
             pass
         return [run.key for _, run in self.running]
 
-    def end_runs(self):
+    def end_runs(self, fail=False):
         for queue, run in self.running:
-            self.engine.end(queue, run, [Outcome(Status.SUCCEEDED)] * len(run.deliveries))
+            run.health = Health.FAILED if fail else Health.PASSED
+            outcome = Outcome(Status.FAILED if fail else Status.SUCCEEDED)
+            self.engine.end(queue, run, [outcome] * len(run.deliveries))
         self.running.clear()
 
     def _fetch(self):
@@ -235,6 +238,40 @@ def test_a_blocked_keys_backlog_delays_no_other_key_while_a_slot_is_idle(options
     worker = Fetching()
     worker.add("a", ["busy"] * 1000 + ["other"], **options)
     assert worker.work() == ["busy", "other"]
+
+
+def test_a_worker_fetches_past_the_backlog_of_keys_that_have_paused_its_task():
+    worker = Fetching(buffer_bytes=1000)
+    worker.add("a", [*"xyz" * 250, "well"])
+    while (keys := worker.work()) and "well" not in keys:
+        worker.end_runs(fail=True)
+    assert "well" in keys
+
+
+def test_an_outage_of_many_keys_leaves_most_of_the_backlog_in_the_broker():
+    worker = Fetching(buffer_bytes=1000)
+    queue = worker.add("a", range(5000))
+    while worker.work():
+        worker.end_runs(fail=True)
+    assert 500 <= len(queue.buffer) < 550
+
+
+@ORDERED
+def test_keys_that_spend_their_retries_together_hold_up_no_key_that_has_passed(ordered):
+    def body(requests):
+        key, number = requests[0].args
+        if number and key != "a":
+            raise OSError("down")
+
+    task = define(body, autoretry_for=(OSError,), max_retries=2, default_retry_delay=1, **ordered)
+    with fake_worker(task) as worker:
+        for number in range(2):
+            for key in "abcdefghijk":
+                task.delay(key, number)
+            worker.advance(10)
+        task.delay("a", 2)
+        worker.advance(0)
+        assert ran(worker) == [[0], [1], [2]]
 
 
 def test_debounce_gives_one_run_for_each_key_however_many_keys_wait():
