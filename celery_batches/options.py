@@ -174,8 +174,9 @@ class Options:
     max_outage: float | None = _option(
         None,
         PERIOD,
-        "How long ``isolate_failures`` keeps failing requests while nothing passes. With "
-        "``None``, a task that keeps failing is not paused either.",
+        "How long ``isolate_failures`` keeps failing requests while nothing passes, and how long "
+        "one that is due waits for its revoke to be looked up. With ``None``, a task that keeps "
+        "failing is not paused.",
         batches=900,
     )
     isolate_failures: bool = _option(

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from celery_batches import SimpleRequest, batch_task
 
 app = Celery(broker=os.environ["BROKER_URL"])
-app.conf.broker_transport_options = {"confirm_publish": True}  # for RabbitMQ
 
 
 class Change(BaseModel):

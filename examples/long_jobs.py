@@ -13,7 +13,6 @@ from pydantic import BaseModel, Field
 from celery_batches import SimpleRequest, batch_task
 
 app = Celery(broker=os.environ["BROKER_URL"])
-app.conf.broker_transport_options = {"confirm_publish": True}  # for RabbitMQ
 FOLDER = Path(os.environ["DATA_DIR"])  # on storage that all the nodes share
 
 

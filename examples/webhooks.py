@@ -13,7 +13,6 @@ from pydantic import BaseModel, JsonValue
 from celery_batches import PauseKey, SimpleRequest, batch_task
 
 app = Celery(broker=os.environ["BROKER_URL"])
-app.conf.broker_transport_options = {"confirm_publish": True}  # for RabbitMQ
 
 
 class Event(BaseModel):
