@@ -21,8 +21,10 @@ from .compat.tasks import payload_of
 from .compat.types import Message, Task, WorkerRequest
 from .request import RESENT, Outcome, SimpleRequest, Status, assemble
 
+#: The headers in which a quorum queue counts a message's returns: from RabbitMQ 4.3, and before.
+RETURNS = "x-acquired-count", "x-delivery-count"
 # RabbitMQ routes a message to the queues that the first two name as well.
-_NOT_COPIED = {"CC", "BCC", "x-delivery-count", "x-acquired-count"}
+_NOT_COPIED = {"CC", "BCC", *RETURNS}
 # Properties that the transport sets, or that are given separately when a message is published.
 _SET_ANEW = {
     *("application_headers", "content_type", "content_encoding", "priority", "body_encoding"),
@@ -55,6 +57,11 @@ class Parts(NamedTuple):
     content_encoding: str | None
     #: Inflated, if it was compressed.
     body: Any
+
+    def returns(self) -> int:
+        """Say how often its queue has taken it back, if that is counted."""
+        count = next(filter(None, map(self.headers.get, RETURNS)), 0)
+        return count if isinstance(count, int) and self.delivery_info.get("redelivered") else 0
 
 
 #: What the pool is given for a message: a function that pickles, and its argument.

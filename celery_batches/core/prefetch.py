@@ -108,6 +108,8 @@ class Window:
 
     #: The most that is added for ETAs, so that a flood of them needs fewer subscriptions.
     MOST_FOR_ETAS = 1000
+    #: The largest prefetch that AMQP can express.
+    MOST = 0xFFFF
 
     budget: int
     #: What it has beyond the budget: Celery's own prefetch, and room for ETAs.
@@ -118,10 +120,13 @@ class Window:
     unacked: int = 0
     #: It has been cancelled, and there is no room yet for the next.
     paused: bool = False
-    #: Its latest message had been delivered before, so more of those may be waiting.
+    #: A quorum queue had taken back its latest message, so more of those may be waiting.
     is_behind: bool = False
     #: What ``unacked`` was when its queue was last found empty.
     when_empty: int | None = None
+
+    def __post_init__(self) -> None:
+        self.budget = min(self.budget, self.MOST - self.slack)
 
     @classmethod
     def after(cls, old: "Window | None", need: Need, prefetch: int) -> "Window":

@@ -31,7 +31,9 @@ def place_of(
         key_bytes(key)  # one that could not be routed is to fail, whichever queue it came from
     version = None
     if options.coalesce:
-        version = _version(options.coalesce(request), request, delivery, parts)
+        # In a partition, what has been returned more often is older, whenever it arrives.
+        position = delivery.serial - (parts.returns() << 40 if options.partitions else 0)
+        version = _version(options.coalesce(request), position, request, delivery, parts)
     hash((key, version))  # one that has none is to fail here, and alone
     if not options.flush_weight:
         return Place(key, 0, version)
@@ -41,12 +43,13 @@ def place_of(
     return Place(key, float(weight), version)
 
 
-def _version(value: Hashable, request: SimpleRequest, delivery: Delivery, parts: Parts) -> Version:
+def _version(
+    value: Hashable, position: float, request: SimpleRequest, delivery: Delivery, parts: Parts
+) -> Version:
     has_come_back = request.retries or request.redelivered or RESENT in parts.headers
     # RabbitMQ's delayed delivery leaves this header.
     delayed = "x-death" in parts.headers or (request.eta and delivery.eta is None)
     lane = delivery.queue, str(request.delivery_info.get("priority") or 0)
-    position: float = delivery.serial
     sqs = parts.delivery_info.get("sqs_message", {}).get("Attributes", {})
     if "SentTimestamp" in sqs and not (delivery.queue or "").endswith(".fifo"):  # it keeps no order
         position = float(sqs["SentTimestamp"])

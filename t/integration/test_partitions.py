@@ -317,3 +317,27 @@ def test_owners_that_go_in_the_middle_of_a_takeover_leave_the_order_whole(
     start(cluster, 1, conf=conf)
     cluster.wait(60)
     assert by_key(cluster) == in_order(60, keys=2)
+
+
+@on("quorum")
+def test_versions_of_a_value_keep_their_order_through_a_broken_takeover(cluster, sender):
+    send(sender(1), range(10), keys=1)
+    take_and_go(cluster, "batch.0", 10)
+    take_and_go(cluster, "batch.0", 3)
+    start(cluster, 1, batch={"coalesce": True, "flush_every": 10})
+    cluster.wait(10)
+    assert by_key(cluster) == in_order(10, keys=1)
+
+
+@on("rabbitmq")
+def test_a_classic_partitions_takeover_keeps_to_a_prefetch_that_is_not_automatic(cluster, sender):
+    task = sender(1)
+    task.delay(0, key=0, gate="gate")
+    send(task, range(1, 100), keys=1)
+    take_and_go(cluster, "batch.0", 100)
+    conf = {"batches_auto_prefetch": False, "worker_prefetch_multiplier": 10}
+    worker = start(cluster, 1, conf=conf)
+    cluster.wait(1, "start")
+    worker.holds(10)
+    assert cluster.broker.depth("batch.0") == 90
+    cluster.ledger.open_gate()

@@ -111,3 +111,9 @@ def test_a_takeover_ends_when_the_queue_is_twice_empty_with_nothing_come_between
         assert window.is_behind
     window.note_ready(0)
     assert not window.is_behind
+
+
+def test_a_window_is_used_up_at_the_largest_prefetch_that_amqp_has():
+    window = Window(72_768, 32, unacked=65_535)
+    need = Need(window=72_768, most=72_768, room=7233, used=65_535, exempt=0, backlog=False)
+    assert window.state(need, reserved=0) is WindowState.STARVED

@@ -14,7 +14,7 @@ from kombu.common import PREFETCH_COUNT_MAX
 from ...compat.types import Connection, Queue
 from ...core.partitions import Locks
 from ...core.registry import BrokerAction, Delivery, State
-from ...message import Parts, RawMessage
+from ...message import RETURNS, Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, copy_message, shut_down
 from ..sending import Outgoing, to_amqp
 from .closing import Closing
@@ -46,12 +46,6 @@ _LARGE = 1 << 16
 #: RabbitMQ's defaults: a consumer's timeout in seconds, and a quorum queue's deliveries.
 _CONSUMER_TIMEOUT = 1800
 _DELIVERY_LIMIT = 20
-
-
-def _returns(parts: Parts) -> int:
-    """How often a quorum queue has taken it back. RabbitMQ 4.3 has a new header for that."""
-    count = parts.headers.get("x-acquired-count") or parts.headers.get("x-delivery-count")
-    return count if isinstance(count, int) and parts.delivery_info.get("redelivered") else 0
 
 
 class AmqpBroker(Broker):
@@ -86,7 +80,8 @@ class AmqpBroker(Broker):
         delivery.claimed = tag not in message.channel.no_ack_consumers
         if window:
             delivery.message.window = window
-            window.is_behind = bool(message.delivery_info.get("redelivered"))
+            is_redelivered = bool(message.delivery_info.get("redelivered"))
+            window.is_behind = is_redelivered and any(map(message.headers.get, RETURNS))
             window.unacked = window.unacked + 1
             if window.unacked >= window.size or delivery.message.size > _LARGE:
                 self.host.wake()
@@ -176,7 +171,7 @@ class AmqpBroker(Broker):
         """
         behind = self._windows.behind()
         partitions = self._windows.partitions
-        returns = {d: _returns(p) if d.queue in partitions else 0 for d, p in arrivals.items()}
+        returns = {d: p.returns() if d.queue in partitions else 0 for d, p in arrivals.items()}
         known = (each for each in arrivals if not (returns[each] and each.queue in behind))
         return sorted(known, key=lambda each: -returns[each])
 
@@ -289,8 +284,10 @@ class AmqpBroker(Broker):
             message = RawMessage(channel, tag, decode, (method, header, body), len(body))
             message.window = window
             window.unacked = window.unacked + 1
-            window.is_behind = method[end + 8] & 1 == 1  # which says that it is redelivered
-            plain = plain and not window.is_behind
+            window.is_behind = False
+            if method[end + 8] & 1:  # which says that it is redelivered
+                window.is_behind = any(name.encode() in header for name in RETURNS)
+                plain = False
             receivers[task](message, id.decode(errors="replace"), queue, plain)
             if not plain or window.unacked >= window.budget + window.slack:  # it may be used up
                 self.host.wake()

@@ -16,7 +16,6 @@ from typing import Any
 
 from celery.worker import state
 from kombu import Consumer
-from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat import hooks
 from ...compat.types import Message, Queue
@@ -109,7 +108,8 @@ class Windows:
         for name, window in self.behind().items():
             if self.partitions[name].task == task and name not in self.kept:
                 reply = self._channels[name].queue_declare(name, passive=True)
-                window.note_ready(reply.message_count)
+                if reply.consumer_count:  # a quorum queue with no leader reports none of either
+                    window.note_ready(reply.message_count)
 
     def fit(self) -> None:
         """Subscribe again to each queue whose window no longer suits its tasks."""
@@ -131,7 +131,7 @@ class Windows:
                 old.paused = True
                 self._channel.basic_cancel(tag)
             elif now is WindowState.STARVED:
-                self._subscribe(queue, tag, Window.after(old, need, prefetch or PREFETCH_COUNT_MAX))
+                self._subscribe(queue, tag, Window.after(old, need, prefetch or Window.MOST))
 
     def _fit_partitions(self) -> None:
         tags = self._consumer._active_tags
@@ -141,11 +141,13 @@ class Windows:
             old = self._windows.get(tags.get(name))
             if not old or old.unacked < old.size or name in self.kept:
                 continue
-            if not (self._budget.automatic or old.is_behind):
-                continue
             task = partition.task
-            needs[task] = needs.get(task) or self._budget.need(name)
-            if window := old.next_for(partition, needs[task], counts[task]):
+            if self._budget.automatic or old.is_behind:
+                needs[task] = needs.get(task) or self._budget.need(name)
+                window = old.next_for(partition, needs[task], counts[task])
+            else:  # only a takeover goes beyond Celery's prefetch
+                window = Window(0, old.slack) if old.budget else None
+            if window:
                 partition.waiting = 0
                 self._subscribe(self._consumer._queues[name], tags[name], window)
 
@@ -182,7 +184,7 @@ class Windows:
             # A quorum queue of RabbitMQ 3 takes back a channel's messages in the order of the tags.
             tag_prefix=f"batches.{next(self._numbers):012}.",
         )
-        consumer.qos(prefetch_count=min(window.size, PREFETCH_COUNT_MAX))
+        consumer.qos(prefetch_count=window.size)
         # Cancelling first keeps the messages in order, but would delete an auto-delete queue.
         if old_tag and not queue.auto_delete:
             celery.channel.basic_cancel(old_tag)

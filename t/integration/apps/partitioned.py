@@ -10,6 +10,9 @@ from celery_batches import Batches, PauseKey
 
 
 def define(app, ledger, **options):
+    if options.get("coalesce"):
+        options["coalesce"] = key_of
+
     @app.task(name="batch", base=Batches, bind=True, shared=False, flush_key=key_of, **options)
     def batch(self, requests):
         numbers = [request.args[0] for request in requests]
