@@ -56,6 +56,12 @@ def _work(calls: Any) -> None:
         sys.modules["eventlet.hubs"].get_hub().abort(wait=True)
 
 
+def _has_initializer(executor: Any) -> bool:
+    if sys.version_info >= (3, 14):
+        return bool(executor._create_worker_context().initializer)
+    return bool(executor._initializer)
+
+
 class _Loop(asyncio.SelectorEventLoop):
     """A patched executor's threads are greenlets of the loop's thread. One that computes would
     block the loop, and Django would refuse its queries as coming from async code."""
@@ -67,7 +73,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         executor = executor or self._default
-        if type(executor) is not ThreadPoolExecutor or executor._initializer:
+        if type(executor) is not ThreadPoolExecutor or _has_initializer(executor):
             return super().run_in_executor(executor, func, *args)
         future = self.create_future()
 

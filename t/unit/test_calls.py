@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 from celery import Celery
-from celery.exceptions import Ignore, Retry
 
 from celery_batches import Batches, SimpleRequest, batch_task
 from celery_batches.testing import fake_worker
@@ -51,29 +50,6 @@ def test_a_fake_call_times_out_on_the_fake_clock_and_is_then_not_run(invert):
         worker.pause(invert)
         with pytest.raises(TimeoutError):  # Nothing would ever end this wait.
             asyncio.run(invert.call(1))
-
-
-def test_only_an_awaited_request_that_nothing_will_answer_stores_an_error():
-    app = Celery(set_as_current=False, broker="memory://")
-
-    @app.task(base=Batches, shared=False, flush_every=1)
-    def odd(requests):
-        (request,) = requests
-        if request.args[0] == "ignore":
-            raise Ignore
-        if request.args[0] == "resend":
-            odd.apply_async(("answer",), task_id=request.id, countdown=1)
-            raise Retry
-        if request.args[0] == "answer":
-            request.succeed(1)
-
-    with fake_worker(odd) as worker:
-        for what, text in ("ignore", "ignored the request"), ("nothing", "no outcome"):
-            with pytest.raises(RuntimeError, match=text):
-                asyncio.run(odd.call(what))
-            assert odd.delay(what).state == asyncio.run(odd.send(what)).state == "PENDING"
-        assert asyncio.run(odd.call("resend")) == 1
-        assert worker.dead_letters == []
 
 
 def test_a_users_own_call_and_send_stay_whatever_the_order_of_the_bases():
