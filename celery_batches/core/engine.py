@@ -97,6 +97,8 @@ class Engine:
         self.flushing: Collection[TaskQueue] | None = None
         #: Says whether the broker gives a task no more until what it holds is done.
         self.is_withheld: Callable[[str], bool] = lambda task: False
+        #: Of the requests that wait to learn if they are revoked. Nothing else bounds those.
+        self.unanswered_bytes = 0
         self._buffer_bytes = buffer_bytes
         #: The bytes in all buffers, and each task's part of that sum.
         self._buffered = 0
@@ -264,7 +266,8 @@ class Engine:
         changed.clear()
 
     def _used_bytes(self) -> float:
-        return self._buffered + min(self.registry.scheduled_bytes, _FOR_ETAS * self._buffer_bytes)
+        for_etas = min(self.registry.scheduled_bytes, _FOR_ETAS * self._buffer_bytes)
+        return self._buffered + self.unanswered_bytes + for_etas
 
     def _set_share(self, queue: TaskQueue) -> None:
         name = queue.name

@@ -87,7 +87,7 @@ class Etas(Part):
             # The backend is slow to ask, and one that is about to be parked will be asked about.
             horizon = time.monotonic() + (batch_task.options.park_after or math.inf)
             asked = {d: names.pop(d) for d in dated if not self._can_wait(d, dated[d], horizon)}
-            if self.registry.move(asked, Event.DEFER):
+            if asked := self._defer(asked):
                 self._background.call(partial(self._ask_backend, batch_task, asked, readmit))
         self._see_to(batch_task, names, readmit, self._ask_broker(names))
 
@@ -120,14 +120,19 @@ class Etas(Part):
             self._park(batch_task, names, min(self._longest_away, _ASK_PARKED_AGAIN))
             for delivery in names:  # one that the broker refuses to park is looked up again
                 delivery.has_new_eta = delivery.state is State.PUBLISHING
-            unknown = self._unknown.setdefault((batch_task, readmit), {})
-            unknown.update((each, names[each]) for each in self.registry.move(names, Event.DEFER))
+            self._unknown.setdefault((batch_task, readmit), {}).update(self._defer(names))
             return
         for delivery, own in names.items() if revoked else ():
             if not revoked.isdisjoint(own):
                 state.revoked.add(delivery.id)
                 self._requests.is_revoked(delivery)
         self._park(batch_task, names, self._longest_away)
+
+    def _defer(self, names: Names) -> Names:
+        """Hold those that are ready until ``_answer``, and return them."""
+        deferred = self.registry.move(names, Event.DEFER)
+        self.engine.unanswered_bytes += sum(each.size for each in deferred)
+        return {each: names[each] for each in deferred}
 
     def _park(self, batch_task: BatchTask, names: Names, longest_away: float) -> None:
         if not (park_after := batch_task.options.park_after):
@@ -231,6 +236,7 @@ class Etas(Part):
         self, batch_task: BatchTask, names: Names, readmit: Readmit, revoked: set[str] | Exception
     ) -> None:
         """Act on the lookup of requests that have waited for it."""
+        self.engine.unanswered_bytes -= sum(each.size for each in names)
         waiting = {each: own for each, own in names.items() if each.state is State.SCHEDULED}
         self.registry.move(waiting, Event.DUE)
         if isinstance(revoked, Exception):

@@ -143,6 +143,19 @@ def test_a_reminder_whose_lookup_is_refused_for_good_becomes_a_dead_letter(clust
     cluster.assert_nothing_left()
 
 
+@on("rabbitmq")
+def test_reminders_that_wait_for_a_lookup_stop_the_fetching_when_they_fill_the_buffer(
+    cluster, backend
+):
+    cluster.configure(batches_buffer_bytes=10_000)
+    cluster.send("batch", range(2000), {"countdown": 0.01})
+    with_unreadable_backend(cluster, backend, max_outage=2)
+    wait_for(cluster.dead)
+    assert cluster.broker.depth(cluster.queue) > 0
+    cluster.ledger.open_gate("backend")
+    wait_for(lambda: len(cluster.numbers()) + cluster.dead() == 2000)
+
+
 def test_a_reminder_waits_while_redis_refuses_to_look_up_its_revoke(cluster):
     key = "celery-batches:v1:revoked:"
     client = cluster.broker.client
