@@ -49,7 +49,7 @@ def outcome_of(error: Exception, task: Task, retries: int) -> Outcome:
     """Say what an exception from the body means for a request that has no outcome."""
     # ``self.retry()`` has given its outcomes already, so with ``Retry`` the body sent it itself.
     if isinstance(error, (Ignore, Retry)):
-        return Outcome(Status.IGNORED, error if isinstance(error, Retry) else None)
+        return Outcome(Status.IGNORED)
     if isinstance(error, PauseKey):
         return Outcome(Status.PAUSED, error, wait=max(error.seconds, SHORTEST_WAIT))
     if isinstance(error, Reject):

@@ -42,13 +42,6 @@ logger = logging.getLogger(__name__)
 
 _NO_CAUSE = Outcome(Status.RETRIED)
 
-#: The ends that store nothing, as the error of a caller who awaits the result words them.
-_NO_RESULT = {
-    Status.IGNORED: "ignored the request",
-    Status.ACKED: "gave the request no outcome",
-    Status.UNANSWERED: "gave the request no outcome",
-}
-
 Step = Callable[[SimpleRequest, Outcome], Outcome]
 
 
@@ -56,10 +49,6 @@ class Mode(Enum):
     WORKER = "worker"
     EAGER = "eager"
     DRY = "dry"  # stores and publishes nothing
-
-
-def _is_awaited(request: SimpleRequest) -> bool:
-    return isinstance(request.reply_to, str) and request.reply_to.startswith(AWAITED)
 
 
 class Recorder:
@@ -169,7 +158,6 @@ class Recorder:
             Status.REJECTED: self._reject,
             Status.EXPIRED: self._revoke,
             Status.TERMINATED: self._revoke,
-            **dict.fromkeys(_NO_RESULT, self._tell_caller),
         }
         todo = {
             request: outcome
@@ -196,11 +184,7 @@ class Recorder:
                     self._taken[request] = taken
 
     def _needs_nothing(self, request: SimpleRequest, outcome: Outcome) -> bool:
-        if outcome.status is not Status.SUCCEEDED:
-            # With ``Retry`` the body has sent the request again, and that run will answer.
-            is_owed = _is_awaited(request) and not isinstance(outcome.value, Retry)
-            return not is_owed and outcome.status in _NO_RESULT
-        if request.chord or has_links(request):
+        if outcome.status is not Status.SUCCEEDED or request.chord or has_links(request):
             return False
         return not self._has_backend or ignores_result(self.task, request)
 
@@ -275,7 +259,7 @@ class Recorder:
                 self._outage = Outcome(Status.UNRECORDED, exc)
                 return self._unrecorded(outcome, self._outage)
             # The fault is the request's own: a bad value or id, or a broken link.
-            if step not in (self._fail, self._reject, self._revoke, self._tell_caller):
+            if step not in (self._fail, self._reject, self._revoke):
                 self._stored.discard(request)
                 return self._attempt(self._fail, request, self._failure(exc))
             logger.exception("Error while failing %s[%s]", request.name, request.id)
@@ -360,16 +344,11 @@ class Recorder:
         return Outcome(Status.RETRIED, retry, text, about)
 
     def _reject(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        if not (REJECT_IS_A_FAILURE or _is_awaited(request)) or request.id in self._by_body:
+        is_awaited = str(request.reply_to).startswith(AWAITED)  # by a caller who would wait on
+        if not (REJECT_IS_A_FAILURE or is_awaited) or request.id in self._by_body:
             return outcome
         failure = self._fail(request, self._failure(outcome.value))
         return outcome._replace(traceback=failure.traceback)
-
-    def _tell_caller(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
-        """Only the caller sees a failure. The request ends as it would have."""
-        text = f"{request.name}[{request.id}] has no result: the body {_NO_RESULT[outcome.status]}"
-        self._fail(request, self._failure(RuntimeError(text)))
-        return outcome
 
     def _revoke(self, request: SimpleRequest, outcome: Outcome) -> Outcome:
         reason = outcome.status.value  # "expired" and "terminated" are Celery's words too

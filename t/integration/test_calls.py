@@ -347,19 +347,14 @@ def test_send_is_not_given_a_quick_result_and_a_closed_loop_leaves_nothing(clust
     ("broker", "results"),
     [pytest.param("redis", "redis", marks=pytest.mark.core), ("rabbitmq", "rpc://")],
 )
-def test_a_caller_with_no_timeout_hears_that_there_will_be_no_result(cluster, define, results):
+def test_a_caller_with_no_timeout_hears_of_a_reject(cluster, define, results):
     cluster.configure(result_backend=cluster.broker.url if results == "redis" else results)
     task = define()
     cluster.worker(batch=AT_ONCE)
 
     async def main():
-        for do, error, text in [
-            ("reject", Reject, None),
-            ("Reject", Reject, None),
-            ("Ignore", RuntimeError, "ignored the request"),
-            (None, RuntimeError, "no outcome"),
-        ]:
-            with pytest.raises(error, match=text):
+        for do in "reject", "Reject":
+            with pytest.raises(Reject):
                 await asyncio.wait_for(task.call(1, do=do), PATIENCE)
         assert [await ask(task, 2, do=do) for do in ("store", "requeue")] == [4, 4]
 
