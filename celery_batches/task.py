@@ -26,8 +26,6 @@ from .run import lifespan as lifespans
 from .worker.bootstep import runtime_of
 
 _OURS = "celery.", "celery_batches."
-#: What ``Task.apply_async`` takes by position after ``kwargs``.
-_SEND_OPTIONS = "task_id", "producer", "link", "link_error", "shadow"
 #: What ``Task.apply`` takes by position after ``kwargs``.
 _APPLY_OPTIONS = (
     "link",
@@ -178,12 +176,11 @@ class Batches(RescheduleMixin, LeaseMixin, Task):  # type: ignore[misc]
 
         With ``partitions``, it goes to the queue of its key.
         """
-        options.update(zip(_SEND_OPTIONS, more, strict=False))
         if route := self._route(args, kwargs, options):
             options.update(route)
             self._router.declare_all_once(options)
-        with confirmed(self.app, options) as options:
-            return super().apply_async(args, kwargs, **options)
+        with confirmed(self.app, options):
+            return super().apply_async(args, kwargs, *more, **options)
 
     def _route(self, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
         if not self.partitions or self.app.conf.task_always_eager:

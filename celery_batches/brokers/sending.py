@@ -64,6 +64,9 @@ def send(producer: Producer, messages: list[Outgoing]) -> None:
     def attempt() -> None:
         try:
             _send_once(producer, messages)
+        except MessageNacked as exc:
+            # kombu would reconnect and retry, and each other queue on the route would get it again.
+            raise OperationalError(str(exc)) from exc
         except Exception as exc:
             # A retry would outlast the caller's timeout, or might repeat many messages.
             timed_out = route.timeout and isinstance(exc, TimeoutError)

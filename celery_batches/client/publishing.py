@@ -41,32 +41,31 @@ class PublishError(OperationalError):  # type: ignore[misc]
         self.uncertain: dict[int, Any] = uncertain or {}
 
 
-@contextlib.contextmanager
-def confirmed(app: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the options with which one ``apply_async`` waits for RabbitMQ's confirm."""
-    given = options.get("producer") or options.get("publisher")
-    if connection := options.get("connection"):  # Celery prefers it to a producer
-        given = app.amqp.Producer(connection, auto_declare=False)
-    is_collected = given and hooks.SEND.is_set(given)  # by a bulk send, which sees to it
-    if (
-        app.conf.task_always_eager
-        or is_collected
-        or not confirms.is_left_to_us(given.connection if given else app.pool.connection)
-    ):
-        yield options
-        return
+def confirmed(app: Any, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Have one ``apply_async`` wait for RabbitMQ's confirm, unless the user has chosen."""
     seconds = timeout_in(options) or confirms.TIMEOUT
 
-    def send_now(message: Outgoing) -> None:
-        message.route = message.route._replace(timeout=seconds)
-        send(producer, [message])
+    @contextlib.contextmanager
+    def acquire(stock: Callable[[Any], Any], given: Any) -> Iterator[Any]:
+        def send_now(message: Outgoing) -> None:
+            message.route = message.route._replace(timeout=seconds)
+            send(producer, [message])
 
-    with (
-        contextlib.nullcontext(given) if given else confirms.separate_producer(app) as producer,
-        collect(producer, send_now),
-        giving_up_after(seconds, producer),
-    ):
-        yield {**options, "producer": producer, "connection": None}
+        connection = given.connection if given else app.pool.connection
+        is_unset = "confirm_publish" not in connection.transport_options
+        is_collected = given and hooks.SEND.is_set(given)  # by a bulk send, which sees to it
+        if is_collected or not (is_unset and connection.transport.driver_type == "amqp"):
+            with stock(given) as producer:
+                yield producer
+            return
+        with (
+            stock(given) if given else confirms.separate_producer(app, stock) as producer,
+            collect(producer, send_now),
+            giving_up_after(seconds, producer),
+        ):
+            yield producer
+
+    return confirms.acquiring_with(app, acquire)
 
 
 def publish_many(
@@ -148,7 +147,8 @@ def _publish_until_refused(
         for position, place in enumerate(places):
             outcomes[place] = error.sent.get(position, failure)
         # A broker that has refused one message may take the others. One that is down will not.
-        is_refusal = isinstance(error.__cause__, (ChannelError, MessageNacked))
+        causes = error.__cause__, error.__cause__ and error.__cause__.__cause__
+        is_refusal = any(isinstance(each, (ChannelError, MessageNacked)) for each in causes)
         outcomes += [failure] * ((tried if is_refusal else len(calls)) - len(outcomes))
     return outcomes
 

@@ -4,6 +4,7 @@ Redis and SQS answer every call. RabbitMQ does so only if asked to, and kombu dr
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +18,10 @@ from .types import App, Connection, Producer
 #: Seconds to wait for a confirm, where a pool slot is not what waits.
 TIMEOUT = 15
 
-_confirming = ContextVar("celery_batches_confirming", default=False)
+#: Stands in for ``app.producer_or_acquire``. It is given Celery's own, and the caller's producer.
+Acquire = Callable[[Callable[[Any], Any], Any], Any]
+
+_acquire: ContextVar[Acquire | None] = ContextVar("celery_batches_acquire", default=None)
 
 
 def options_for(connection: Connection) -> dict[str, Any]:
@@ -40,44 +44,41 @@ def _raise_if_undelivered(error: object, message: object) -> None:
         raise OperationalError(f"Kafka did not take the message: {error}")
 
 
-def is_left_to_us(connection: Connection) -> bool:
-    """Say whether a publish would go unconfirmed, though nobody has asked for that."""
-    is_unset = "confirm_publish" not in connection.transport_options
-    return is_unset and connection.transport.driver_type == "amqp" and not _confirming.get()
+def confirming(app: App) -> contextlib.AbstractContextManager[None]:
+    """Confirm each task that this thread sends meanwhile, wherever in Celery it is sent from."""
+    return acquiring_with(app, lambda stock, given: stock(given) if given else _from_pool(app))
 
 
 @contextlib.contextmanager
-def confirming(app: App) -> Iterator[None]:
-    """Confirm each task that this thread sends meanwhile, wherever in Celery it is sent from."""
-
-    def acquire(stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
-        is_ours = producer is None and _confirming.get()
-        return _acquire(app) if is_ours else stock(producer)
-
+def acquiring_with(app: App, acquire: Acquire) -> Iterator[None]:
+    """Say where this thread's producers come from meanwhile, unless that has been said already."""
     if not hooks.ACQUIRE_PRODUCER.is_set(app):
-        hooks.ACQUIRE_PRODUCER.wrap(app, acquire)
-    token = _confirming.set(True)
+        hooks.ACQUIRE_PRODUCER.wrap(app, _producer_or_acquire)
+    token = _acquire.set(_acquire.get() or acquire)
     try:
         yield
     finally:
-        _confirming.reset(token)
+        _acquire.reset(token)
 
 
-def separate_producer(app: App) -> Any:
+def _producer_or_acquire(stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
+    acquire = _acquire.get()
+    return acquire(stock, producer) if acquire else stock(producer)
+
+
+def separate_producer(app: App, stock: Callable[[Any], Any]) -> Any:
     """Acquire a producer whose connection can be dropped with no unconfirmed message on it."""
     if hooks.POOL_ACQUIRE.is_set(app.producer_pool):  # which knows what each thread may use
-        return app.producer_or_acquire()
-    return _acquire(app)
+        return stock(None)
+    return _from_pool(app)
 
 
-def _acquire(app: App) -> Any:
-    if not (model := vars(app).get("batches_confirming")):
-        options = options_for(app.connection_for_write())
-        model = app.connection_for_write(transport_options=options)
-        vars(app)["batches_confirming"] = model
-    # kombu has a pool for each set of options, which may be the app's own. It writes the retry
-    # policy into those that it is given, and they would then no longer find their pool.
-    pool = pools.producers[model.clone(transport_options=dict(model.transport_options))]
+def _from_pool(app: App) -> Any:
+    """kombu has a pool for each set of options, which may be the app's own."""
+    options = options_for(app.connection_for_write())
+    if "confirm_publish" in options:  # after a bare fork, two would take each other's confirms
+        options["batches_pid"] = os.getpid()
+    pool = pools.producers[app.connection_for_write(transport_options=options)]
     try:
         return pool.acquire(block=True, timeout=app.conf.get("broker_pool_acquire_timeout"))
     except LimitExceeded as exc:

@@ -1,11 +1,15 @@
 """``delay_many`` and ``apply_many`` send what ``apply_async`` would, and say what they did not."""
 
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from celery import Task, group, signals
 from celery.result import AsyncResult
+from kombu import Exchange
 from kombu.exceptions import OperationalError
 
 from celery_batches import Batches, PublishError
@@ -264,6 +268,63 @@ def test_by_default_a_call_that_rabbitmq_refuses_raises_however_it_is_sent(clust
             plain.delay(1)  # as under stock Celery, it does not learn of the refusal
     room = cluster.add_queue("room")
     assert len(task.apply_many([(1,), (2,)], queue=room)) == cluster.broker.depth(room) == 2
+
+
+@on("rabbitmq")
+def test_a_call_that_one_queue_refuses_reaches_the_others_once(cluster):
+    leave_confirms_unset(cluster)
+    good = cluster.add_queue("good")
+    full = cluster.add_queue("full", **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    task = define(cluster)
+    exchange = Exchange(cluster.queue + "x", "topic", auto_delete=True)
+    with cluster.broker.connect() as connection:
+        exchange(connection).declare()
+        for name in good, full:
+            queue = cluster.app.amqp.queues[name](connection)
+            queue.declare()
+            queue.bind_to(exchange, "key")
+    with pytest.raises(OperationalError, match="refused"):
+        task.apply_async((1,), exchange=exchange.name, routing_key="key")
+    wait_for(lambda: cluster.broker.depth(good))
+    assert cluster.broker.depth(good) == 1
+
+
+FORKING = """
+import os, sys
+from celery import Celery
+from celery_batches import Batches
+
+app = Celery(broker=sys.argv[1])
+task = app.task(name="batch", base=Batches, queue=sys.argv[2])(lambda requests: None)
+task.delay(0)
+for number in 1, 2:
+    if not (child := os.fork()):
+        task.delay(number)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+task.delay(3)
+"""
+
+
+@on("rabbitmq")
+def test_the_children_of_a_bare_fork_have_confirms_of_their_own(cluster):
+    command = [sys.executable, "-c", FORKING, cluster.broker.url, cluster.queue]
+    subprocess.run(command, check=True, timeout=PATIENCE)
+    assert cluster.broker.depth(cluster.queue) == 4
+
+
+@on("rabbitmq")
+def test_a_later_base_class_can_put_off_the_sending(cluster):
+    leave_confirms_unset(cluster)
+    later = []
+
+    class OnCommit(Task):
+        def apply_async(self, *args, **options):
+            later.append(partial(super().apply_async, *args, **options))
+
+    define(cluster, base=type("Both", (Batches, OnCommit), {})).delay(1)
+    later[0]()
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 1)
 
 
 @on("rabbitmq")
