@@ -295,7 +295,10 @@ from celery import Celery
 from celery_batches import Batches
 
 app = Celery(broker=sys.argv[1])
-task = app.task(name="batch", base=Batches, queue=sys.argv[2])(lambda requests: None)
+
+@app.task(base=Batches, queue=sys.argv[2])
+def task(requests): ...
+
 task.delay(0)
 for number in 1, 2:
     if not (child := os.fork()):
