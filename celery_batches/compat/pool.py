@@ -79,6 +79,12 @@ def mend(consumer: Consumer) -> None:
         stock()
         inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
 
+    def on_process_down(stock: Callable[[Any, int], None], handle: Any, pid: int) -> None:
+        """The pool would give an unaccepted job to another process, however much later."""
+        stock(handle, pid)
+        if getattr(handle, "batches_flushed", False) and not handle.accepted():
+            _drop(pool, handle)
+
     if pool.uses_semaphore and consumer.hub:  # which is prefork, on a broker with an event loop
         # These are first used at a reconnect or a shutdown, too late to find one missing.
         require(consumer, "timer._queue", "controller.semaphore._waiting")
@@ -87,6 +93,7 @@ def mend(consumer: Consumer) -> None:
         require(ApplyResult({}, None), "_cache", "_job", "_write_to", "_worker_pid")
         hooks.TIMER_CLEAR.replace(timer, clear)
         hooks.POOL_FLUSH.wrap(pool, flush)
+        hooks.PROCESS_DOWN.wrap(pool._pool, on_process_down)
 
 
 def hear_pool_before_time_limits(timer: Timer) -> None:
@@ -125,7 +132,14 @@ def recover_after_flush(pool: TaskPool, handle: Any) -> bool:
             handle.discard()
             return False
     handle._cache[handle._job] = handle
+    handle.batches_flushed = True
     return True
+
+
+def _drop(pool: TaskPool, handle: Any) -> None:
+    handle.discard()
+    with contextlib.suppress(AttributeError, ValueError):
+        pool._pool.outbound_buffer.remove(handle)
 
 
 def kill_job(pool: TaskPool, handle: Any, pid: int | None) -> None:
@@ -133,9 +147,7 @@ def kill_job(pool: TaskPool, handle: Any, pid: int | None) -> None:
     if isinstance(handle, ApplyResult):
         if handle.ready():
             return
-        handle.discard()
-        with contextlib.suppress(AttributeError, ValueError):
-            pool._pool.outbound_buffer.remove(handle)
+        _drop(pool, handle)
         pid = handle._worker_pid or getattr(handle._write_to, "pid", None)
         if pid and not any(other._worker_pid == pid for other in list(handle._cache.values())):
             pool.terminate_job(pid, signal.SIGKILL)
