@@ -14,6 +14,7 @@ __all__ = [
     "LeaseClient",
     "NotesRefused",
     "Receive",
+    "limit_calls",
     "prepare",
     "set_timeouts",
 ]
@@ -65,6 +66,11 @@ class Connector:
 def prepare(connection: Connection) -> None:
     """See to a new connection before Celery opens it."""
     _adapter(connection).prepare(connection)
+
+
+def limit_calls(connection: Connection) -> None:
+    """See to a connection that Celery has opened."""
+    _adapter(connection).limit_calls(connection)
 
 
 def set_timeouts(app: App) -> None:

@@ -192,6 +192,10 @@ class Broker:
         """Say what permission is missing for queueing a copy of a message, if any."""
         return None
 
+    @staticmethod
+    def limit_calls(connection: Connection) -> None:
+        """See that no call on one of Celery's open connections waits for ever."""
+
     def is_silent(self, seconds: float) -> bool:
         """Say whether a new connection gets no answer in this time. Safe from any thread."""
         began = time.monotonic()

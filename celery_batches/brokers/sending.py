@@ -116,8 +116,9 @@ def giving_up_after(seconds: float | None, producer: Producer) -> Iterator[None]
         return
 
     timeouts: list[TimeoutError] = []
+    wait = limited_wait(connection, lambda: seconds, timeouts.append)
     try:
-        with waiting_at_most(seconds, connection, timeouts.append):
+        with hooks.AMQP_WAIT.replaced(connection, wait):
             yield
     except TimeoutError as exc:  # of a write
         timeouts.append(exc)
@@ -128,28 +129,29 @@ def giving_up_after(seconds: float | None, producer: Producer) -> Iterator[None]
             producer.revive(client)  # which connects when it is next used
 
 
-@contextlib.contextmanager
-def waiting_at_most(
-    seconds: float, connection: Any, on_timeout: Callable[[TimeoutError], object] = id
-) -> Iterator[None]:
-    """Limit py-amqp's waits for an answer."""
+def limited_wait(
+    connection: Any, seconds: Callable[[], float], on_timeout: Callable[[TimeoutError], object]
+) -> Callable[..., None]:
+    """Return a ``drain_events`` that limits py-amqp's waits for an answer."""
     outer = connection.drain_events
 
     def wait(timeout: float | None = None) -> None:
         if timeout is not None:  # its caller has a limit, and may only be polling
             outer(timeout)
             return
-        # py-amqp would begin the timeout anew at each heartbeat.
-        deadline = time.monotonic() + seconds
-        try:
-            while not connection.blocking_read(max(deadline - time.monotonic(), 0.001)):
-                continue
-        except TimeoutError as exc:
-            on_timeout(exc)
-            raise
+        # py-amqp would begin the timeout anew at each heartbeat. The limit may shrink meanwhile.
+        began = time.monotonic()
+        while True:
+            left = began + seconds() - time.monotonic()
+            try:
+                if connection.blocking_read(min(max(left, 0.001), 1)):
+                    return
+            except TimeoutError as exc:
+                if left <= 0:
+                    on_timeout(exc)
+                    raise
 
-    with hooks.AMQP_WAIT.replaced(connection, wait):
-        yield
+    return wait
 
 
 def _prepared(channel: Channel, message: Outgoing) -> Any:

@@ -81,6 +81,7 @@ TIMER_CLEAR = Hook("timer.clear", "Up to 5.6 a reconnect clears running jobs' ti
 
 POOL_APPLY = Hook("pool.on_apply", "Count busy slots, and follow a mixin task's run")
 POOL_FLUSH = Hook("pool.flush", "A reconnect makes prefork forget which processes are busy")
+PROCESS_DOWN = Hook("pool._pool.on_job_process_down", "Do not send a job on after a reconnect")
 POOL_TERMINATE = Hook("pool.terminate_job", "Tell a process that the signal is meant for it")
 PROCESS_SENTINEL = Hook("process._sentinel_poll", "Watch a process that died during a reconnect")
 RESULTS_READ = Hook("ready_counter.value", "Let an idle process exit with a result unread")
@@ -110,7 +111,7 @@ ON_TASK_CALL = Hook("backend.on_task_call", "``call``, ``send``: do not subscrib
 PUBLISH = Hook("producer.publish", "``delay``, ``delay_many``: see what a message is made from")
 SEND = Hook("producer._publish", "The same: collect messages, to send and confirm them ourselves")
 SQS_CLIENT = Hook("channel.sqs", "``delay_many``: collect kombu's calls, to make ten as one")
-AMQP_WAIT = Hook("amqp_connection.drain_events", "Limit a sender's every wait for RabbitMQ")
+AMQP_WAIT = Hook("amqp_connection.drain_events", "Limit every wait for RabbitMQ's answer")
 
 CHANNEL_CLASS = Hook("transport.Channel",
                      "Redis: spare leases, and work at ``maxmemory``. Lease thread: its own locks")

@@ -87,7 +87,10 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if self.runtime and self.runtime.shutdown.watchdog.started:
             refuse_reconnects(connection)
         with _refusals_as_shutdown(Exception):
-            return ensure_connected(connection)
+            connection = ensure_connected(connection)
+        if self.runtime:
+            brokers.limit_calls(connection)
+        return connection
 
 
 @contextlib.contextmanager

@@ -73,6 +73,8 @@ class Watchdog:
                     if time.monotonic() > max(loop.last_tick, worked) + _LONG_ANSWER:
                         for connection in pooled_connections(self._consumer.app):
                             refuse_reconnects(connection)  # a reply is retried for ever
+                            if not self._has_work():  # or it might be a body's
+                                broker.cut(connection)
                         broker.cut(self._consumer.event_dispatcher.connection)
                 checked = time.monotonic()
         else:

@@ -317,3 +317,36 @@ def test_a_worker_takes_messages_and_stops_whatever_celerys_races_do(cluster):
     assert cluster.wait(1) == [0]
     worker.kill("SIGTERM")
     assert worker.wait(timeout=25) == 0
+
+
+@on("rabbitmq")
+@pytest.mark.long
+def test_a_call_on_a_connection_that_has_gone_silent_ends_in_a_reconnect(cluster, proxy):
+    worker = cluster.worker(module=MEDDLING, conf=cluster.behind(proxy), batch={"flush_every": 1})
+    worker.ask("subscribe_at_gate")
+    wait_for(lambda: cluster.ledger.read("at gate"))
+    proxy.silence()
+    cluster.ledger.open_gate("call")
+    worker.wait_for_log("RabbitMQ does not answer")
+    proxy.heal()
+    cluster.send("batch", [0])
+    assert cluster.wait(1) == [0]
+
+
+@on("rabbitmq")
+def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(cluster, proxy):
+    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 1})
+    (child,) = worker.container.children()
+    child.suspend()
+    cluster.send("batch", [0])
+    wait_for(lambda: worker.ask("batches")["batch"]["running_batches"])
+    other = cluster.worker(batch={"flush_every": 1})
+    worker.reconnect(proxy.cut)
+    cluster.wait(1)
+    other.kill("SIGTERM")
+    other.wait()
+    child.kill()
+    cluster.send("batch", [1])
+    wait_for(lambda: 1 in cluster.numbers())
+    worker.holds(0)
+    assert sorted(cluster.numbers("start")) == [0, 1]

@@ -192,6 +192,18 @@ def test_a_silent_rabbitmq_does_not_keep_the_worker(cluster, proxy, pool):
     queued(cluster, 3)
 
 
+@across("rabbitmq/gevent", "rabbitmq/prefork")
+def test_connections_that_alone_are_silent_do_not_keep_the_worker(cluster, proxy, pool):
+    worker = cluster.worker(pool=pool, conf=cluster.behind(proxy), batch={"flush_interval": NEVER})
+    cluster.send("batch", [0])
+    worker.holds(1)
+    proxy.silence()
+    worker.kill("SIGTERM")
+    worker.wait()
+    proxy.heal()
+    queued(cluster, 1)
+
+
 @on("own_rabbitmq")
 def test_a_rabbitmq_alarm_does_not_keep_the_worker(cluster):
     worker = cluster.worker(module=HEART, **both(**SAFE))

@@ -11,12 +11,14 @@ import amqp
 from amqp.exceptions import AccessRefused
 from kombu.common import PREFETCH_COUNT_MAX
 
+from ...compat import confirms, hooks
+from ...compat.consumer import stopping
 from ...compat.types import Connection, Queue
 from ...core.partitions import Locks
 from ...core.registry import BrokerAction, Delivery, State
 from ...message import RETURNS, Parts, RawMessage
 from ..base import PATIENCE, Broker, Host, copy_message, shut_down
-from ..sending import Outgoing, to_amqp
+from ..sending import Outgoing, limited_wait, to_amqp
 from .closing import Closing
 from .crash_log import AmqpCrashLog
 from .frames import decode, peek
@@ -227,6 +229,18 @@ class AmqpBroker(Broker):
         except Exception as exc:
             logger.debug("Could not check the permission to publish: %r", exc)
         return None
+
+    @staticmethod
+    def limit_calls(connection: Connection) -> None:
+        """Celery checks no heartbeats during a call, so on a silent connection it would not end."""
+        own = connection.connection
+
+        def give_up(exc: TimeoutError) -> None:  # which Celery's loops take for an empty poll
+            shut_down(own.sock)
+            raise amqp.RecoverableConnectionError("RabbitMQ does not answer") from exc
+
+        wait = limited_wait(own, lambda: PATIENCE if stopping() else confirms.TIMEOUT, give_up)
+        hooks.AMQP_WAIT.replace(own, wait)
 
     def cut(self, connection: Connection) -> None:
         shut_down(connection._connection._transport.sock)

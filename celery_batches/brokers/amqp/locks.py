@@ -18,11 +18,8 @@ from typing import Any
 import amqp
 from kombu import Queue
 
-from ...compat import confirms
 from ...compat.types import Connection
 from ...core.partitions import Partition, Roll, queue_name
-from ..base import shut_down
-from ..sending import waiting_at_most
 from .windows import Windows
 
 
@@ -45,13 +42,8 @@ class AmqpLocks:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
-        """Celery checks no heartbeats during a call, so on a silent connection it would not end."""
         try:
-            with waiting_at_most(confirms.TIMEOUT, self._amqp):
-                yield
-        except TimeoutError as exc:  # which Celery's loops take for a poll that found nothing
-            shut_down(self._amqp.sock)
-            raise amqp.RecoverableConnectionError("RabbitMQ does not answer") from exc
+            yield
         except amqp.NotFound as exc:  # it was deleted, and a new connection declares it again
             raise amqp.RecoverableConnectionError(exc.reply_text) from exc
 

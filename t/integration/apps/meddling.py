@@ -5,7 +5,7 @@ import threading
 from celery.worker.control import control_command
 
 from celery_batches.core import polling
-from t.harness.tasks import app
+from t.harness.tasks import app, ledger
 
 __all__ = ["app"]
 
@@ -51,6 +51,19 @@ def replace_socket(state, task):
 
     consumer.hub.call_later(0, replace)  # once kombu has finished reading this command
     return {"ok": "will replace"}
+
+
+@control_command()
+def subscribe_at_gate(state):
+    """Have the consumer make a call to the broker, as a tick does for a new prefetch."""
+
+    def call():
+        ledger.write("at gate")
+        ledger.wait_at_gate("call")
+        state.consumer.connection.channel()
+
+    state.consumer.batches_step.runtime.loop.post(call)
+    return {"ok": "will call"}
 
 
 @control_command()
