@@ -69,7 +69,7 @@ def prepare(connection: Connection) -> None:
 
 
 def limit_calls(connection: Connection) -> None:
-    """See to a connection that Celery has opened."""
+    """The same, in a worker that has a task of ours."""
     _adapter(connection).limit_calls(connection)
 
 

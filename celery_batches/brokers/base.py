@@ -194,7 +194,7 @@ class Broker:
 
     @staticmethod
     def limit_calls(connection: Connection) -> None:
-        """See that no call on one of Celery's open connections waits for ever."""
+        """See that no call on a connection that Celery is about to open waits for ever."""
 
     def is_silent(self, seconds: float) -> bool:
         """Say whether a new connection gets no answer in this time. Safe from any thread."""

@@ -43,6 +43,8 @@ class PublishError(OperationalError):  # type: ignore[misc]
 
 def confirmed(app: Any, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Have one ``apply_async`` wait for RabbitMQ's confirm, unless the user has chosen."""
+    if app.conf.task_always_eager:
+        return contextlib.nullcontext()
     seconds = timeout_in(options) or confirms.TIMEOUT
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from kombu import pools
@@ -21,7 +22,8 @@ TIMEOUT = 15
 #: Stands in for ``app.producer_or_acquire``. It is given Celery's own, and the caller's producer.
 Acquire = Callable[[Callable[[Any], Any], Any], Any]
 
-_acquire: ContextVar[Acquire | None] = ContextVar("celery_batches_acquire", default=None)
+#: For each app, since a body may send the tasks of another.
+_acquire: ContextVar[dict[App, Acquire]] = ContextVar("celery_batches_acquire")
 
 
 def options_for(connection: Connection) -> dict[str, Any]:
@@ -53,16 +55,18 @@ def confirming(app: App) -> contextlib.AbstractContextManager[None]:
 def acquiring_with(app: App, acquire: Acquire) -> Iterator[None]:
     """Say where this thread's producers come from meanwhile, unless that has been said already."""
     if not hooks.ACQUIRE_PRODUCER.is_set(app):
-        hooks.ACQUIRE_PRODUCER.wrap(app, _producer_or_acquire)
-    token = _acquire.set(_acquire.get() or acquire)
+        hooks.ACQUIRE_PRODUCER.wrap(app, partial(_producer_or_acquire, app))
+    token = _acquire.set({app: acquire, **_acquire.get({})})
     try:
         yield
     finally:
         _acquire.reset(token)
 
 
-def _producer_or_acquire(stock: Callable[[Any], Any], producer: Producer | None = None) -> Any:
-    acquire = _acquire.get()
+def _producer_or_acquire(
+    app: App, stock: Callable[[Any], Any], producer: Producer | None = None
+) -> Any:
+    acquire = _acquire.get({}).get(app)
     return acquire(stock, producer) if acquire else stock(producer)
 
 

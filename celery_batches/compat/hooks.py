@@ -66,7 +66,7 @@ ON_DECODE_ERROR = Hook("task_consumer.on_decode_error", "Reject what does not in
 SET_PREFETCH = Hook("qos.callback", "Add the batch tasks' budgets to Celery's prefetch")
 DRAIN_EVENTS = Hook("connection.drain_events",
                     "With no event loop: tick between reads, and read beside no heartbeat")
-ESTABLISH = Hook("connection._establish_connection", "End a heartbeat's endless retries")
+ESTABLISH = Hook("connection._establish_connection", "Limit its calls, and end endless retries")
 CLOSE_EVENTS = Hook("events_step._close", "Do not read the connection beside a green heartbeat")
 EVENT_CONNECTION = Hook("dispatcher.connection", "The same: Celery must not close it again")
 STEPS = Hook("consumer.steps", "Join a worker that imports the package while it is running")

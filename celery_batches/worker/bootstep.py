@@ -84,13 +84,12 @@ class BatchesStep(bootsteps.StartStopStep):  # type: ignore[misc]
     ) -> Connection:
         brokers.prepare(connection)
         self.connections.add(connection)
-        if self.runtime and self.runtime.shutdown.watchdog.started:
-            refuse_reconnects(connection)
-        with _refusals_as_shutdown(Exception):
-            connection = ensure_connected(connection)
         if self.runtime:
             brokers.limit_calls(connection)
-        return connection
+            if self.runtime.shutdown.watchdog.started:
+                refuse_reconnects(connection)
+        with _refusals_as_shutdown(Exception):
+            return ensure_connected(connection)
 
 
 @contextlib.contextmanager

@@ -225,18 +225,19 @@ class Etas(Part):
         self.loop.post(self._answer, batch_task, names, readmit, revoked)
 
     def _ask_again(self) -> None:
-        while self._unknown:
-            (batch_task, readmit), names = self._unknown.popitem()
+        for (batch_task, readmit), names in list(self._unknown.items()):
             if self._backend_keeps_revokes:
                 self._background.call(partial(self._ask_backend, batch_task, names, readmit))
-            else:
-                self._answer(batch_task, names, readmit, self._ask_broker(names))
+            else:  # if the connection turns out to be lost, they stay for the next time
+                self.loop.post(self._answer, batch_task, names, readmit, self._ask_broker(names))
+            del self._unknown[batch_task, readmit]
 
     def _answer(
         self, batch_task: BatchTask, names: Names, readmit: Readmit, revoked: set[str] | Exception
     ) -> None:
         """Act on the lookup of requests that have waited for it."""
         self.engine.unanswered_bytes -= sum(each.size for each in names)
+        self.engine.stir(batch_task.name)
         waiting = {each: own for each, own in names.items() if each.state is State.SCHEDULED}
         self.registry.move(waiting, Event.DUE)
         if isinstance(revoked, Exception):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from celery.bootsteps import TERMINATE
 
-from ..brokers import Connector
+from ..brokers import Broker, Connector
 from ..compat.consumer import pooled_connections, refuse_reconnects
 from ..compat.pool import native
 from ..compat.types import Connection
@@ -71,16 +71,24 @@ class Watchdog:
                         break
                     # Under an alarm RabbitMQ answers, but not on a connection that has published.
                     if time.monotonic() > max(loop.last_tick, worked) + _LONG_ANSWER:
-                        for connection in pooled_connections(self._consumer.app):
-                            refuse_reconnects(connection)  # a reply is retried for ever
-                            if not self._has_work():  # or it might be a body's
-                                broker.cut(connection)
-                        broker.cut(self._consumer.event_dispatcher.connection)
+                        self._cut_publishers(broker)
                 checked = time.monotonic()
         else:
             return
         loop.post(logger.warning, "The broker does not answer the shutdown")
         self.has_cut = True
-        for connection in connections:
-            with contextlib.suppress(Exception):  # it is being closed
-                broker.cut(connection)
+        _cut(broker, connections)
+
+    def _cut_publishers(self, broker: Broker) -> None:
+        pooled = pooled_connections(self._consumer.app)
+        for connection in pooled:
+            refuse_reconnects(connection)  # a reply is retried for ever
+        if not self._has_work():  # or they might be a body's
+            _cut(broker, pooled)
+        _cut(broker, [self._consumer.event_dispatcher.connection])
+
+
+def _cut(broker: Broker, connections: list[Connection]) -> None:
+    for connection in connections:
+        with contextlib.suppress(Exception):  # it is being closed, or is not one that can be cut
+            broker.cut(connection)

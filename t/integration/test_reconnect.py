@@ -336,17 +336,20 @@ def test_a_call_on_a_connection_that_has_gone_silent_ends_in_a_reconnect(cluster
 @on("rabbitmq")
 def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(cluster, proxy):
     worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 1})
+    cluster.send("batch", [9])  # so that the pool has heard from its process
+    cluster.wait(1)
+    worker.holds(0)
     (child,) = worker.container.children()
     child.suspend()
     cluster.send("batch", [0])
     wait_for(lambda: worker.ask("batches")["batch"]["running_batches"])
     other = cluster.worker(batch={"flush_every": 1})
     worker.reconnect(proxy.cut)
-    cluster.wait(1)
+    cluster.wait(2)
     other.kill("SIGTERM")
     other.wait()
     child.kill()
     cluster.send("batch", [1])
     wait_for(lambda: 1 in cluster.numbers())
     worker.holds(0)
-    assert sorted(cluster.numbers("start")) == [0, 1]
+    assert sorted(cluster.numbers("start")) == [0, 1, 9]

@@ -6,6 +6,7 @@ import pytest
 from celery import Celery
 
 from celery_batches import Batches, SimpleRequest, batch_task
+from celery_batches.compat.confirms import confirming
 from celery_batches.testing import fake_worker
 
 
@@ -62,3 +63,15 @@ def test_a_users_own_call_and_send_stay_whatever_the_order_of_the_bases():
     for bases in (Mailer, Batches), (Batches, Mailer):
         task = type("Mail", bases, {})()
         assert (task.call, task.send()) == ("a setting", "mailed")
+
+
+def test_a_call_to_another_app_goes_to_its_broker_while_one_app_confirms():
+    first, second = (Celery(set_as_current=False, broker=f"memory://{host}") for host in "ab")
+
+    @second.task(base=Batches, shared=False, queue="unread")
+    def task(requests): ...
+
+    with confirming(first):
+        task.delay(1)
+        with second.producer_or_acquire() as producer:
+            assert producer.connection.hostname == "b"

@@ -50,6 +50,16 @@ _CONSUMER_TIMEOUT = 1800
 _DELIVERY_LIMIT = 20
 
 
+def _with_limited_calls(connection: Any) -> Any:
+    def give_up(exc: TimeoutError) -> None:  # which Celery's loops take for an empty poll
+        shut_down(connection.sock)
+        raise amqp.RecoverableConnectionError("RabbitMQ does not answer") from exc
+
+    wait = limited_wait(connection, lambda: PATIENCE if stopping() else confirms.TIMEOUT, give_up)
+    hooks.AMQP_WAIT.replace(connection, wait)
+    return connection
+
+
 class AmqpBroker(Broker):
     steers_queues = True
     publishes_slowly = True
@@ -233,14 +243,7 @@ class AmqpBroker(Broker):
     @staticmethod
     def limit_calls(connection: Connection) -> None:
         """Celery checks no heartbeats during a call, so on a silent connection it would not end."""
-        own = connection.connection
-
-        def give_up(exc: TimeoutError) -> None:  # which Celery's loops take for an empty poll
-            shut_down(own.sock)
-            raise amqp.RecoverableConnectionError("RabbitMQ does not answer") from exc
-
-        wait = limited_wait(own, lambda: PATIENCE if stopping() else confirms.TIMEOUT, give_up)
-        hooks.AMQP_WAIT.replace(own, wait)
+        hooks.ESTABLISH.wrap(connection, lambda establish: _with_limited_calls(establish()))
 
     def cut(self, connection: Connection) -> None:
         shut_down(connection._connection._transport.sock)
