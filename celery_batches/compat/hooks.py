@@ -81,7 +81,7 @@ TIMER_CLEAR = Hook("timer.clear", "Up to 5.6 a reconnect clears running jobs' ti
 
 POOL_APPLY = Hook("pool.on_apply", "Count busy slots, and follow a mixin task's run")
 POOL_FLUSH = Hook("pool.flush", "A reconnect makes prefork forget which processes are busy")
-PROCESS_DOWN = Hook("pool._pool.on_job_process_down", "Do not send a job on after a reconnect")
+PROCESS_DOWN = Hook("pool._pool.on_job_process_down", "Know which jobs a reconnect drops")
 POOL_TERMINATE = Hook("pool.terminate_job", "Tell a process that the signal is meant for it")
 PROCESS_SENTINEL = Hook("process._sentinel_poll", "Watch a process that died during a reconnect")
 RESULTS_READ = Hook("ready_counter.value", "Let an idle process exit with a result unread")

@@ -80,10 +80,12 @@ def mend(consumer: Consumer) -> None:
         inner._busy_workers.update(p.inqW_fd for p in busy if p in inner._pool and p._is_alive())
 
     def on_process_down(stock: Callable[[Any, int], None], handle: Any, pid: int) -> None:
-        """The pool would give an unaccepted job to another process, however much later."""
         stock(handle, pid)
-        if getattr(handle, "batches_flushed", False) and not handle.accepted():
-            _drop(pool, handle)
+        if not handle.accepted():
+            # The pool would name the next process with that descriptor, though it has not sent it.
+            handle._write_to = None
+            if getattr(handle, "batches_flushed", False):  # or it would run, however much later
+                _drop(pool, handle)
 
     if pool.uses_semaphore and consumer.hub:  # which is prefork, on a broker with an event loop
         # These are first used at a reconnect or a shutdown, too late to find one missing.

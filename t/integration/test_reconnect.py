@@ -333,9 +333,7 @@ def test_a_call_on_a_connection_that_has_gone_silent_ends_in_a_reconnect(cluster
     assert cluster.wait(1) == [0]
 
 
-@on("rabbitmq")
-def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(cluster, proxy):
-    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 1})
+def send_to_a_frozen_process(cluster, worker):
     cluster.send("batch", [9])  # so that the pool has heard from its process
     cluster.wait(1)
     worker.holds(0)
@@ -343,6 +341,27 @@ def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(clust
     child.suspend()
     cluster.send("batch", [0])
     wait_for(lambda: worker.ask("batches")["batch"]["running_batches"])
+    return child
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_a_reconnect_while_a_batch_waits_for_a_new_process_frees_its_slot(cluster, proxy):
+    conf = cluster.behind(proxy, worker_proc_alive_timeout=300)
+    worker = cluster.worker(module=MEDDLING, conf=conf, batch={"flush_every": 1})
+    child = send_to_a_frozen_process(cluster, worker)
+    cluster.ledger.open_gate("slow start")
+    child.kill()
+    wait_for(lambda: cluster.ledger.read("starting"))
+    worker.reconnect(proxy.cut)
+    cluster.ledger.open_gate("start")
+    assert cluster.wait(2) == [0, 9]
+
+
+@on("rabbitmq")
+def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(cluster, proxy):
+    worker = cluster.worker(conf=cluster.behind(proxy), batch={"flush_every": 1})
+    child = send_to_a_frozen_process(cluster, worker)
     other = cluster.worker(batch={"flush_every": 1})
     worker.reconnect(proxy.cut)
     cluster.wait(2)

@@ -2,12 +2,20 @@
 
 import threading
 
+from celery.signals import worker_process_init
 from celery.worker.control import control_command
 
 from celery_batches.core import polling
 from t.harness.tasks import app, ledger
 
 __all__ = ["app"]
+
+
+@worker_process_init.connect
+def start_slowly(**_):
+    if (ledger.folder / "slow start.open").exists():
+        ledger.write("starting")
+        ledger.wait_at_gate("start")
 
 
 @control_command()
