@@ -12,7 +12,7 @@ from t.harness import baseline
 from t.harness.proxy import Proxy
 
 from . import settings
-from .check import PARTINGS
+from .check import NOTICE, PARTINGS
 from .history import UNPLANNED, Fault, Incident, Sample
 from .schedule import POOLS
 
@@ -62,12 +62,15 @@ class Fleet:
         self.history.incidents.append(Incident(category, worker.name(), time.time(), text))
 
     def note_unplanned_cuts(self):
-        """On a busy machine, Celery or the broker may miss heartbeats and end a connection."""
+        """On a busy machine, Celery or the broker may miss heartbeats and end a connection.
+
+        Or a worker may learn only seconds after a fault that it has cost the connection.
+        """
         for worker in self.cluster.workers:
             faults = [f for f in self.history.faults if f.worker in (None, worker.name())]
             for text in re.findall(r"\[(.{23}): .*Connection to broker lost", worker.logs()):
                 at = datetime.strptime(text, "%Y-%m-%d %H:%M:%S,%f").timestamp()
-                if not any(f.kind in PARTINGS and f.begin <= at <= f.end + 8 for f in faults):
+                if not any(f.kind in PARTINGS and f.begin <= at <= f.end + NOTICE for f in faults):
                     cut = Fault("cut", at - 1, at, worker.name(), note=UNPLANNED)
                     self.history.faults.append(cut)
 
