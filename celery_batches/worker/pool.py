@@ -256,14 +256,12 @@ class Pool(Part):
                 self.cancel(job)
 
     def recover(self, flushed: bool) -> None:
-        """See to the jobs after a lost connection."""
+        """See to the jobs after a lost connection. One that no process has is never sent."""
         pools.retrack_processes(self._pool)
         cancels = self.consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
         for job in self.jobs:
-            if flushed:
-                kept = pools.recover_after_flush(self._pool, job.handle)
-            else:
-                kept = not pools.is_dropped(job.handle)
+            is_known = flushed or not pools.is_dropped(job.handle)
+            kept = is_known and pools.recover_after_flush(self._pool, job.handle)
             if not kept or (cancels and job.task.acks_late and not job.recording):
                 self.cancel(job)
 

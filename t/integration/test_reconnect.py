@@ -11,7 +11,7 @@ import pytest
 from t.harness import baseline
 from t.harness.marks import CELERY, across, on
 from t.harness.options import NEVER
-from t.harness.process import wait_for
+from t.harness.process import PATIENCE, wait_for
 from t.harness.proxy import Proxy
 
 MEDDLING = "t.integration.apps.meddling"
@@ -372,3 +372,22 @@ def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(clust
     wait_for(lambda: 1 in cluster.numbers())
     worker.holds(0)
     assert sorted(cluster.numbers("start")) == [0, 1, 9]
+
+
+@on("rabbitmq")
+def test_a_shutdown_with_no_broker_does_not_wait_for_a_batch_that_no_process_has(cluster, proxy):
+    conf = cluster.behind(proxy, worker_proc_alive_timeout=300)
+    worker = cluster.worker(module=MEDDLING, conf=conf, batch={"flush_every": 1})
+    child = send_to_a_frozen_process(cluster, worker)
+    cluster.ledger.open_gate("slow start")
+    child.kill()
+    wait_for(lambda: cluster.ledger.read("starting"))
+    worker.ask("subscribe_at_gate")
+    wait_for(lambda: cluster.ledger.read("at gate"))
+    proxy.cut()
+    worker.kill("SIGTERM")
+    worker.wait_for_log("Warm shutdown")
+    cluster.ledger.open_gate("call")
+    cluster.ledger.open_gate("start")
+    worker.wait(PATIENCE)
+    wait_for(lambda: cluster.broker.depth(cluster.queue) == 1)
