@@ -6,11 +6,13 @@ import os
 from celery import Celery
 from kombu import Exchange, Queue
 
+from .filesystem import write_messages_whole
 from .ledger import Ledger
 
 
 def make_app(conf, queues):
     """Take JSON-friendly settings, and queue names with their AMQP arguments."""
+    write_messages_whole()
     app = Celery("t", set_as_current=False, fixups=[])
     app.conf.update(conf)
     app.conf.task_queues = [

@@ -13,6 +13,7 @@ from contextlib import closing
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from celery import _state
 
 from t.harness.process import ROOT, LocalProcess, free_port, listening, wait_for
 
@@ -36,6 +37,8 @@ def example(cluster, monkeypatch):
     cluster.configure(task_default_queue="celery", control_exchange="celery")
     for name in "REDIS_URL", "BROKER_URL":
         monkeypatch.setenv(name, cluster.broker.url)
+    # Celery would share its tasks with each later app, whose broker may have no partitions.
+    monkeypatch.setattr(_state, "_on_app_finalizers", set(_state._on_app_finalizers))
     apps = []
 
     def load(name):
