@@ -344,15 +344,20 @@ def send_to_a_frozen_process(cluster, worker):
     return child
 
 
-@pytest.mark.core
-@on("rabbitmq")
-def test_a_reconnect_while_a_batch_waits_for_a_new_process_frees_its_slot(cluster, proxy):
+def start_with_a_batch_that_waits_for_a_process(cluster, proxy):
     conf = cluster.behind(proxy, worker_proc_alive_timeout=300)
     worker = cluster.worker(module=MEDDLING, conf=conf, batch={"flush_every": 1})
     child = send_to_a_frozen_process(cluster, worker)
     cluster.ledger.open_gate("slow start")
     child.kill()
     wait_for(lambda: cluster.ledger.read("starting"))
+    return worker
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_a_reconnect_while_a_batch_waits_for_a_new_process_frees_its_slot(cluster, proxy):
+    worker = start_with_a_batch_that_waits_for_a_process(cluster, proxy)
     worker.reconnect(proxy.cut)
     cluster.ledger.open_gate("start")
     assert cluster.wait(2) == [0, 9]
@@ -376,12 +381,7 @@ def test_a_batch_that_no_process_began_before_a_reconnect_is_not_run_later(clust
 
 @on("rabbitmq")
 def test_a_shutdown_with_no_broker_does_not_wait_for_a_batch_that_no_process_has(cluster, proxy):
-    conf = cluster.behind(proxy, worker_proc_alive_timeout=300)
-    worker = cluster.worker(module=MEDDLING, conf=conf, batch={"flush_every": 1})
-    child = send_to_a_frozen_process(cluster, worker)
-    cluster.ledger.open_gate("slow start")
-    child.kill()
-    wait_for(lambda: cluster.ledger.read("starting"))
+    worker = start_with_a_batch_that_waits_for_a_process(cluster, proxy)
     worker.ask("subscribe_at_gate")
     wait_for(lambda: cluster.ledger.read("at gate"))
     proxy.cut()
