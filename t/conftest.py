@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -25,6 +26,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(scheduling.is_quick, items)
     if hasattr(config, "workerinput"):
         scheduling.arrange(items)
+
+
+@pytest.fixture(autouse=True)
+def _log_level():
+    """Celery's embedded worker raises it, which would hide warnings from every later test."""
+    level = logging.root.level
+    yield
+    logging.root.setLevel(level)
 
 
 def _serve(broker):
