@@ -18,7 +18,9 @@ CLOCKS = 0.001  # seconds by which a worker may err as it moves an ETA to its mo
 #: and so can be early by as long as that has been busy. Such runs are counted apart.
 STALE_LOOP = 0.5
 COPYING = 10  # seconds within which a worker has acked the original of a copy, or given up
+LONG_POLL = 1  # seconds, as the harness sets it
 
+ENDINGS = {"sigkill", "sigterm", "group-sigterm", "upgrade"}
 # These can take a message from a worker that lives on, and has its copy still.
 PARTINGS = {"sigstop", "cut", "half-open", "black-hole", "silence", "broker-restart"}
 # These are no reason for anything to run twice.
@@ -130,18 +132,24 @@ def _unexplained(history, runs):
     for number, each in sorted(runs.items()):
         copies = _interrupted_copies(history, number)  # each leaves one more message
         replays = list(history.replays.get(number, ()))
-        for first, second in pairwise(each):
-            if number in first.retried:
-                continue
-            if any(_explains(history, fault, number, first, second) for fault in history.faults):
-                continue
-            if replays and replays[0] <= second.start:
+        latest = each[:1]  # the last run of each of the request's messages
+        for run in each[1:]:
+            if causes := [old for old in latest if _leads_to(history, number, old, run)]:
+                latest.remove(causes[0])
+            elif replays and replays[0] <= run.start:
                 replays.pop(0)
-                continue
-            if not (copies and copies.pop(0) <= second.start):
+                latest.pop()
+            elif copies and copies.pop(0) <= run.start:
+                yield "copied", number
+            else:
                 yield "unexplained", number
                 break
-            yield "copied", number
+            latest.append(run)
+
+
+def _leads_to(history, number, first, second):
+    explained = (_explains(history, fault, number, first, second) for fault in history.faults)
+    return number in first.retried or any(explained)
 
 
 def _out_of_order(history):
@@ -220,7 +228,19 @@ def _wrong_letters(history, runs):
         alone = [run for run in runs.get(number, ()) if len(run.numbers) == 1 and run.start <= at]
         if "WorkerLostError" in error and sum(not run.finished for run in alone) >= MAX_CRASHES:
             continue
+        if "WorkerLostError" in error and _lost_its_trial(history, number, at):
+            continue
         yield "wrong letter", number
+
+
+def _lost_its_trial(history, number, at):
+    """On SQS, a request's last chance is also used up by a fault that takes its last copy away."""
+    sent = [start for _, start, _ in history.copies.get(number, ()) if start <= at]
+    if history.broker != "sqs" or not sent:
+        return False
+    # The poll of a worker that has just gone may still be open.
+    faults = (f for f in history.faults if f.kind in (*PARTINGS, *ENDINGS))
+    return any(max(sent) - LONG_POLL <= fault.end and fault.begin <= at for fault in faults)
 
 
 def _served_by(run):

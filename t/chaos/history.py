@@ -121,16 +121,16 @@ def read_ledger(ledger, history):
     for entry in ledger.read("ack"):
         for number in repeated.intersection(entry["numbers"]) | (firsts & {*entry["numbers"]}):
             history.acks.setdefault((entry["worker"], number), []).append(entry["at"])
-    _read_copies(ledger, history, repeated)
+    _read_copies(ledger, history, repeated | {letter.number for letter in history.letters})
     _read_deaths(ledger, history)
 
 
-def _read_copies(ledger, history, repeated):
+def _read_copies(ledger, history, numbers):
     for entry in ledger.read("copy"):
         history.parked.update(entry["parked"])
         # Redis parks a request in one script, which cannot leave two messages.
         atomic = entry["parked"] if history.broker == "redis" else ()
-        for number in repeated.intersection(entry["numbers"]).difference(atomic):
+        for number in numbers.intersection(entry["numbers"]).difference(atomic):
             history.copies.setdefault(number, []).append([entry["worker"], entry["at"], math.inf])
     for entry in ledger.read("ack"):
         for number in history.copies.keys() & entry["replaced"]:

@@ -135,6 +135,15 @@ def test_a_letter_needs_a_cause_that_its_request_met(error, flaw, raised, deaths
     assert check(seen).requests.get("wrong letter") == ([3] if wrong else None)
 
 
+@pytest.mark.parametrize(
+    ("broker", "killed", "wrong"), [("sqs", 106, False), ("sqs", 102, True), ("redis", 106, True)]
+)
+def test_on_sqs_a_fault_after_its_last_copy_explains_a_letter(broker, killed, wrong):
+    seen = history(Fault("sigkill", killed, killed, "w2"), broker=broker)
+    seen.copies, seen.letters = {3: [["w1", 105, 105.1]]}, {Letter(3, "WorkerLostError()", 110)}
+    assert check(seen).requests.get("wrong letter") == ([3] if wrong else None)
+
+
 @pytest.mark.parametrize(("replays", "wrong"), [([105], False), ([115], True), ([], True)])
 def test_only_an_earlier_replay_lets_a_failed_request_run_again(replays, wrong):
     seen = repeated(history(Fault("database-outage", 99, 102)), acked=101.1)
@@ -249,6 +258,15 @@ def test_an_interrupted_copy_explains_one_later_run_only():
     seen.copies, seen.acks["w2", 3] = {3: [["w0", 95, 97]]}, [111]
     seen.runs.append(Run([3], "w1", 11, 120, 121))
     assert check(seen).requests == {"unexplained": [3]}
+
+
+@pytest.mark.parametrize(("reruns", "found"), [(2, {}), (3, {"unexplained": [3]})])
+def test_a_kill_explains_a_repeat_of_both_a_copy_and_its_original(reruns, found):
+    seen = history(Fault("cut", 96, 96, "w0"), Fault("sigkill", 101, 101, "w1"))
+    seen.copies, seen.acks["w2", 3] = {3: [["w0", 95, 97]]}, [111, 121, 131]
+    seen.runs.append(Run([3], "w1", 12, 100.5, 100.8))
+    seen.runs += [Run([3], "w2", 22, at, at + 0.5) for at in (110, 120, 130)[:reruns]]
+    assert check(seen).requests == found
 
 
 def test_a_run_that_is_repeated_after_a_later_one_is_out_of_order():
