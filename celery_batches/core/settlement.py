@@ -14,7 +14,7 @@ from .history import History
 from .policy import Outcome
 from .registry import GONE, IN_POOL, WAITING, BrokerAction, Delivery, Event, Registry, State
 
-#: Seconds within which a refused ack may not be tried again.
+#: Seconds that an ack which is slow, or has been refused, may yet take.
 _SOON = 5
 
 
@@ -171,13 +171,13 @@ class Settlement:
     def put_back(self, name: BrokerAction | Outbox, deliveries: list[Delivery]) -> None:
         """Take back the part of a command that the broker has not accepted."""
         (self.to_publish[name] if isinstance(name, Outbox) else self.owed[name])[:0] = deliveries
-        if name is BrokerAction.ACK:  # a claim is not renewed while it waits for its ack
-            self.doubt_acks(deliveries, _SOON)
+        if name is BrokerAction.ACK:
+            self.doubt_acks(deliveries)
 
-    def doubt_acks(self, deliveries: Iterable[Delivery], seconds: float = 0) -> None:
-        """Note the runs whose claim has ended, or will in these seconds, before their ack."""
+    def doubt_acks(self, deliveries: Iterable[Delivery]) -> None:
+        """Note the runs whose claim may end before their ack, for it is no longer renewed."""
         for delivery in deliveries:
-            if delivery.finished and delivery.lease_ends < self._clock.now + seconds:
+            if delivery.finished and delivery.lease_ends < self._clock.now + _SOON:
                 self._history.complete(delivery)
 
     def refused(self, outbox: Outbox, deliveries: list[Delivery], can_stay: bool) -> list[Delivery]:

@@ -137,6 +137,10 @@ class Settler(Part):
         self.settlement.owed.clear()
 
     def _settle(self, broker: Broker, action: BrokerAction, fatal: Errors) -> None:
+        if action is BrokerAction.ACK and broker.settles_slowly:
+            self.settlement.doubt_acks(self.settlement.owed[action])
+            if self._lanes[action].calls:  # the next call takes all that gather meanwhile
+                return
         if action is BrokerAction.FORGET:
             broker.forget(self.settlement.owed.pop(action))
         elif self._lanes[action].is_due:

@@ -27,6 +27,7 @@ class Front(ThreadingHTTPServer):
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), Handler)
         self.moto, self.calls, self.answer = port, [], lambda action, call: None
+        self.delivered = []
         self.url = f"sqs://testing:testing@127.0.0.1:{self.server_port}"
 
 
@@ -46,6 +47,7 @@ class Handler(BaseHTTPRequestHandler):
                 urllib.request.Request(url, body, dict(self.headers))
             ) as moto:
                 status, reply = 200, moto.read()
+            self.server.delivered += json.loads(reply or "{}").get("Messages", ())
         self.send_response(status)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
@@ -261,3 +263,37 @@ def test_the_worker_goes_on_while_sqs_takes_its_time_over_an_ack(cluster, front)
     cluster.assert_nothing_left()
     assert went_on
     assert "Could not ack" not in cluster.workers[0].logs()
+
+
+def deletes(front):
+    return [len(call["Entries"]) for action, call in front.calls if action == "DeleteMessageBatch"]
+
+
+def test_acks_gather_while_one_is_under_way(cluster, front):
+    """One call for each small batch would fall behind, until their leases ran out."""
+    over = threading.Event()
+    front.answer = lambda action, call: action.startswith("Delete") and not over.wait()
+    worker = start(cluster, front, flush_interval=0)
+    try:
+        for number in range(4):
+            cluster.send("batch", [number])
+            wait_for(lambda n=number: worker.logs().count("1 acked") > n, "its batch")
+    finally:
+        over.set()
+    cluster.assert_nothing_left()
+    assert max(deletes(front)) > 1
+
+
+@pytest.mark.parametrize(("do", "letters"), [("succeed", 0), ("raise", 1)])
+def test_a_request_that_returns_while_its_ack_is_under_way_has_ended(cluster, front, do, letters):
+    over = threading.Event()
+    front.answer = lambda action, call: action.startswith("Delete") and not over.wait()
+    cluster.configure(transport={"visibility_timeout": 2})
+    cluster.send("batch", [0], do=do)  # which makes the queue
+    start(cluster, front, flush_interval=0, lease=2)
+    try:
+        wait_for(lambda: len(front.delivered) > 2, "its second delivery to have ended too")
+    finally:
+        over.set()
+    cluster.assert_nothing_left()
+    assert (cluster.numbers("start"), cluster.dead()) == ([0], letters)
