@@ -1,5 +1,8 @@
 """One small interface to the broker, and the choice of adapter for a connection."""
 
+from typing import Any
+
+from ..compat import confirms
 from ..compat.types import App, Connection, Consumer
 from .base import LOST, PATIENCE, Broker, CrashLog, Host, LeaseClient, NotesRefused, Receive
 from .sending import modules_of
@@ -17,10 +20,16 @@ __all__ = [
     "limit_calls",
     "prepare",
     "set_timeouts",
+    "with_timeouts",
 ]
 
 #: The transports with no adapter on which a requeue is known to be safe.
 _TESTED = "kombu.transport.memory", "kombu.transport.filesystem"
+#: Without these, a connection that goes silent hangs its thread for ever.
+_TIMEOUTS = {
+    "redis": {"socket_timeout": PATIENCE, "socket_connect_timeout": PATIENCE},
+    "amqp": {"read_timeout": confirms.TIMEOUT, "write_timeout": confirms.TIMEOUT},
+}
 
 
 class Connector:
@@ -73,15 +82,20 @@ def limit_calls(connection: Connection) -> None:
     _adapter(connection).limit_calls(connection)
 
 
+def with_timeouts(connection: Connection) -> dict[str, Any]:
+    """Return its transport options, with a timeout wherever they have none."""
+    timeouts = _TIMEOUTS.get(connection.get_transport_cls().driver_type, {})
+    return {**timeouts, **connection.transport_options}
+
+
 def set_timeouts(app: App) -> None:
-    """Without these, a Redis connection that goes silent hangs its thread for ever."""
+    """Give timeouts to all of a worker's connections to Redis."""
     connections = app.connection_for_read(), app.connection_for_write()
     if all(each.get_transport_cls().driver_type == "redis" for each in connections):
-        given = app.conf.broker_transport_options
-        timeouts = {"socket_timeout": PATIENCE, "socket_connect_timeout": PATIENCE}
         # Under a namespace, as with Django, the long name comes first.
         name = f"{app.namespace}_BROKER_TRANSPORT_OPTIONS" if app.namespace else None
-        app.conf[name or "broker_transport_options"] = {**timeouts, **given}
+        options = {**_TIMEOUTS["redis"], **app.conf.broker_transport_options}
+        app.conf[name or "broker_transport_options"] = options
 
 
 def _redis_lacks(consumer: Consumer) -> str | None:

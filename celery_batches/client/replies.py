@@ -18,9 +18,8 @@ from celery.exceptions import SecurityError
 from kombu import Queue
 from kombu.exceptions import SerializationError, SerializerNotInstalled
 
-from ..brokers import PATIENCE
+from ..brokers import with_timeouts
 from ..brokers.sending import modules_of
-from ..compat import confirms
 from ..compat.results import redis_client, worth_reading
 from ..compat.tasks import close_django_connections
 from ..core.chunks import CHUNK
@@ -51,14 +50,8 @@ _MALFORMED = (
 
 
 def connection_with_timeouts(app: Any, **options: Any) -> Any:
-    """By default kombu waits for ever on a connection that has gone silent."""
-    timeouts = {
-        "redis": {"socket_timeout": PATIENCE, "socket_connect_timeout": PATIENCE},
-        "amqp": {"read_timeout": confirms.TIMEOUT, "write_timeout": confirms.TIMEOUT},
-    }
-    stock = app.connection_for_write()
-    merged = timeouts.get(stock.get_transport_cls().driver_type, {}) | stock.transport_options
-    return app.connection_for_write(transport_options=merged, **options)
+    timeouts = with_timeouts(app.connection_for_write())
+    return app.connection_for_write(transport_options=timeouts, **options)
 
 
 class Listener:

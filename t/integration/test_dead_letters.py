@@ -405,3 +405,11 @@ def test_the_serial_orders_the_letters_of_one_fetch(cluster):
     publish(cluster, [letter(cluster, n, arrival=text) for n, text in arrivals.items()])
     define(cluster).replay_dead_letters()
     assert replayed(cluster) == [9, 10, 11]
+
+
+def test_a_look_at_a_redis_that_has_gone_silent_ends(cluster, proxy):
+    cluster.configure(broker_url=proxy.reroute(cluster.broker.url))
+    proxy.black_hole()
+    done = run(cluster, "list", "batch")
+    assert (done.returncode, "Timeout" in done.stderr) == (1, True)
+    assert "Traceback" not in done.stderr

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.exceptions import ImproperlyConfigured
 
+from ...brokers import with_timeouts
 from ...brokers.stored import StoredQueue, stored_queue
 from ...compat import confirms
 from ...options import Options
@@ -14,9 +15,8 @@ from ...options import Options
 @contextlib.contextmanager
 def connect(app: Any) -> Iterator[Any]:
     """Open a channel with confirms, to the first of the broker's URLs that answers."""
-    options = confirms.options_for(app.connection_for_write())
-    if "confirm_publish" in options:  # RabbitMQ, where a silent connection would hang for ever
-        options = {"read_timeout": confirms.TIMEOUT, "write_timeout": confirms.TIMEOUT, **options}
+    stock = app.connection_for_write()
+    options = with_timeouts(stock) | confirms.options_for(stock)
     with app.connection_for_write(transport_options=options) as connection:
         try:
             # kombu moves to the next URL only as it retries.
