@@ -228,19 +228,22 @@ def _wrong_letters(history, runs):
         alone = [run for run in runs.get(number, ()) if len(run.numbers) == 1 and run.start <= at]
         if "WorkerLostError" in error and sum(not run.finished for run in alone) >= MAX_CRASHES:
             continue
-        if "WorkerLostError" in error and _lost_its_trial(history, number, at):
+        if "WorkerLostError" in error and _lost_its_trial(history, number, alone, at):
             continue
         yield "wrong letter", number
 
 
-def _lost_its_trial(history, number, at):
-    """On SQS, a request's last chance is also used up by a fault that takes its last copy away."""
-    sent = [start for _, start, _ in history.copies.get(number, ()) if start <= at]
-    if history.broker != "sqs" or not sent:
+def _lost_its_trial(history, number, alone, at):
+    """On SQS, a request's last chance is also used up by a fault that takes its copy away."""
+    sent = max((start for start in history.trials.get(number, ()) if start <= at), default=None)
+    if history.broker != "sqs" or sent is None:
         return False
+    runs = [run for run in alone if sent <= run.start and run.finished]
+    if runs:
+        return any(disturbs(history, fault, runs[0], number, at) for fault in history.faults)
     # The poll of a worker that has just gone may still be open.
     faults = (f for f in history.faults if f.kind in (*PARTINGS, *ENDINGS))
-    return any(max(sent) - LONG_POLL <= fault.end and fault.begin <= at for fault in faults)
+    return any(sent - LONG_POLL <= fault.end and fault.begin <= at for fault in faults)
 
 
 def _served_by(run):

@@ -83,6 +83,7 @@ class History:
     replays: dict = field(default_factory=dict)  # number -> when each of its letters was replayed
     acks: dict = field(default_factory=dict)  # (worker, number) -> when it had sent each
     copies: dict = field(default_factory=dict)  # number -> each one's worker, start and ack
+    trials: dict = field(default_factory=dict)  # number -> when it was copied for a last chance
     runs: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     incidents: list = field(default_factory=list)
@@ -121,16 +122,18 @@ def read_ledger(ledger, history):
     for entry in ledger.read("ack"):
         for number in repeated.intersection(entry["numbers"]) | (firsts & {*entry["numbers"]}):
             history.acks.setdefault((entry["worker"], number), []).append(entry["at"])
-    _read_copies(ledger, history, repeated | {letter.number for letter in history.letters})
+    _read_copies(ledger, history, repeated)
     _read_deaths(ledger, history)
 
 
-def _read_copies(ledger, history, numbers):
+def _read_copies(ledger, history, repeated):
     for entry in ledger.read("copy"):
         history.parked.update(entry["parked"])
+        for number in entry["trials"]:
+            history.trials.setdefault(number, []).append(entry["at"])
         # Redis parks a request in one script, which cannot leave two messages.
         atomic = entry["parked"] if history.broker == "redis" else ()
-        for number in numbers.intersection(entry["numbers"]).difference(atomic):
+        for number in repeated.intersection(entry["numbers"]).difference(atomic):
             history.copies.setdefault(number, []).append([entry["worker"], entry["at"], math.inf])
     for entry in ledger.read("ack"):
         for number in history.copies.keys() & entry["replaced"]:

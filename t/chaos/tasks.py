@@ -38,7 +38,10 @@ def connect_and_note_acks(connector, connect=Connector.connect):
     def copy(deliveries, *arguments, **keywords):
         copied.update(delivery.serial for delivery in deliveries)
         parked = [number_of(d.id) for d in deliveries if getattr(d, "returns_at", None)]
-        ledger.write("copy", numbers=[number_of(d.id) for d in deliveries], parked=parked)
+        crashes = {d.id: getattr(d, "crashes", None) for d in deliveries}
+        trials = [number_of(id) for id, each in crashes.items() if getattr(each, "on_trial", 0)]
+        numbers = [number_of(d.id) for d in deliveries]
+        ledger.write("copy", numbers=numbers, parked=parked, trials=trials)
         stock_copy(deliveries, *arguments, **keywords)
 
     def settle(action, deliveries, stock=broker.settle):

@@ -140,8 +140,10 @@ def test_a_letter_needs_a_cause_that_its_request_met(error, flaw, raised, deaths
 )
 def test_on_sqs_a_fault_after_its_last_copy_explains_a_letter(broker, killed, wrong):
     seen = history(Fault("sigkill", killed, killed, "w2"), broker=broker)
-    seen.copies, seen.letters = {3: [["w1", 105, 105.1]]}, {Letter(3, "WorkerLostError()", 110)}
+    seen.trials, seen.letters = {3: [105]}, {Letter(3, "WorkerLostError()", 110)}
     assert check(seen).requests.get("wrong letter") == ([3] if wrong else None)
+    seen.runs.append(Run([3], "w1", 11, 105.5, 105.6))  # the copy has run, and on another worker
+    assert check(seen).requests["wrong letter"] == [3]
 
 
 @pytest.mark.parametrize(("replays", "wrong"), [([105], False), ([115], True), ([], True)])
