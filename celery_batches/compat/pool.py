@@ -1,6 +1,7 @@
 """The pools and their jobs."""
 
 import contextlib
+import selectors
 import signal
 import sys
 import time
@@ -74,6 +75,7 @@ def mend(consumer: Consumer) -> None:
         timer._queue[:] = sorted(filter(_is_time_limit, timer._queue))  # a sorted list is a heap
 
     def flush(stock: Callable[[], None]) -> None:
+        finish_writes(pool)
         inner = pool._pool
         busy = [process for process in inner._pool if process.inqW_fd in inner._busy_workers]
         stock()
@@ -90,12 +92,32 @@ def mend(consumer: Consumer) -> None:
     if pool.uses_semaphore and consumer.hub:  # which is prefork, on a broker with an event loop
         # These are first used at a reconnect or a shutdown, too late to find one missing.
         require(consumer, "timer._queue", "controller.semaphore._waiting")
-        require(pool._pool, "_pool", "_busy_workers", "_putlock")
+        require(pool._pool, "_pool", "_active_writers", "_busy_workers", "_putlock")
         require(AsynPool, "_on_soft_timeout", "_on_hard_timeout")
         require(ApplyResult({}, None), "_cache", "_job", "_write_to", "_worker_pid")
         hooks.TIMER_CLEAR.replace(timer, clear)
         hooks.POOL_FLUSH.wrap(pool, flush)
         hooks.PROCESS_DOWN.wrap(pool._pool, on_process_down)
+
+
+def finish_writes(pool: TaskPool) -> None:
+    """Leave no job half way to a prefork process when the event loop has dropped its writers.
+
+    A live process would wait for the rest for ever. A dead one's successor would read what it left.
+    """
+    inner = getattr(pool, "_pool", None)
+    if not isinstance(inner, AsynPool):
+        return
+    inner.maintain_pool()
+    for handle in list(inner._cache.values()):
+        process = handle._write_to
+        writer = process and handle._writer()
+        if writer in inner._active_writers:
+            with selectors.DefaultSelector() as pipe, contextlib.suppress(OSError):
+                pipe.register(process.inqW_fd, selectors.EVENT_WRITE)
+                for _ in writer:  # which gives up on a process that takes nothing 100 times
+                    pipe.select(0.1)
+            inner._active_writers.discard(writer)
 
 
 def hear_pool_before_time_limits(timer: Timer) -> None:

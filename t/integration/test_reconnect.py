@@ -333,13 +333,13 @@ def test_a_call_on_a_connection_that_has_gone_silent_ends_in_a_reconnect(cluster
     assert cluster.wait(1) == [0]
 
 
-def send_to_a_frozen_process(cluster, worker):
+def send_to_a_frozen_process(cluster, worker, **kwargs):
     cluster.send("batch", [9])  # so that the pool has heard from its process
     cluster.wait(1)
     worker.holds(0)
     (child,) = worker.container.children()
     child.suspend()
-    cluster.send("batch", [0])
+    cluster.send("batch", [0], **kwargs)
     wait_for(lambda: worker.ask("batches")["batch"]["running_batches"])
     return child
 
@@ -391,3 +391,40 @@ def test_a_shutdown_with_no_broker_does_not_wait_for_a_batch_that_no_process_has
     cluster.ledger.open_gate("start")
     worker.wait(PATIENCE)
     wait_for(lambda: cluster.broker.depth(cluster.queue) == 1)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("then", ["reconnect", "shutdown"])
+@on("rabbitmq")
+def test_a_batch_that_is_half_way_to_its_process_gets_there(cluster, proxy, then):
+    worker = cluster.worker(module=MEDDLING, conf=cluster.behind(proxy), batch={"flush_every": 1})
+    child = send_to_a_frozen_process(cluster, worker, more_than_a_pipe_holds="x" * 2_000_000)
+    worker.ask("subscribe_at_gate")
+    wait_for(lambda: cluster.ledger.read("at gate"))
+    proxy.cut()
+    child.resume()
+    if then == "shutdown":
+        worker.kill("SIGTERM")
+        worker.wait_for_log("Warm shutdown")
+    cluster.ledger.open_gate("call")
+    assert set(cluster.wait(2)) == {0, 9}
+    if then == "reconnect":
+        worker.await_control()
+        worker.kill("SIGTERM")
+    worker.wait(PATIENCE)
+
+
+@on("rabbitmq")
+def test_a_batch_whose_process_died_just_before_a_reconnect_runs_once(cluster, proxy):
+    worker = cluster.worker(module=MEDDLING, conf=cluster.behind(proxy), batch={"flush_every": 1})
+    child = send_to_a_frozen_process(cluster, worker)
+    worker.ask("subscribe_at_gate")
+    wait_for(lambda: cluster.ledger.read("at gate"))
+    proxy.cut()
+    child.kill()
+    wait_for(lambda: child.status() == "zombie")
+    worker.reconnect(lambda: cluster.ledger.open_gate("call"))
+    cluster.send("batch", [1])
+    wait_for(lambda: 1 in cluster.numbers())
+    worker.holds(0)
+    assert cluster.numbers("start") == [0, 1, 9]
