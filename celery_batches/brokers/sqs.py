@@ -265,7 +265,7 @@ class SqsBroker(Broker):
 
     def _poll(self, poll: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._polls += 1
-        self._polls_end = time.monotonic() + self._long_poll + 1
+        self._polls_end = time.monotonic() + self._long_poll + PATIENCE
         return poll(*args, **kwargs)
 
     def _on_reply(self, on_reply: Any, url: str, queue: str, reply: dict[str, Any]) -> Any:

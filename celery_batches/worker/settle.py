@@ -7,6 +7,7 @@ is refused holds up no other. A call that waits for an answer is made on another
 import contextlib
 import logging
 import math
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -45,10 +46,26 @@ class _Lane:
     calls: int = 0
     #: To be called when the next attempt has ended.
     callbacks: list[Callable[[], None]] = field(default_factory=list)
+    #: The deliveries of the last call, until the other thread begins it.
+    waiting: list[Delivery] | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def is_due(self) -> bool:
         return self.backoff.until <= time.monotonic()
+
+    def join(self, deliveries: list[Delivery]) -> bool:
+        """Add to a call that still waits, for one call for each small batch would fall behind."""
+        with self._lock:
+            if self.waiting is None or len(self.waiting) + len(deliveries) > _AT_A_TIME:
+                return False
+            self.waiting += deliveries
+            return True
+
+    def begin(self, deliveries: list[Delivery]) -> None:
+        with self._lock:
+            if self.waiting is deliveries:
+                self.waiting = None
 
 
 class Settler(Part):
@@ -111,6 +128,9 @@ class Settler(Part):
         for action in BrokerAction if self.settlement.owed else ():
             if action in self.settlement.owed and self._timed_out == before:
                 self._settle(broker, action, fatal)
+        for name, deliveries in self.calls.values():
+            if name is BrokerAction.ACK:
+                self.settlement.doubt_acks(deliveries)
         for outbox in list(self.settlement.to_publish):
             if outbox.letters or self._timed_out == before:
                 self._publish(broker, outbox)
@@ -137,10 +157,6 @@ class Settler(Part):
         self.settlement.owed.clear()
 
     def _settle(self, broker: Broker, action: BrokerAction, fatal: Errors) -> None:
-        if action is BrokerAction.ACK and broker.settles_slowly:
-            self.settlement.doubt_acks(self.settlement.owed[action])
-            if self._lanes[action].calls:  # the next call takes all that gather meanwhile
-                return
         if action is BrokerAction.FORGET:
             broker.forget(self.settlement.owed.pop(action))
         elif self._lanes[action].is_due:
@@ -150,6 +166,8 @@ class Settler(Part):
                 call = partial(broker.settle, action)
             # kombu sees to a reject itself, and its channel serves one thread.
             is_slow = broker.settles_slowly and action is not BrokerAction.REJECT
+            if is_slow and self._lanes[action].join(deliveries):
+                return
             for part in chunks(deliveries, _AT_A_TIME) if is_slow else [deliveries]:
                 self._start(action, call, list(part), self._background if is_slow else None, fatal)
 
@@ -187,11 +205,17 @@ class Settler(Part):
         ended = partial(self._ended, token, lane.callbacks, time.monotonic())
         lane.callbacks = []
         lane.calls += 1
-        if thread:
-            thread.call(lambda: self.loop.post(ended, *_attempt(call, deliveries, thread.lock)))
+        if thread is None:
+            left, error = _attempt(call, deliveries, contextlib.nullcontext())
+            ended(left, error, fatal)
             return
-        left, error = _attempt(call, deliveries, contextlib.nullcontext())
-        ended(left, error, fatal)
+
+        def on_thread() -> None:
+            lane.begin(deliveries)
+            self.loop.post(ended, *_attempt(call, deliveries, thread.lock))
+
+        lane.waiting = deliveries
+        thread.call(on_thread)
 
     def _ended(
         self,

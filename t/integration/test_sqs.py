@@ -167,12 +167,18 @@ def test_a_call_that_stalls_is_made_once(cluster, front):
 
 def test_slow_renewals_do_not_fall_behind(cluster, front):
     """One after another, a round of these calls would take longer than the lease."""
-    renewals = Counter()
+    renewals, under_way, has_helpers = Counter(), [], threading.Event()
 
     def answer(action, call):
         if action == "ChangeMessageVisibilityBatch":
-            renewals.update(entry["ReceiptHandle"] for entry in call["Entries"])
+            under_way.append(call)
+            if len(under_way) >= 3:
+                has_helpers.set()
             time.sleep(1)  # the latency
+            under_way.pop()
+            if not has_helpers.is_set():  # no lease begins while they build their clients
+                return failing(call, "InternalError", False)
+            renewals.update(entry["ReceiptHandle"] for entry in call["Entries"])
             return 200, {"Successful": [{"Id": e["Id"]} for e in call["Entries"]], "Failed": []}
 
     cluster.send("batch", range(120))
@@ -289,10 +295,13 @@ def test_a_request_that_returns_while_its_ack_is_under_way_has_ended(cluster, fr
     over = threading.Event()
     front.answer = lambda action, call: action.startswith("Delete") and not over.wait()
     cluster.configure(transport={"visibility_timeout": 2})
-    cluster.send("batch", [0], do=do)  # which makes the queue
-    start(cluster, front, flush_interval=0, lease=2)
+    cluster.send("batch", [0], do=do, gate="gate")  # which makes the queue
+    start(cluster, front, flush_interval=0, lease=4)
     try:
-        wait_for(lambda: len(front.delivered) > 2, "its second delivery to have ended too")
+        wait_for(lambda: "ChangeMessageVisibilityBatch" in dict(front.calls), "a renewal")
+        before = len(front.delivered)
+        cluster.ledger.open_gate()
+        wait_for(lambda: len(front.delivered) > before + 1, "its next delivery to have ended too")
     finally:
         over.set()
     cluster.assert_nothing_left()
