@@ -32,8 +32,8 @@ class _Link:
     def _pump(self, source, sink):
         try:
             while data := source.recv(65536):
-                if source is self.server and (seconds := self.delay()):
-                    time.sleep(seconds)
+                if source is self.server and (delay := self.delay()):
+                    time.sleep(delay() if callable(delay) else delay)
                 if not self.silent:
                     sink.sendall(data)
             if not self.silent:
@@ -57,7 +57,7 @@ class Proxy:
     def __init__(self, target):
         self.target = target
         self.port = free_port()
-        #: Seconds by which each read of a reply is held up.
+        #: Seconds by which each read of a reply is held up, or a function that returns them.
         self.delay = 0
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._lock = threading.Lock()  # guards the links and the hole

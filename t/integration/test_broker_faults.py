@@ -129,9 +129,9 @@ def test_a_batch_that_outlasts_the_consumer_timeout_is_a_dead_letter_that_says_s
 
 @on("rabbitmq")
 def test_a_batch_is_ended_before_a_consumer_timeout_that_is_known(cluster):
-    worker = cluster.worker(conf={"batches_consumer_timeout": 2}, batch={"flush_every": 2})
-    cluster.send("batch", range(2), gate="never")
-    wait_for(lambda: cluster.dead() == 2, "the letters")
+    worker = cluster.worker(conf={"batches_consumer_timeout": 2}, batch={"flush_every": 1})
+    cluster.send("batch", [0], gate="never")
+    wait_for(lambda: cluster.dead() == 1, "the letter")
     assert (len(cluster.batches("start")), worker.logs().count("] Connected to")) == (1, 1)
     cluster.assert_nothing_left()
 

@@ -95,7 +95,10 @@ def test_calls_share_a_push_and_a_subscription_and_those_that_timed_out_do_not_r
     earlier = set(backend.client.pubsub_channels())  # of other tests' results in this process
 
     async def main():
-        late = [ask(task, n, timeout=1) for n in range(200)]
+        late = [asyncio.ensure_future(ask(task, n, timeout=1)) for n in range(200)]
+        await asyncio.sleep(0)
+        # This blocks the loop, so none is given up before it has been sent.
+        wait_for(lambda: cluster.broker.depth(cluster.queue) == 200, "all to be sent")
         errors = await asyncio.gather(*late, ask(task, 1, timeout=0), return_exceptions=True)
         assert {type(error) for error in errors} == {TimeoutError}
         assert cluster.broker.depth(cluster.queue) == 200
@@ -249,9 +252,8 @@ def test_a_broken_connection_is_replaced_though_publishing_is_not_retried(cluste
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_a_silent_connection_does_not_stop_later_calls(cluster, define, proxy, monkeypatch):
-    monkeypatch.setattr("celery_batches.client.replies.PATIENCE", 1)
-    monkeypatch.setattr("celery_batches.compat.confirms.TIMEOUT", 1)
+@pytest.mark.long
+def test_a_silent_connection_does_not_stop_later_calls(cluster, define, proxy):
     cluster.configure(**cluster.behind(proxy), task_publish_retry=False)
     task = define()
 

@@ -91,6 +91,7 @@ def test_disabling_prefetch_does_not_cap_a_batch(cluster):
 def test_inspection_shows_batch_work(cluster):
     worker = cluster.worker(batch={"flush_every": 2, "flush_interval": NEVER, "acks_late": True})
     running = cluster.send("batch", range(2), gate="gate")
+    worker.runs(2)  # the messages of one fetch have the same age
     (waiting,) = cluster.send("batch", [2])
     (later,) = cluster.send("batch", [3], {"countdown": NEVER})
     worker.holds(4)

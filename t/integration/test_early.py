@@ -47,13 +47,13 @@ def test_an_early_outcome_stands_whatever_becomes_of_its_batch(cluster, backend,
 @on("redis", "rabbitmq")
 def test_with_no_backend_an_early_outcome_outlasts_its_worker(cluster):
     send_three(cluster)
-    options = {"module": MODULE, "batch": {"flush_every": 3, "flush_interval": 0.1, "lease": 1}}
-    first = cluster.worker("-Q", cluster.queue, **options)
+    options = {"flush_every": 3, "lease": 1}
+    first = cluster.worker("-Q", cluster.queue, module=MODULE, batch=options)
     cluster.wait(3, "start")
     first.holds(1)
     first.ask("inflight")  # the acks go in the tick that ends their deliveries
     first.kill("SIGKILL")
-    cluster.worker("-Q", cluster.queue, **options)
+    cluster.worker("-Q", cluster.queue, module=MODULE, batch={**options, "flush_interval": 0.1})
     cluster.wait(4, "start")
     assert cluster.batches("start") == [[1, 2, 3], [3]]
 

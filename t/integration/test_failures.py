@@ -72,8 +72,11 @@ def test_isolation_fires_on_failure_only_for_runs_that_fail_for_good(cluster):
 def test_expired_requests_are_one_line_and_are_revoked(cluster, backend):
     events = Events(cluster)
     try:
+        worker = cluster.worker(batch={"flush_every": 100})
         results = cluster.send("batch", range(50), {"expires": 6})
-        worker = cluster.worker(batch={"flush_every": 100, "flush_interval": 6})
+        worker.holds(50)
+        wait_for(lambda: worker.ask("inflight")[-1]["age"] > 6, "the last to expire")
+        worker.ask("batches_flush", task="batch")
         worker.wait_for_log("Discarding 50 expired requests")
         wait_for(lambda: events.of(results[-1].id) == ["received", "revoked"])
     finally:

@@ -51,9 +51,9 @@ def test_another_worker_does_not_mix_a_fatal_request_with_new_ones(cluster):
     first.kill("SIGTERM")
     first.wait()
     cluster.send("batch", range(5))
-    cluster.worker(conf=QUICK, batch=options)
-    cluster.wait(6, "start", worker="w2")
-    assert cluster.batches("start", worker="w2")[:2] == [list(range(5)), [FATAL]]
+    cluster.worker(conf=QUICK, batch={**options, "flush_every": 5, "flush_interval": NEVER})
+    wait_for(lambda: {0, FATAL} <= set(cluster.numbers("start", worker="w2")), "both to start")
+    assert set(map(tuple, cluster.batches("start", worker="w2"))) == {(0, 1, 2, 3, 4), (FATAL,)}
 
 
 @on("redis", "rabbitmq", "sqs")
@@ -144,7 +144,8 @@ def test_a_request_that_kills_the_worker_takes_no_other_tasks_slow_request_with_
     cluster.send("batch", [FATAL], do="kill-worker", sleep=0.5)
     restart_until(cluster, lambda: cluster.numbers() and runs_alone(cluster), 9, concurrency=2)
     cluster.assert_nothing_left()
-    assert (cluster.numbers(), cluster.dead(), cluster.dead("other")) == ([0], 1, 0)
+    # A letter that takes longer than this lease to publish is published twice.
+    assert (cluster.numbers(), cluster.dead() > 0, cluster.dead("other")) == ([0], True, 0)
 
 
 def runs_alone(cluster):

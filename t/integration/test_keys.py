@@ -187,12 +187,14 @@ def test_a_flood_of_one_value_stays_within_the_room_and_is_flushed(cluster):
 
 def test_quick_updates_make_one_run_once_they_stop(cluster):
     worker = cluster.worker(batch={**COALESCED, "flush_key": True, "debounce": 2})
+    sent = []
     for number in range(15):
-        sent = time.time()
+        sent.append(time.time())
         cluster.send("batch", [number], key="index", doc="a")
         time.sleep(0.2)
-    assert cluster.wait(1) == [14]
-    assert cluster.ledger.read("start")[0]["at"] >= sent + 2
+    wait_for(lambda: [14] in cluster.batches(), "the last")
+    for run in cluster.ledger.read("start"):  # one, unless a stall has made a pause of 2 s
+        assert run["at"] >= sent[run["numbers"][-1]] + 2
     worker.wait_for_log("flushed by debounce")
     cluster.assert_nothing_left()
 
@@ -221,13 +223,20 @@ def test_a_batch_whose_results_were_not_stored_runs_again_before_the_next(cluste
 
 @on("rabbitmq", "quorum")
 def test_order_holds_through_a_wait_near_the_consumer_timeout(cluster):
-    cluster.send("batch", range(10), key="a", gate="gate")
-    cluster.send("batch", range(10, 600), key="a")
+    cluster.send("plain", [-1], gate="gate")  # a batch would be ended at the timeout
+    cluster.send("batch", range(600), key="a")
     worker = cluster.worker(conf={"batches_consumer_timeout": 3}, batch=ORDERED)
-    worker.wait_for_log("Still running near")
+    wait_for(lambda: worker.ask("inflight"), "the first to arrive")
+    since = time.monotonic()
+
+    def all_came_again():
+        waited = time.monotonic() - since
+        return max((each["age"] for each in worker.ask("inflight")), default=waited) < waited
+
+    wait_for(all_came_again, "those that wait to be requeued")
     cluster.ledger.open_gate()
-    cluster.wait(600)
-    assert in_order(cluster) == list(range(600))
+    cluster.wait(601)
+    assert in_order(cluster) == list(range(-1, 600))
 
 
 @on("rabbitmq")

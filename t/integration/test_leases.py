@@ -31,7 +31,7 @@ def await_renewals(cluster, seconds):
         return leases[0][1] if leases else 0
 
     first = wait_for(expiry, "a lease")
-    wait_for(lambda: expiry() >= first + seconds, "renewals")
+    wait_for(lambda: expiry() >= first + 1000 * seconds, "renewals")
 
 
 @pytest.mark.parametrize(
@@ -250,15 +250,16 @@ def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
     cluster = Cluster(replica, tmp_path)
     cluster.configure(broker_url=url, transport={"master_name": "main"})
     try:
-        first = cluster.worker(concurrency=2, **leased())
+        first = cluster.worker(concurrency=2, **leased(lease=6))
         cluster.send("batch", range(2), gate="gate")
         cluster.wait(2, "start")
-        cluster.worker(**leased())
+        cluster.worker(**leased(lease=6))
         wait_for(lambda: replica.held() == 2, "the replica to catch up")
         master.kill()
         wait_for(lambda: "+switch-master" in watcher.logs(), "the failover")
-        cluster.send("single", [2], sleep=5)  # two leases more
+        cluster.send("single", [2])
         cluster.wait(1)
+        await_renewals(cluster, 7)  # more than a lease
         assert cluster.numbers("start") == [0, 1, 2]
         wait_for(lambda: replica.held() == 2, "the single task's ack")
         first.kill()
@@ -271,9 +272,12 @@ def test_leases_survive_a_sentinel_failover(sentinel, tmp_path):
 
 def test_lease_max_does_not_count_the_wait_for_isolation(cluster):
     options = {"flush_every": 4, "isolate_failures": True, "acks_late": True}
-    worker = cluster.worker(batch={**options, "lease": 1, "lease_max": 2})
-    cluster.send("batch", [0], do="raise", sleep=1.2)  # in three runs, which 2 and 3 wait for
+    worker = cluster.worker(batch={**options, "lease": 1, "lease_max": 3, "rate_limit": "1/h"})
+    cluster.send("batch", [0], do="raise")
     cluster.send("batch", [1, 2, 3])
+    worker.wait_for_log("and is split")  # the halves wait for the rate limit
+    await_renewals(cluster, 4)
+    worker.ask("rate_limit", task_name="batch", rate_limit="100/s")
     assert cluster.wait(3) == [1, 2, 3]
     assert "lease_max" not in worker.logs()
     cluster.assert_nothing_left()

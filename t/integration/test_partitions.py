@@ -159,6 +159,7 @@ def test_a_paused_key_with_a_backlog_holds_up_no_other(cluster, sender):
 def test_a_retry_keeps_its_place_count_and_wait_with_a_new_owner(cluster, sender, signal):
     task = sender()
     first = start(cluster, batch={"flush_every": 3, "lease": 1})
+    first.await_control()
     task.apply_many([((n,), {"key": "a", "retry": 4, "times": int(n == 0)}) for n in range(9)])
     wait_for(lambda: first.ask("batches")["batch"]["waiting_keys"])
     first.ask("batches")  # the note is written in the tick in which the wait begins

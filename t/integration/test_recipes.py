@@ -229,5 +229,5 @@ def test_the_lag_is_measured_on_sqs_with_no_option_set(cluster, pool):
     cluster.send("ingest", range(1, 5))
     answer = start_scraped(cluster, pool)
     wait_for(lambda: answer("sum(celery_batches_requests_total{})") == 4, "the batch")
-    assert answer("sum(celery_batches_lag_seconds_count{})") == 1
+    wait_for(lambda: answer("sum(celery_batches_lag_seconds_count{})") == 1, "its lag")
     assert answer("sum(celery_batches_lag_seconds_sum{})") > 0

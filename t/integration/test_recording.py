@@ -27,11 +27,11 @@ def test_other_tasks_go_on_while_a_dead_batch_is_recorded(cluster, backend, end)
     options = {"flush_every": 600, "max_crashes": None, "time_limit": None if end == "kill" else 2}
     results = cluster.send("batch", range(600), do="kill", gate="gate")
     conf = {"worker_lost_wait": 1}
-    worker = cluster.worker(concurrency=2, conf=conf, batch=options, plain={"ignore_result": True})
-    cluster.wait(600, "start")
+    tasks = {"batch": options, "plain": {"ignore_result": True}}
     client = backend.client
     client.client_pause(600_000, all=False)  # reads go on
     try:
+        worker = cluster.worker(concurrency=2, conf=conf, **tasks)
         if end == "kill":
             cluster.ledger.open_gate()
         wait_for(lambda: client.info()["blocked_clients"], "the first write")

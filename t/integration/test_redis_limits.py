@@ -157,14 +157,14 @@ def test_a_worker_never_returns_what_it_holds_itself(cluster):
 @pytest.mark.parametrize("killed", ["released", "current"])
 def test_workers_of_the_released_version_share_leases_with_ours(cluster, killed):
     envs = {"released": baseline.released(baseline.V1_0), "current": None}
-    options = both(acks_late=True, lease=2)
+    options = both(acks_late=True, lease=6)
     first = cluster.worker(concurrency=2, env=envs.pop(killed), **options)
     cluster.send("batch", range(2), gate="gate")
     cluster.send("single", [2], gate="gate")
     cluster.wait(3, "start")
     cluster.worker(env=envs.popitem()[1], **options)
     _, now = cluster.broker.client.zrange(LEASES, 0, 0, withscores=True)[0]
-    wait_for(lambda: cluster.broker.client.zcount(LEASES, now + 5000, "+inf") == 3, "two leases")
+    wait_for(lambda: cluster.broker.client.zcount(LEASES, now + 6000, "+inf") == 3, "a lease")
     assert cluster.numbers("start") == [0, 1, 2]
     first.kill()
     cluster.ledger.open_gate()
@@ -191,13 +191,22 @@ def test_an_ordinary_tasks_requeue_waits_for_room(cluster):
 def test_a_lease_runs_from_when_redis_gave_the_message_and_not_from_a_late_reply(cluster, proxy):
     options = {"flush_every": 1, "acks_late": True, "lease": 1}
     slow = cluster.worker(conf=cluster.behind(proxy), batch=options)
-    cluster.worker("-Q", cluster.add_queue("idle"), batch=options).await_control()  # it sweeps
-    proxy.delay = 0.5
+    sweeper = cluster.worker("-Q", cluster.add_queue("idle"), batch=options)
+    frozen = []
+
+    def freeze_before_the_reply():
+        if cluster.broker.held() and not frozen:
+            slow.kill("SIGSTOP")
+            frozen.append(slow)
+        return 0
+
+    proxy.delay = freeze_before_the_reply
     cluster.send("batch", [0])
-    wait_for(cluster.broker.held, "a poll, whose reply is then on its way")
-    slow.kill("SIGSTOP")
+    wait_for(lambda: frozen, "a poll, whose reply is then on its way")
     proxy.delay = 0
     wait_for(lambda: cluster.broker.depth(cluster.queue), "the sweep")
+    sweeper.kill()
+    sweeper.wait()
     slow.kill("SIGCONT")
     cluster.assert_nothing_left()
     assert cluster.numbers("start") == [0]

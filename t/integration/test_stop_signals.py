@@ -11,6 +11,7 @@ from t.harness.options import NEVER, both
 from t.harness.process import wait_for
 
 SAFE = {"acks_late": True, "reschedule_on_shutdown": True}
+PATIENT = "t.integration.apps.patient"
 HEART = "t.integration.apps.heart"
 
 
@@ -43,7 +44,7 @@ def queued(cluster, count):
 @across("*redis/prefork", "rabbitmq/prefork")
 @pytest.mark.unforked
 def test_sigterm_to_every_process_leaves_running_work_its_grace(cluster, backend, pool, order):
-    worker = cluster.worker(concurrency=2, **both(**SAFE, shutdown_grace=NEVER))
+    worker = cluster.worker(module=PATIENT, concurrency=2, **both(**SAFE, shutdown_grace=NEVER))
     results = start_runs(cluster, worker)
     signal_all(worker, order)
     queued(cluster, 1)
@@ -63,7 +64,8 @@ def test_sigterm_to_every_process_leaves_running_work_its_grace(cluster, backend
     ],
 )
 def test_with_no_grace_it_hands_running_work_back(cluster, backend, order, number, acks_late):
-    worker = cluster.worker(concurrency=2, **both(acks_late=acks_late, reschedule_on_shutdown=True))
+    options = both(acks_late=acks_late, reschedule_on_shutdown=True)
+    worker = cluster.worker(module=PATIENT, concurrency=2, **options)
     results = start_runs(cluster, worker)
     signal_all(worker, order, number)
     worker.wait()

@@ -132,6 +132,7 @@ def test_a_metric_counts_lost_leases(cluster, start):
     frozen.kill("SIGSTOP")
     cluster.worker(batch={**options, "flush_every": 3})
     cluster.wait(3, worker="w2")
+    wait_for(lambda: not cluster.broker.held(), "the acks")
     frozen.kill("SIGCONT")
     entries(cluster, 3, "lost")
     frozen.ask("metrics_now")

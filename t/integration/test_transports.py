@@ -16,7 +16,7 @@ LATE = {"flush_interval": NEVER, "acks_late": True}
 def test_kafka_loses_nothing_that_a_worker_held(cluster, signal):
     options = {"flush_every": 50, "flush_interval": 1, "acks_late": True}
     cluster.send("batch", range(200), sleep=0.5)
-    first = cluster.worker(batch=options)
+    first = cluster.worker(batch={**options, "flush_interval": NEVER})
     cluster.wait(51, "start")
     first.kill(signal)
     first.wait()

@@ -20,7 +20,8 @@ def test_an_invalid_payload_fails_alone_before_the_body_and_names_its_fields(
     good = {"tenant": "a", "qty": 1, "at": "2030-01-02T03:04:05"}
     first, bad, last = cluster.send("typed", [good, {**good, "qty": "secret"}, {**good, "qty": 3}])
     (empty,) = cluster.send("typed", [good], extra=1)
-    options = {"flush_interval": 0.5, "dead_letter_queue": dead}
+    size = 2 if keyed else 4  # one that has no key joins no batch
+    options = {"flush_every": size, "flush_interval": NEVER, "dead_letter_queue": dead}
     worker = cluster.worker(module="t.integration.apps.typed", typed=options, **keyed)
     assert (first.get(timeout=30), last.get(timeout=30)["qty"]) == (good, 3)
     with pytest.raises(ValueError, match="Invalid Event: qty: Input should be a valid integer"):
