@@ -28,6 +28,7 @@ HARMLESS = {"pool-restart", "latency", "replay", "unwritable-letters", *OF_REQUE
 
 LONG_LIVED = 30  # samples
 GROWTH = Sample(threads=3, descriptors=6, megabytes=40)  # large messages alone take about 15
+SQS_CLIENTS = 80  # megabytes more on SQS, where each of up to ten threads gets a boto3 client
 
 
 @dataclass
@@ -81,7 +82,8 @@ def check(history):
             early, late = verdict.growth[worker] = _early_and_late(samples)
             # Each of the pool's slots may come to have a thread, and a connection to the backend.
             slots = POOLS.get(history.pools.get(worker), 0)
-            allowed = Sample(GROWTH.threads + slots, GROWTH.descriptors + slots, GROWTH.megabytes)
+            megabytes = GROWTH.megabytes + SQS_CLIENTS * (history.broker == "sqs")
+            allowed = Sample(GROWTH.threads + slots, GROWTH.descriptors + slots, megabytes)
             if any(b - a > most for a, b, most in zip(early, late, allowed, strict=True)):
                 verdict.leaks.append(worker)
     return verdict

@@ -196,10 +196,11 @@ def _refusing_letters(broker):
         swap.execute(raise_on_error=False)
     elif isinstance(broker, Sqs):
         url = broker.client.get_queue_url(QueueName="batch-dead")["QueueUrl"]
-        broker.client.set_queue_attributes(QueueUrl=url, Attributes={"MaximumMessageSize": "1024"})
+        size = "MaximumMessageSize"
+        before = broker.client.get_queue_attributes(QueueUrl=url, AttributeNames=[size])
+        broker.client.set_queue_attributes(QueueUrl=url, Attributes={size: "1024"})
         yield
-        limit = {"MaximumMessageSize": "262144"}
-        broker.client.set_queue_attributes(QueueUrl=url, Attributes=limit)
+        broker.client.set_queue_attributes(QueueUrl=url, Attributes=before["Attributes"])
     else:
         policy = "set_policy", "--apply-to", "queues", "full", r"^batch\.dead$"
         # Given both at once, RabbitMQ applies the length first, and drops what the queue has.
