@@ -205,7 +205,7 @@ def test_lost_leases_leave_the_prefetch(cluster, front):
 
 def test_a_throttled_renewal_does_not_list_the_queues_again(cluster, front):
     cluster.worker(
-        conf={"broker_url": front.url},
+        conf={"broker_url": front.url, "batches_dead_letter_queue": None},  # whose care lists them
         batch={"flush_interval": 300, "acks_late": True, "lease": 30},
     )
     throttled = 400, {"__type": "com.amazonaws.sqs#RequestThrottled", "message": "slow down"}
