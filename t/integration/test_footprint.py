@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from celery_batches.brokers.redis.store import RedisStore
-from t.harness.marks import across, on
+from t.harness.marks import across, on, since
 from t.harness.process import wait_for
 
 CENSUS = "t.integration.apps.census"
@@ -43,6 +43,7 @@ def test_a_worker_with_none_of_our_tasks_is_barely_patched(cluster, broker):
     assert (worker.ask("inflight"), worker.ask("batches")) == ([], {})
 
 
+@since(5, 7, reason="what any later Celery would have")
 def test_a_later_celery_works_and_is_warned_of_once(cluster):
     cluster.send("batch", range(50))
     options = {"flush_every": 50, "acks_late": True}
