@@ -93,7 +93,7 @@ def mend(consumer: Consumer) -> None:
         # These are first used at a reconnect or a shutdown, too late to find one missing.
         require(consumer, "timer._queue", "controller.semaphore._waiting")
         require(pool._pool, "_pool", "_active_writers", "_busy_workers", "_putlock")
-        require(AsynPool, "_on_soft_timeout", "_on_hard_timeout")
+        require(AsynPool, "_on_soft_timeout", "_on_hard_timeout", "on_partial_read")
         require(ApplyResult({}, None), "_cache", "_job", "_write_to", "_worker_pid")
         hooks.TIMER_CLEAR.replace(timer, clear)
         hooks.POOL_FLUSH.wrap(pool, flush)
@@ -108,16 +108,18 @@ def finish_writes(pool: TaskPool) -> None:
     inner = getattr(pool, "_pool", None)
     if not isinstance(inner, AsynPool):
         return
-    inner.maintain_pool()
     for handle in list(inner._cache.values()):
         process = handle._write_to
         writer = process and handle._writer()
-        if writer in inner._active_writers:
-            with selectors.DefaultSelector() as pipe, contextlib.suppress(OSError):
-                pipe.register(process.inqW_fd, selectors.EVENT_WRITE)
-                for _ in writer:  # which gives up on a process that takes nothing 100 times
-                    pipe.select(0.1)
-            inner._active_writers.discard(writer)
+        if writer not in inner._active_writers:
+            continue
+        # It gives up on a process that takes nothing 100 times, before 5.7 with a RuntimeError.
+        with selectors.DefaultSelector() as pipe, contextlib.suppress(OSError, RuntimeError):
+            pipe.register(process.inqW_fd, selectors.EVENT_WRITE)
+            while process._is_alive() and next(writer, "sent") != "sent":
+                pipe.select(0.1)
+        inner._active_writers.discard(writer)
+    inner.maintain_pool()  # which replaces a dead process's pipes only while it knows of its job
 
 
 def hear_pool_before_time_limits(timer: Timer) -> None:
@@ -166,6 +168,15 @@ def _drop(pool: TaskPool, handle: Any) -> None:
         pool._pool.outbound_buffer.remove(handle)
 
 
+def _replace_pipes(pool: TaskPool, handle: Any) -> None:
+    """Keep from a killed process's successor what that had not yet read of a dropped job."""
+    process = handle._write_to
+    process.join(1)
+    if not process._is_alive():
+        pool._pool.on_partial_read(handle, process)
+        _drop(pool, handle)  # which that has queued again
+
+
 def kill_job(pool: TaskPool, handle: Any, pid: int | None) -> None:
     """End a job where the pool can, with no chance for it to store anything."""
     if isinstance(handle, ApplyResult):
@@ -175,6 +186,8 @@ def kill_job(pool: TaskPool, handle: Any, pid: int | None) -> None:
         pid = handle._worker_pid or getattr(handle._write_to, "pid", None)
         if pid and not any(other._worker_pid == pid for other in list(handle._cache.values())):
             pool.terminate_job(pid, signal.SIGKILL)
+            if isinstance(pool._pool, AsynPool) and not handle.accepted():
+                _replace_pipes(pool, handle)
         elif pool._pool._putlock:  # otherwise released when the process is replaced
             pool._pool._putlock.release()
     elif hasattr(handle, "kill"):  # a greenlet; gevent's pool has terminate_job only from 5.5

@@ -257,7 +257,7 @@ class Pool(Part):
 
     def recover(self, flushed: bool) -> None:
         """See to the jobs after a lost connection. One that no process has is never sent."""
-        pools.finish_writes(self._pool)  # at a shutdown nothing flushes the pool
+        pools.finish_writes(self._pool)  # during the drain nothing flushes the pool
         pools.retrack_processes(self._pool)
         cancels = self.consumer.app.conf.worker_cancel_long_running_tasks_on_connection_loss
         for job in self.jobs:

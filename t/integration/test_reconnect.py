@@ -393,12 +393,37 @@ def test_a_shutdown_with_no_broker_does_not_wait_for_a_batch_that_no_process_has
     wait_for(lambda: cluster.broker.depth(cluster.queue) == 1)
 
 
+def start_with_a_batch_half_way_to_its_process(cluster, proxy):
+    worker = cluster.worker(module=MEDDLING, conf=cluster.behind(proxy), batch={"flush_every": 1})
+    return worker, send_to_a_frozen_process(cluster, worker, more_than_a_pipe="x" * 2_000_000)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("end", ["at once", "once it is given up"])
+@on("rabbitmq")
+def test_a_process_that_dies_with_half_a_batch_at_a_reconnect_is_replaced(cluster, proxy, end):
+    worker, child = start_with_a_batch_half_way_to_its_process(cluster, proxy)
+    proxy.cut()
+    worker.wait_for_log("Connection to broker lost" if end == "at once" else "inqueue damaged")
+    child.kill()
+    assert cluster.wait(2) == [0, 9]
+
+
+@pytest.mark.core
+@on("rabbitmq")
+def test_a_batch_that_is_terminated_half_way_to_its_process_leaves_nothing_behind(cluster, proxy):
+    worker, _ = start_with_a_batch_half_way_to_its_process(cluster, proxy)
+    (held,) = worker.ask("inflight")
+    worker.ask("revoke", task_id=held["id"], terminate=True)
+    cluster.send("batch", [1])
+    assert cluster.wait(2) == [1, 9]
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("then", ["reconnect", "shutdown"])
 @on("rabbitmq")
 def test_a_batch_that_is_half_way_to_its_process_gets_there(cluster, proxy, then):
-    worker = cluster.worker(module=MEDDLING, conf=cluster.behind(proxy), batch={"flush_every": 1})
-    child = send_to_a_frozen_process(cluster, worker, more_than_a_pipe_holds="x" * 2_000_000)
+    worker, child = start_with_a_batch_half_way_to_its_process(cluster, proxy)
     worker.ask("subscribe_at_gate")
     wait_for(lambda: cluster.ledger.read("at gate"))
     proxy.cut()
