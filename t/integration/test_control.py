@@ -38,6 +38,7 @@ def test_terminating_one_request_costs_its_neighbours_nothing(cluster, backend, 
     worker.holds(2)
     cluster.ledger.open_gate()
     assert [results[n].get(timeout=30) for n in (0, 2)] == [0, 4]
+    wait_for(results[1].ready)
     assert results[1].state == "REVOKED"
     assert cluster.batches("start") == [[0, 1, 2]]
     cluster.assert_nothing_left()
@@ -51,6 +52,7 @@ def test_terminating_every_request_ends_the_batch(cluster, backend, pool):
     worker.ask("revoke", task_id=[result.id for result in results], terminate=True)
     cluster.send("batch", [2, 3])
     assert cluster.wait(2) == [2, 3]
+    wait_for(lambda: all(result.ready() for result in results))
     assert [result.state for result in results] == ["REVOKED"] * 2
     cluster.assert_nothing_left()
 

@@ -81,6 +81,7 @@ def test_expired_requests_are_one_line_and_are_revoked(cluster, backend):
         wait_for(lambda: events.of(results[-1].id) == ["received", "revoked"])
     finally:
         events.close()
+    wait_for(lambda: all(result.ready() for result in results))
     assert {result.state for result in results} == {"REVOKED"}
     assert worker.logs().count("Discarding") == 1
     cluster.assert_nothing_left()

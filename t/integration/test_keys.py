@@ -168,6 +168,7 @@ def test_a_revoke_runs_the_next_newest(cluster, backend):
     worker.ask("revoke", task_id=results[2].id)
     cluster.send("batch", [9], doc="b")
     assert [result.get(timeout=30) for result in results[:2]] == [2, 2]
+    wait_for(results[2].ready)
     assert (cluster.batches(), results[2].state) == ([[1, 9]], "REVOKED")
     cluster.assert_nothing_left()
 
