@@ -64,7 +64,7 @@ def test_results_failures_retries_isolation_and_canvas(cluster, backend, pool):
 @each()
 def test_an_async_body(cluster, backend, pool):
     cluster.worker(pool=pool, module="t.integration.apps.async_app", batch={"flush_every": 1})
-    assert values(cluster.send("batch", range(2))) == ["[0, 0, 1]", "[1, 0, 1]"]
+    assert values(cluster.send("batch", range(2))) == ["[0, 0, False]", "[1, 0, False]"]
     cluster.assert_nothing_left()
 
 
