@@ -133,7 +133,8 @@ def test_leased_work_stays_with_a_live_worker_and_leaves_a_killed_one(cluster, p
     first = cluster.worker(pool=pool, **acking_late(lease=3))
     cluster.send("batch", range(2), gate="gate")
     cluster.wait(2, "start")
-    cluster.worker(**acking_late(lease=3))
+    # One that a quorum queue had delivered twice already runs apart, and leaves the other short.
+    cluster.worker(batch={"flush_every": 2, "flush_interval": 0.1, "lease": 3})
     time.sleep(7)  # two leases
     assert cluster.numbers("start") == [0, 1]
     first.kill("SIGKILL")
