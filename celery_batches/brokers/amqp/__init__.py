@@ -120,7 +120,22 @@ class AmqpBroker(Broker):
             kept = set(self._windows.kept if action is BrokerAction.HAND_BACK else ())
             kept.update(streams, () if action is BrokerAction.REJECT else self._windows.partitions)
             deliveries[:] = [delivery for delivery in deliveries if delivery.queue not in kept]
+        if action is BrokerAction.HAND_BACK:
+            self._hand_back_oldest(deliveries)
         self._send(action, deliveries)
+
+    def _hand_back_oldest(self, deliveries: list[Delivery]) -> None:
+        """A quorum queue keeps the order of return, and one channel can overtake another.
+
+        So what came on Celery's channel, before the queue had a window, must be back first.
+        """
+        on_main = (each for each in deliveries if each.message.channel is self.channel)
+        oldest = [d for d in on_main if self._argument(d.queue, "x-queue-type") == "quorum"]
+        if 0 < len(oldest) < len(deliveries):
+            sent = set(oldest)
+            self._send(BrokerAction.HAND_BACK, oldest)
+            deliveries[:] = [delivery for delivery in deliveries if delivery not in sent]
+            self.channel.flow(True)  # which changes nothing, and is answered in turn
 
     def _send(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         messages = [delivery.message for delivery in deliveries]
