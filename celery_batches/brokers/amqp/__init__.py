@@ -9,6 +9,8 @@ from typing import Any
 
 import amqp
 from amqp.exceptions import AccessRefused
+from celery.exceptions import WorkerShutdown
+from celery.worker import state
 from kombu.common import PREFETCH_COUNT_MAX
 
 from ...compat import confirms, hooks
@@ -135,7 +137,10 @@ class AmqpBroker(Broker):
             sent = set(oldest)
             self._send(BrokerAction.HAND_BACK, oldest)
             deliveries[:] = [delivery for delivery in deliveries if delivery not in sent]
-            self.channel.flow(True)  # which changes nothing, and is answered in turn
+            try:
+                self.channel.flow(True)  # which changes nothing, and is answered in turn
+            except WorkerShutdown as exc:  # a remote command came first, and can wait for the rest
+                state.should_stop = exc.code or 0
 
     def _send(self, action: BrokerAction, deliveries: list[Delivery]) -> None:
         messages = [delivery.message for delivery in deliveries]
