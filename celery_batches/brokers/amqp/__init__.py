@@ -130,6 +130,7 @@ class AmqpBroker(Broker):
         """A quorum queue keeps the order of return, and one channel can overtake another.
 
         So what came on Celery's channel, before the queue had a window, must be back first.
+        That holds for 32 messages: RabbitMQ keeps any more in the channel for a while.
         """
         on_main = (each for each in deliveries if each.message.channel is self.channel)
         oldest = [d for d in on_main if self._argument(d.queue, "x-queue-type") == "quorum"]
